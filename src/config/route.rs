@@ -1,0 +1,330 @@
+//! The settings of one route. Invariant: a `Route` holds only settings that apply to its source.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use regex::Regex;
+
+use super::Changes;
+use super::section::Section;
+use super::value::{
+    boolean, duration, integer, names, nonzero_duration, one_of, parsed, rate, text,
+};
+use crate::route::{Rule, Template};
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub key: Template,
+    pub db: u32,
+    pub source: Source,
+    /// One for each placeholder.
+    pub rules: Vec<Rule>,
+    pub expiry: Expiry,
+    pub negative_ttl: Duration,
+    /// Unset means on wherever the feed keeps it current.
+    pub filter: Option<bool>,
+    pub false_positive_rate: f64,
+    pub rebuild_every: Duration,
+    pub filter_first: bool,
+    pub invalid_is_error: bool,
+    pub absent: Option<Bytes>,
+    pub strict: bool,
+    pub delete_again_after: Option<Duration>,
+    pub refresh_ahead: bool,
+    pub local: bool,
+    pub stale_for: Option<Duration>,
+    pub fallback: Option<Bytes>,
+    pub jitter_writes: Option<Jitter>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Table { table: String, value: Option<String>, condition: Option<String> },
+    Query { query: String, keys: Option<String>, depends_on: Vec<Dependency> },
+    Client { hold: Duration },
+}
+
+/// A table whose changes invalidate a route.
+#[derive(Clone, Debug)]
+pub struct Dependency {
+    pub table: String,
+    /// The column behind each placeholder. With none, any change invalidates the whole route.
+    pub columns: Vec<String>,
+}
+
+/// The most that is added to a TTL which a client sets.
+#[derive(Clone, Copy, Debug)]
+pub enum Jitter {
+    Fixed(Duration),
+    FifthOfTtl,
+}
+
+impl Jitter {
+    pub fn draw(self, ttl: Duration) -> Duration {
+        let most = if let Self::Fixed(most) = self { most } else { ttl / 5 };
+        most.mul_f64(fastrand::f64())
+    }
+}
+
+/// What the rest of the file says, as far as it limits a route.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub changes: Changes,
+    pub cluster: bool,
+}
+
+impl Route {
+    pub fn has_sql(&self) -> bool {
+        !matches!(self.source, Source::Client { .. })
+    }
+
+    pub fn dependencies(&self) -> Vec<Dependency> {
+        match &self.source {
+            Source::Table { table, .. } => {
+                let columns = self.key.placeholders().iter().map(|each| each.name.clone());
+                vec![Dependency { table: table.clone(), columns: columns.collect() }]
+            }
+            Source::Query { depends_on, .. } => depends_on.clone(),
+            Source::Client { .. } => Vec::new(),
+        }
+    }
+
+    /// Whether Postgres can list the route's keys.
+    pub fn can_list_keys(&self) -> bool {
+        matches!(self.source, Source::Table { .. } | Source::Query { keys: Some(_), .. })
+    }
+
+    /// What the fleet calls this route, whatever its position in each sidecar's file.
+    pub fn name(&self) -> String {
+        match self.db {
+            0 => self.key.to_string(),
+            db => format!("{} (db {db})", self.key),
+        }
+    }
+
+    fn plain(key: Template, db: u32, source: Source) -> Self {
+        Self {
+            rules: vec![Rule::default(); key.placeholders().len()],
+            key,
+            db,
+            source,
+            expiry: Expiry::Never,
+            negative_ttl: Duration::from_secs(60),
+            filter: Some(false),
+            false_positive_rate: 0.001,
+            rebuild_every: Duration::from_secs(600),
+            filter_first: false,
+            invalid_is_error: false,
+            absent: None,
+            strict: false,
+            delete_again_after: None,
+            refresh_ahead: false,
+            local: false,
+            stale_for: None,
+            fallback: None,
+            jitter_writes: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Expiry {
+    Never,
+    After { ttl: Duration, jitter: Duration },
+}
+
+impl Expiry {
+    /// A TTL with fresh jitter.
+    pub fn draw(self) -> Option<Duration> {
+        match self {
+            Self::Never => None,
+            Self::After { ttl, jitter } => Some(ttl + jitter.mul_f64(fastrand::f64())),
+        }
+    }
+}
+
+pub fn read_all(sections: Vec<Section<'_>>, setting: Setting) -> Vec<Route> {
+    let mut routes = Vec::new();
+    for mut section in sections {
+        match read(&mut section, &routes, setting) {
+            Some(route) => routes.push(route),
+            None => section.abandon(),
+        }
+    }
+    routes
+}
+
+fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting) -> Option<Route> {
+    if !section.has("key") {
+        section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
+    }
+    let key = section.get("key", parsed(Template::parse))?;
+    let source = source(section, &key)?;
+    let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(0);
+    if db != 0 && setting.cluster {
+        section.fault("db", "Redis Cluster has only database 0; remove `db`");
+    }
+    // No literal holds a NUL, so a route that matches this sample matches every key of ours.
+    let sample = key.sample("\0");
+    if let Some(other) = earlier.iter().find(|other| other.db == db && other.key.matches(&sample)) {
+        let other = other.key.to_string();
+        section.fault(
+            "key",
+            format_args!("the route {other:?} takes all these keys; move this one above it"),
+        );
+    }
+    let mut route = Route::plain(key, db, source);
+    route.local = section.get("local", boolean).unwrap_or(false);
+    route.delete_again_after = section.get("delete_again_after", nonzero_duration);
+    let jitter = section.get("jitter", duration);
+    if section.get("jitter_writes", boolean) == Some(true) {
+        route.jitter_writes = Some(jitter.map_or(Jitter::FifthOfTtl, Jitter::Fixed));
+    }
+    if route.has_sql() {
+        route.expiry = expiry(section, jitter);
+        read_loading(section, &mut route, setting);
+    }
+    let unused = route.expiry == Expiry::Never && route.jitter_writes.is_none();
+    if unused && jitter.is_some_and(|jitter| !jitter.is_zero()) {
+        section
+            .fault("jitter", "`jitter` does nothing without a `ttl` or `jitter_writes`; remove it");
+    }
+    Some(route)
+}
+
+/// The settings that only a route with SQL has.
+fn read_loading(section: &mut Section<'_>, route: &mut Route, setting: Setting) {
+    route.rules = rules(section, &route.key);
+    route.negative_ttl = section.get("negative_ttl", duration).unwrap_or(route.negative_ttl);
+    route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
+    route.false_positive_rate =
+        section.get("false_positive_rate", rate).unwrap_or(route.false_positive_rate);
+    route.rebuild_every =
+        section.get("rebuild_every", nonzero_duration).unwrap_or(route.rebuild_every);
+    route.filter_first = section.get("filter_first", boolean).unwrap_or(false);
+    route.invalid_is_error =
+        section.get("invalid", one_of(&[("nil", false), ("error", true)])).unwrap_or(false);
+    route.absent = section.get("absent", text).map(Bytes::from);
+    route.strict = section
+        .get("consistency", one_of(&[("eventual", false), ("strict", true)]))
+        .unwrap_or(false);
+    route.refresh_ahead = section.get("refresh_ahead", boolean).unwrap_or(true);
+    route.stale_for = section.get("stale_for", nonzero_duration);
+    route.fallback = section.get("fallback", text).map(Bytes::from);
+
+    if route.filter == Some(true) && !route.can_list_keys() {
+        section.fault("filter", "a filter needs `keys`: a query that lists every key's columns");
+    }
+    if route.strict && matches!(setting.changes, Changes::Outbox | Changes::Off) {
+        section.fault(
+            "consistency",
+            "\"strict\" needs a logical feed; set changes = \"logical\" in [postgres]",
+        );
+    }
+    if route.strict && route.dependencies().is_empty() {
+        section
+            .fault("consistency", "\"strict\" needs `depends_on`: the tables that the query reads");
+    }
+    if route.strict && route.stale_for.is_some() {
+        section.fault("stale_for", "a strict route never serves an old value; remove `stale_for`");
+    }
+}
+
+fn source(section: &mut Section<'_>, key: &Template) -> Option<Source> {
+    match ["table", "query", "loader"].map(|name| section.has(name)) {
+        [true, false, false] => {
+            section.name = "a table route";
+            Some(Source::Table {
+                table: section.get("table", parsed(sql))?,
+                value: section.get("value", parsed(sql)),
+                condition: section.get("where", parsed(sql)),
+            })
+        }
+        [false, true, false] => {
+            section.name = "a query route";
+            let depends_on = section.sections("depends_on", "an entry of `depends_on`");
+            Some(Source::Query {
+                query: section.get("query", parsed(sql))?,
+                keys: section.get("keys", parsed(sql)),
+                depends_on: depends_on
+                    .into_iter()
+                    .filter_map(|each| dependency(each, key))
+                    .collect(),
+            })
+        }
+        [false, false, true] => {
+            section.name = "a client-loaded route";
+            section.get("loader", one_of(&[("client", ())]))?;
+            Some(Source::Client {
+                hold: section.get("hold", nonzero_duration).unwrap_or(Duration::from_secs(2)),
+            })
+        }
+        _ => {
+            section.fault(
+                "query",
+                "a route needs exactly one of `table`, `query` and loader = \"client\"",
+            );
+            None
+        }
+    }
+}
+
+fn dependency(mut section: Section<'_>, key: &Template) -> Option<Dependency> {
+    let columns = section.get("columns", names).unwrap_or_default();
+    let wanted = key.placeholders().len();
+    if !columns.is_empty() && columns.len() != wanted {
+        section.fault(
+            "columns",
+            format_args!(
+                "`columns` needs one column for each of the key's {wanted} placeholders, in order"
+            ),
+        );
+    }
+    if !section.has("table") {
+        section.fault("table", "an entry of `depends_on` needs a `table`");
+    }
+    Some(Dependency { table: section.get("table", parsed(sql))?, columns })
+}
+
+fn sql(text: &str) -> Result<String, String> {
+    match text.trim_end_matches(';') {
+        "" => Err("it is empty; fill it in or remove it".into()),
+        text if text.contains('\0') => Err("SQL cannot hold a NUL; remove it".into()),
+        text => Ok(text.to_owned()),
+    }
+}
+
+fn expiry(section: &mut Section<'_>, jitter: Option<Duration>) -> Expiry {
+    let ttl = section.get("ttl", |value| match one_of(&[("never", ())])(value) {
+        Ok(()) => Ok(None),
+        Err(_) => nonzero_duration(value).map(Some).map_err(|why| why + ", or \"never\""),
+    });
+    match ttl.unwrap_or(Some(Duration::from_secs(600))) {
+        Some(ttl) => Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 5) },
+        None => Expiry::Never,
+    }
+}
+
+fn rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
+    let mut params = section.section("params", "`params`, which names the key's placeholders");
+    let whole = |pattern: &str| {
+        let anchored = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
+        anchored.map_err(|error| {
+            format!("bad pattern: {}", error.to_string().lines().last().unwrap_or_default())
+        })
+    };
+    let rule = |name: &str| {
+        let mut param = params.section(name, "a placeholder's rules");
+        let rule = Rule {
+            min: param.get("min", integer(i64::MIN..=i64::MAX)),
+            max: param.get("max", integer(i64::MIN..=i64::MAX)),
+            pattern: param.get("pattern", parsed(whole)),
+            max_length: param.get("max_length", integer(1..=65_536)),
+        };
+        if rule.min.zip(rule.max).is_some_and(|(min, max)| min > max) {
+            param.fault("min", "`min` is above `max`, so no key would be valid; swap them");
+        }
+        rule
+    };
+    key.placeholders().iter().map(|placeholder| placeholder.name.as_str()).map(rule).collect()
+}

@@ -1,0 +1,159 @@
+//! The `[redis]` and `[postgres]` tables. Invariant: certificates are read here, so a bad file is
+//! a fault with a line, not a failed connection later.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::section::Section;
+use super::value::{integer, nonzero_duration, one_of, parsed, text};
+use super::{Deployment, Overrides, PostgresUrl, RedisUrl, Route, Secret};
+use crate::net::{Tls, TlsFiles, Verify};
+
+#[derive(Clone, Debug)]
+pub struct Redis {
+    pub url: RedisUrl,
+    pub pooling: Pooling,
+    pub timeout: Duration,
+    pub tls: Option<Tls>,
+    pub sentinel_username: Option<String>,
+    pub sentinel_password: Option<Secret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pooling {
+    Shared,
+    Dedicated,
+}
+
+#[derive(Clone, Debug)]
+pub struct Postgres {
+    pub url: PostgresUrl,
+    /// Set where `url` leads through a transaction pooler: the way around it.
+    pub direct_url: Option<PostgresUrl>,
+    pub max_connections: usize,
+    pub max_queries_per_second: u32,
+    pub timeout: Duration,
+    pub changes: Changes,
+    pub max_lag: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Changes {
+    Auto,
+    Logical,
+    Outbox,
+    Off,
+}
+
+impl Redis {
+    pub(super) fn read(mut section: Section<'_>, overrides: &Overrides) -> Self {
+        let url = overrides.redis.clone().or(section.get("url", parsed(RedisUrl::parse)));
+        let mut url = url.unwrap_or_default();
+        let from_file = section.get("password_file", parsed(Secret::from_file));
+        url.password = overrides.redis_password.clone().or(from_file).or(url.password);
+        let poolings = [("shared", Pooling::Shared), ("dedicated", Pooling::Dedicated)];
+        let pooling = section.get("pooling", one_of(&poolings)).unwrap_or(Pooling::Shared);
+        if pooling == Pooling::Dedicated && matches!(url.deployment, Deployment::Cluster { .. }) {
+            section.fault("pooling", "Redis Cluster needs pooling = \"shared\"");
+        }
+        let sentinel_username = section.get("sentinel_username", text);
+        let from_file = section.get("sentinel_password_file", parsed(Secret::from_file));
+        let has_sentinels = matches!(url.deployment, Deployment::Sentinel { .. });
+        for key in ["sentinel_username", "sentinel_password_file"] {
+            if section.has(key) && !has_sentinels {
+                section.fault(key, format_args!("`{key}` needs a redis+sentinel:// URL"));
+            }
+        }
+        Self {
+            tls: Self::read_tls(&mut section, url.tls),
+            timeout: section.get("timeout", nonzero_duration).unwrap_or(Duration::from_secs(2)),
+            sentinel_password: overrides.sentinel_password.clone().or(from_file),
+            sentinel_username,
+            pooling,
+            url,
+        }
+    }
+
+    fn read_tls(section: &mut Section<'_>, wanted: bool) -> Option<Tls> {
+        let keys = ["tls_ca_file", "tls_cert_file", "tls_key_file", "tls_server_name"];
+        let [ca, cert, key, name] =
+            keys.map(|key| section.get(key, parsed(|text| Ok(text.to_owned()))));
+        let first = keys.into_iter().find(|key| section.has(key));
+        if !wanted {
+            let key = first?;
+            section.fault(key, format_args!("`{key}` needs a URL that starts with rediss"));
+            return None;
+        }
+        let [ca, cert, key] = [ca, cert, key].map(|path| path.map(PathBuf::from));
+        let tls = Tls::new(&TlsFiles { ca, cert, key }, Verify::Full, name);
+        tls.map_err(|why| section.fault(first.unwrap_or("url"), why)).ok()
+    }
+}
+
+impl Changes {
+    pub(super) fn read(section: &mut Section<'_>) -> Self {
+        let choices = [
+            ("auto", Self::Auto),
+            ("logical", Self::Logical),
+            ("outbox", Self::Outbox),
+            ("off", Self::Off),
+        ];
+        section.get("changes", one_of(&choices)).unwrap_or(Self::Auto)
+    }
+}
+
+impl Postgres {
+    /// Every setting at its default.
+    pub fn at(url: PostgresUrl) -> Self {
+        Self {
+            url,
+            direct_url: None,
+            max_connections: 4,
+            max_queries_per_second: 2000,
+            timeout: Duration::from_secs(2),
+            changes: Changes::Auto,
+            max_lag: Duration::from_secs(5),
+        }
+    }
+
+    pub(super) fn read(
+        mut section: Section<'_>,
+        overrides: &Overrides,
+        changes: Changes,
+        routes: &[Route],
+    ) -> Option<Self> {
+        let url = overrides.postgres.clone().or(section.get("url", parsed(PostgresUrl::parse)));
+        let direct = section.get("direct_url", parsed(PostgresUrl::parse));
+        let from_file = section.get("password_file", parsed(Secret::from_file));
+        let max_connections = section.get("max_connections", integer(1..=1000));
+        let max_queries_per_second = section.get("max_queries_per_second", integer(1..=10_000_000));
+        let timeout = section.get("timeout", nonzero_duration);
+        if timeout.is_some_and(|timeout| timeout > Duration::from_secs(3600)) {
+            section.fault("timeout", "`timeout` can be \"1h\" at most");
+        }
+        let max_lag = section.get("max_lag", nonzero_duration);
+        if max_lag.is_some_and(|lag| lag < Duration::from_secs(1)) {
+            section.fault("max_lag", "`max_lag` must be at least \"1s\", to span a few heartbeats");
+        }
+        if !routes.iter().any(Route::has_sql) {
+            return None;
+        }
+        if url.is_none() && !section.has("url") {
+            section.fault("url", "routes need a database; set `url` in [postgres], or --postgres");
+        }
+        let password = overrides.postgres_password.clone().or(from_file);
+        let with_password =
+            |url: PostgresUrl| PostgresUrl { password: password.clone().or(url.password), ..url };
+        let defaults = Self::at(with_password(url?));
+        Some(Self {
+            direct_url: overrides.postgres_direct.clone().or(direct).map(with_password),
+            max_connections: max_connections.unwrap_or(defaults.max_connections),
+            max_queries_per_second: max_queries_per_second
+                .unwrap_or(defaults.max_queries_per_second),
+            timeout: timeout.unwrap_or(defaults.timeout),
+            max_lag: max_lag.unwrap_or(defaults.max_lag),
+            changes,
+            ..defaults
+        })
+    }
+}

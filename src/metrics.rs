@@ -1,0 +1,131 @@
+//! Figures out. Invariant: counting is one relaxed atomic add, and every label comes from the
+//! configuration or a fixed list, never from traffic.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Gauge(AtomicU64);
+
+impl Gauge {
+    pub fn raise(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub fn lower(&self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Histogram {
+    /// Observations at or under each of `BOUNDS` and over the one before; the last has no bound.
+    pub buckets: [Counter; Self::BOUNDS.len() + 1],
+    pub microseconds: Counter,
+}
+
+impl Histogram {
+    pub const BOUNDS: [f64; 11] =
+        [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0];
+
+    pub fn observe(&self, elapsed: Duration) {
+        self.buckets[Self::BOUNDS.partition_point(|bound| *bound < elapsed.as_secs_f64())].add(1);
+        self.microseconds.add(elapsed.as_micros() as usize);
+    }
+}
+
+/// How one routed read was answered.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Served {
+    Redis,
+    Local,
+    Invalid,
+    Filter,
+    Negative,
+    /// By a load that another request or sidecar had started.
+    Merged,
+    Loaded,
+    /// With nil, to the client that is to build the value.
+    Client,
+    Stale,
+    Fallback,
+    /// With an error, because the budget or the breaker allowed no query.
+    Shed,
+    Failed,
+}
+
+impl Served {
+    pub const ALL: [(Self, &str); 12] = [
+        (Self::Redis, "redis"),
+        (Self::Local, "local"),
+        (Self::Invalid, "invalid"),
+        (Self::Filter, "filter"),
+        (Self::Negative, "negative"),
+        (Self::Merged, "merged"),
+        (Self::Loaded, "loaded"),
+        (Self::Client, "client"),
+        (Self::Stale, "stale"),
+        (Self::Fallback, "fallback"),
+        (Self::Shed, "shed"),
+        (Self::Failed, "failed"),
+    ];
+}
+
+#[derive(Debug, Default)]
+pub struct RouteMetrics {
+    served: [Counter; Served::ALL.len()],
+    pub queries: Counter,
+    pub query_errors: Counter,
+    pub query_time: Histogram,
+    pub loads_shed: Counter,
+    pub fills_refused: Counter,
+    pub refreshes: Counter,
+    pub invalidations: Counter,
+    pub purges: Counter,
+}
+
+impl RouteMetrics {
+    #[inline]
+    pub fn served(&self, how: Served) -> &Counter {
+        &self.served[how as usize]
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Metrics {
+    pub clients: Gauge,
+    pub clients_refused: Counter,
+    pub clients_dropped: Counter,
+    pub protocol_errors: Counter,
+    pub commands: Counter,
+    pub redis_connections: Gauge,
+    pub feed_gaps: Counter,
+    pub strict_probes: Counter,
+    pub strict_bypasses: Counter,
+    /// Indexed like the configuration's routes.
+    pub routes: Vec<RouteMetrics>,
+}
+
+impl Metrics {
+    pub fn new(routes: usize) -> Self {
+        Self { routes: (0..routes).map(|_| RouteMetrics::default()).collect(), ..Self::default() }
+    }
+}

@@ -1,0 +1,11 @@
+//! Sockets, whatever is said over them: addresses, listening, dialling and TLS.
+
+mod address;
+mod listener;
+mod socket;
+mod tls;
+
+pub use address::{Address, Stream};
+pub use listener::{Accepted, Listener};
+pub use socket::{Reader, Writer};
+pub use tls::{Tls, TlsFiles, Verify};

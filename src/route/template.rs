@@ -1,0 +1,220 @@
+//! A key template such as `cart:{user_id}`: parsing it, matching keys and writing them.
+//!
+//! Invariant: matching is linear in the key, never backtracks and does not depend on column
+//! types, so it gives the same answer while Postgres is down.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+const UUID_LENGTH: usize = 36;
+const MAX_WIDTH: usize = 32;
+
+pub type Captures<'a> = SmallVec<[&'a [u8]; 4]>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template {
+    source: String,
+    prefix: String,
+    placeholders: Vec<Placeholder>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placeholder {
+    pub name: String,
+    /// Integers are padded with zeros to this many characters.
+    pub width: usize,
+    /// The literal text that follows.
+    suffix: String,
+}
+
+impl Template {
+    pub fn parse(source: &str) -> Result<Self, String> {
+        let mut template =
+            Self { source: source.to_owned(), prefix: String::new(), placeholders: Vec::new() };
+        let mut rest = source;
+        while let Some(first) = rest.chars().next() {
+            let escaped = rest.starts_with("{{") || rest.starts_with("}}");
+            if escaped || !matches!(first, '{' | '}') {
+                let last = template.placeholders.last_mut();
+                last.map_or(&mut template.prefix, |last| &mut last.suffix).push(first);
+                rest = &rest[first.len_utf8() + usize::from(escaped)..];
+                continue;
+            }
+            let (inside, tail) = (rest.strip_prefix('{').and_then(|rest| rest.split_once('}')))
+                .ok_or("a brace has no partner; write {{ or }} for a literal one")?;
+            template.push(Placeholder::parse(inside)?)?;
+            rest = tail;
+        }
+        if source.is_empty() {
+            return Err("it is empty; write one such as \"product:{id}\"".into());
+        }
+        Ok(template)
+    }
+
+    fn push(&mut self, next: Placeholder) -> Result<(), String> {
+        let name = &next.name;
+        if self.placeholders.iter().any(|earlier| earlier.name == *name) {
+            return Err(format!("{{{name}}} appears twice; use each column once"));
+        }
+        if self.placeholders.last().is_some_and(|last| last.suffix.is_empty()) {
+            return Err(format!("{{{name}}} touches another placeholder; put a separator between"));
+        }
+        self.placeholders.push(next);
+        Ok(())
+    }
+
+    /// The literal text before the first placeholder.
+    pub fn prefix(&self) -> &[u8] {
+        self.prefix.as_bytes()
+    }
+
+    pub fn placeholders(&self) -> &[Placeholder] {
+        &self.placeholders
+    }
+
+    pub fn matches(&self, key: &[u8]) -> bool {
+        self.walk(key, |_| ()).is_some()
+    }
+
+    pub fn capture<'a>(&self, key: &'a [u8]) -> Option<Captures<'a>> {
+        let mut captures = Captures::new();
+        self.walk(key, |text| captures.push(text)).map(|()| captures)
+    }
+
+    #[inline]
+    fn walk<'a>(&self, key: &'a [u8], mut found: impl FnMut(&'a [u8])) -> Option<()> {
+        let mut rest = key.strip_prefix(self.prefix())?;
+        let Some((last, inner)) = self.placeholders.split_last() else {
+            return rest.is_empty().then_some(());
+        };
+        for placeholder in inner {
+            // Skipping the first byte lets `-` separate negative numbers; skipping a UUID, UUIDs.
+            let is_uuid = rest.get(..UUID_LENGTH).is_some_and(|text| {
+                uuid::Uuid::try_parse_ascii(text).is_ok()
+                    && rest[UUID_LENGTH..].starts_with(placeholder.suffix.as_bytes())
+            });
+            let skip = if is_uuid { UUID_LENGTH } else { 1 };
+            let end =
+                skip + memchr::memmem::find(rest.get(skip..)?, placeholder.suffix.as_bytes())?;
+            found(&rest[..end]);
+            rest = &rest[end + placeholder.suffix.len()..];
+        }
+        rest.strip_suffix(last.suffix.as_bytes()).filter(|text| !text.is_empty()).map(found)
+    }
+
+    /// Appends the key for these column values, given as Postgres prints them.
+    pub fn render<V: AsRef<[u8]>>(&self, values: impl IntoIterator<Item = V>, key: &mut Vec<u8>) {
+        key.extend_from_slice(self.prefix());
+        for (placeholder, value) in self.placeholders.iter().zip(values) {
+            let value = value.as_ref();
+            let (sign, digits) = value.split_at(usize::from(value.starts_with(b"-")));
+            key.extend_from_slice(sign);
+            key.resize(key.len() + placeholder.width.saturating_sub(value.len()), b'0');
+            key.extend_from_slice(digits);
+            key.extend_from_slice(placeholder.suffix.as_bytes());
+        }
+    }
+
+    /// A key that fits both templates, if one is easily found.
+    pub fn overlap(&self, other: &Self) -> Option<Vec<u8>> {
+        let [ours, theirs] = [self, other].map(|template| template.sample("1"));
+        let prefix =
+            if self.prefix.len() > other.prefix.len() { self.prefix() } else { other.prefix() };
+        let [our_tail, their_tail] = [&ours[self.prefix.len()..], &theirs[other.prefix.len()..]];
+        let blends =
+            [[prefix, our_tail, their_tail].concat(), [prefix, their_tail, our_tail].concat()];
+        [ours.clone(), theirs.clone()]
+            .into_iter()
+            .chain(blends)
+            .find(|key| self.matches(key) && other.matches(key))
+    }
+
+    /// The key with `filler` in every placeholder.
+    pub fn sample(&self, filler: &str) -> Vec<u8> {
+        let parts = self.placeholders.iter().flat_map(|each| [filler, &each.suffix]);
+        std::iter::once(&*self.prefix).chain(parts).collect::<String>().into_bytes()
+    }
+}
+
+impl Placeholder {
+    fn parse(inside: &str) -> Result<Self, String> {
+        let (name, width) = match inside.split_once(':') {
+            None => (inside, 0),
+            Some((name, format)) => {
+                let width = format.trim().strip_prefix('0').and_then(|width| width.parse().ok());
+                let width =
+                    width.filter(|width| (1..=MAX_WIDTH).contains(width)).ok_or(format!(
+                        "{{{inside}}} has an unknown format; {{{name}:08}} pads to 8 digits, \
+                     and {MAX_WIDTH} is the most"
+                    ))?;
+                (name, width)
+            }
+        };
+        match name.trim() {
+            "" => Err("a placeholder has no name; write one such as {id}".into()),
+            name => Ok(Self { name: name.to_owned(), width, suffix: String::new() }),
+        }
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn captures(template: &str, key: &str) -> Option<Vec<String>> {
+        let found = Template::parse(template).unwrap().capture(key.as_bytes())?;
+        Some(found.iter().map(|text| String::from_utf8_lossy(text).into()).collect())
+    }
+
+    #[test]
+    fn matching() {
+        let id = "123e4567-e89b-12d3-a456-426614174000";
+        assert_eq!(captures("r:{a}-{b}", "r:-2--4").unwrap(), ["-2", "-4"]);
+        assert_eq!(captures("r:{a}-{b}", &format!("r:{id}-4")).unwrap(), [id, "4"]);
+        assert_eq!(captures("{{u:{id}}}:x", "{u:7}:x").unwrap(), ["7"]);
+        assert_eq!(captures("p:{slug}:v1", "p:a:v1:v1").unwrap(), ["a:v1"]);
+        assert_eq!(captures("total", "total").unwrap(), [""; 0]);
+        assert_eq!(captures("total", "totals"), None);
+        assert_eq!(captures("p:{id}", "p:"), None);
+    }
+
+    #[test]
+    fn faulty_templates_are_refused() {
+        for source in ["", "a{", "a}", "{}", "{a}{b}", "{a}:{a}", "{a:5}", "{a:0999}"] {
+            assert!(Template::parse(source).is_err(), "{source:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::resp::seeded(2000))]
+
+        #[test]
+        fn captures_rebuild_their_key(source in "[ab:{}é]{1,9}", key in "[ab:{}é]{0,9}") {
+            if let Ok(template) = Template::parse(&source)
+                && let Some(captures) = template.capture(key.as_bytes())
+            {
+                let mut rebuilt = Vec::new();
+                template.render(captures, &mut rebuilt);
+                prop_assert_eq!(rebuilt, key.as_bytes());
+            }
+        }
+
+        #[test]
+        fn padded_integers_come_back(a: i64, b: i16) {
+            let (template, mut key) = (Template::parse("k:{a}-{b:06}").unwrap(), Vec::new());
+            template.render([a.to_string(), b.to_string()], &mut key);
+            prop_assert_eq!(&key, &format!("k:{a}-{b:06}").into_bytes());
+            let expected = [a.to_string().into_bytes(), format!("{b:06}").into_bytes()];
+            prop_assert_eq!(template.capture(&key).unwrap().to_vec(), expected);
+        }
+    }
+}
