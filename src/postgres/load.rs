@@ -1,0 +1,67 @@
+//! Runs a route's query. Invariant: a key comes back absent only from a query that succeeded.
+
+use bytes::Bytes;
+use sqlx::{Row as _, ValueRef};
+
+use super::{Connection, Error, Plan};
+use crate::route::{Kind, Param};
+
+/// What Postgres has for one key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Row {
+    Value(Bytes),
+    Absent,
+    Ambiguous,
+}
+
+impl Connection {
+    /// One `Row` for each key. A plan that does not batch takes a single key.
+    pub async fn load(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        let Some(begin) = self.begin.clone() else { return self.query(plan, keys).await };
+        self.execute(&begin).await?;
+        let outcome = self.query(plan, keys).await;
+        if !matches!(outcome, Err(Error::Unreachable(_))) {
+            self.execute("rollback").await?;
+        }
+        outcome
+    }
+
+    /// Loads a made-up key, because privileges are checked only when a query runs.
+    pub async fn try_out(&mut self, plan: &Plan) -> Result<(), Error> {
+        let made_up = plan.kinds.iter().map(|kind| match kind {
+            Kind::Int2 | Kind::Int4 | Kind::Int8 => Param::Integer(0),
+            Kind::Uuid => Param::Uuid(uuid::Uuid::nil()),
+            Kind::Text => Param::Text("0".into()),
+        });
+        self.load(plan, &[&made_up.collect::<Vec<_>>()]).await.map(drop)
+    }
+
+    async fn query(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        // A pooler may hand the next transaction to a server that never saw a named statement.
+        let mut query = sqlx::query(plan.load.clone()).persistent(self.begin.is_none());
+        for (at, kind) in plan.kinds.iter().enumerate() {
+            query = match (&keys[0][at], kind) {
+                _ if plan.batches => {
+                    query.bind(keys.iter().map(|key| key[at].text()).collect::<Vec<_>>())
+                }
+                (Param::Integer(number), Kind::Int2) => query.bind(*number as i16),
+                (Param::Integer(number), Kind::Int4) => query.bind(*number as i32),
+                (Param::Integer(number), _) => query.bind(*number),
+                (Param::Uuid(id), _) => query.bind(*id),
+                (Param::Text(text), _) => query.bind(text.as_str()),
+            };
+        }
+        let mut rows = vec![None; keys.len()];
+        for row in tokio::time::timeout(self.patience, query.fetch_all(&mut self.inner)).await?? {
+            let value = row.try_get_raw(1)?;
+            let found = match value.as_bytes() {
+                Ok(bytes) if !value.is_null() => Row::Value(Bytes::copy_from_slice(bytes)),
+                _ => Row::Absent,
+            };
+            if let Some(slot) = rows.get_mut((row.try_get::<i64, _>(0)? as usize).wrapping_sub(1)) {
+                *slot = Some(if slot.is_some() { Row::Ambiguous } else { found });
+            }
+        }
+        Ok(rows.into_iter().map(|row| row.unwrap_or(Row::Absent)).collect())
+    }
+}

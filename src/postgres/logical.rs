@@ -1,0 +1,289 @@
+//! Changes from a logical replication slot.
+//!
+//! Invariant: Postgres streams a commit before queries can see it, so a batch waits here until a
+//! fresh snapshot shows every transaction in it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use tokio::time::timeout_at;
+
+use super::changes::{BATCH, Kind};
+use super::connection::identifier;
+use super::pgoutput::{Decoder, Event};
+use super::replication::{Replication, Streamed};
+use super::{Batch, ChangeSource, Connection, Database, Error, Health, Names, Purpose, Watch};
+
+const BRIEF: Duration = Duration::from_secs(5);
+/// Making a slot waits for every open transaction that has written.
+const SLOT_PATIENCE: Duration = Duration::from_secs(120);
+/// A server that is skipping through a large transaction still speaks more often than this.
+const SILENCE: Duration = Duration::from_secs(8);
+const SLOT_IN_USE: [&str; 2] = ["55006", "42710"];
+pub const WAL_PAGE: u64 = 8192;
+/// How far short of a flush point the stream may stop when that point is inside a record.
+const LONGEST_RECORD: u64 = 1 << 20;
+const MAX_SAMPLES: usize = 1024;
+
+pub struct Logical {
+    wire: Replication,
+    names: Names,
+    durable: bool,
+    decoder: Decoder,
+    /// Read, but not yet handed over.
+    pending: Batch,
+    /// The transactions in `pending` that no snapshot has shown yet.
+    unseen: Vec<u32>,
+    unseen_since: Option<Instant>,
+    open_transaction: Option<u32>,
+    handed_over: u64,
+    confirmed: u64,
+    heard_at: Instant,
+    /// Where the end of the log was, and when, for as long as we have not reached it.
+    samples: VecDeque<(u64, Instant)>,
+    /// Until the first sample is reached, there is no telling how old the backlog is.
+    has_caught_up: bool,
+}
+
+impl Logical {
+    pub async fn claim(
+        database: &Database,
+        control: &mut Connection,
+    ) -> Result<Option<ChangeSource>, Error> {
+        let names = &database.names;
+        let slots = control.slots(names).await?;
+        let durable = slots.iter().find(|slot| !slot.temporary && slot.name == names.slot);
+        match durable {
+            Some(slot) if slot.active => return Ok(None),
+            Some(slot) if slot.lost => replace_slot(database, "it fell too far behind").await?,
+            None if !slots.is_empty() => return Ok(None),
+            _ => {}
+        }
+        let durable = durable.is_some();
+        let name = if durable { &names.slot } else { &names.trial_slot };
+        let mut wire = Replication::connect(database).await?;
+        let lineage = match start(&mut wire, names, name, durable).await {
+            Err(error) if error.is(&SLOT_IN_USE) => return Ok(None),
+            lineage => lineage?,
+        };
+        let held = control.slots(names).await?.into_iter().find(|slot| slot.name == *name);
+        let start = held
+            .and_then(|slot| slot.confirmed)
+            .ok_or_else(|| Error::Unreachable("the slot vanished".into()))?;
+        let logical = Self {
+            wire,
+            names: names.clone(),
+            durable,
+            decoder: Decoder::default(),
+            pending: Batch { position: start, ..Batch::default() },
+            unseen: Vec::new(),
+            unseen_since: None,
+            open_transaction: None,
+            handed_over: start,
+            confirmed: start,
+            heard_at: Instant::now(),
+            samples: VecDeque::new(),
+            has_caught_up: false,
+        };
+        Ok(Some(ChangeSource { lineage, start, durable, kind: Kind::Logical(Box::new(logical)) }))
+    }
+
+    pub async fn next(
+        &mut self,
+        control: &mut Connection,
+        watches: &[Watch],
+        deadline: Instant,
+    ) -> Result<Batch, Error> {
+        if self.unseen.is_empty() {
+            match self.gather(watches, deadline).await {
+                // The log holds changes from a time with no publication, and cannot get past them.
+                Err(error) if error.is(&["42704"]) && self.durable => {
+                    return Err(Error::said("55000", &error.to_string()));
+                }
+                outcome => outcome?,
+            }
+        }
+        let since = *self.unseen_since.get_or_insert_with(Instant::now);
+        for attempt in 0.. {
+            if self.unseen.is_empty() {
+                break;
+            }
+            if attempt > 0 && Instant::now() >= deadline {
+                return Ok(Batch { position: self.handed_over, ..Batch::default() });
+            }
+            // The gap is mostly far shorter than the timer's millisecond.
+            if attempt > 1 {
+                tokio::time::sleep((since.elapsed() / 8).min(Duration::from_millis(50))).await;
+            }
+            let snapshot: String = control.value("pg_current_snapshot()::text", &[]).await?;
+            self.unseen.retain(|xid| !is_visible(*xid, &snapshot));
+            self.heard_at = Instant::now();
+        }
+        self.unseen_since = None;
+        self.handed_over = self.pending.position;
+        Ok(Batch { changes: std::mem::take(&mut self.pending.changes), position: self.handed_over })
+    }
+
+    /// Reads until there is something to hand over, and then takes what has arrived with it.
+    async fn gather(&mut self, watches: &[Watch], deadline: Instant) -> Result<(), Error> {
+        while self.pending.changes.len() < BATCH {
+            match self.wire.buffered()? {
+                Some(Streamed::Data(data)) => self.absorb(&data, watches)?,
+                Some(Streamed::Keepalive { position, wants_reply }) => {
+                    if self.open_transaction.is_none() {
+                        self.pending.position = self.pending.position.max(position);
+                    }
+                    if wants_reply {
+                        self.wire.report(self.pending.position, self.confirmed, false).await?;
+                    }
+                }
+                None if self.pending.position > self.handed_over || Instant::now() >= deadline => {
+                    break;
+                }
+                None => {
+                    let Ok(filled) = timeout_at(deadline.into(), self.wire.fill()).await else {
+                        break;
+                    };
+                    filled?;
+                    self.heard_at = Instant::now();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, data: &[u8], watches: &[Watch]) -> Result<(), Error> {
+        match self.decoder.decode(data, watches, &mut self.pending.changes)? {
+            Event::Begin { xid } => self.open_transaction = Some(xid),
+            Event::Commit { end } => {
+                self.open_transaction = None;
+                self.pending.position = self.pending.position.max(end);
+            }
+            Event::Touched if self.unseen.last() != self.open_transaction.as_ref() => {
+                self.unseen.extend(self.open_transaction)
+            }
+            Event::Touched | Event::Nothing => {}
+        }
+        Ok(())
+    }
+
+    pub async fn confirm(&mut self) -> Result<(), Error> {
+        self.confirmed = self.handed_over;
+        self.wire.report(self.pending.position, self.confirmed, true).await
+    }
+
+    pub async fn health(&mut self, control: &mut Connection) -> Result<Health, Error> {
+        if self.heard_at.elapsed() > SILENCE {
+            return Err(Error::Unreachable("the replication connection has gone silent".into()));
+        }
+        let facts = "(select json_build_array(pg_current_wal_flush_lsn() - '0/0',
+                                              coalesce(max(pg_current_wal_lsn() - restart_lsn), 0),
+                                              coalesce(bool_or(not temporary and confirmed_flush_lsn is not null), false))
+                      from pg_replication_slots where slot_name in ($1, $2))";
+        let (flushed, retained_wal, has_durable): (u64, u64, bool) =
+            control.value(facts, &[&self.names.slot, &self.names.trial_slot]).await?;
+        if has_durable && !self.durable {
+            return Err(Error::unfit(
+                "a durable slot has been set up, which replaces the temporary one",
+            ));
+        }
+        // Only at the end of a page can the flush point rest inside a record.
+        let reachable =
+            if flushed % WAL_PAGE == 0 { flushed.saturating_sub(LONGEST_RECORD) } else { flushed };
+        if self.samples.len() < MAX_SAMPLES {
+            self.samples.push_back((reachable, Instant::now()));
+        }
+        self.has_caught_up |= self.samples.iter().any(|(end, _)| *end <= self.handed_over);
+        self.samples.retain(|(end, _)| *end > self.handed_over);
+        let oldest = self
+            .samples
+            .front()
+            .map(|(_, at)| *at)
+            .into_iter()
+            .chain(self.unseen_since)
+            .chain([self.heard_at])
+            .min();
+        Ok(Health {
+            lag: oldest.filter(|_| self.has_caught_up).map(|at| at.elapsed()),
+            retained_wal,
+        })
+    }
+
+    pub async fn release(self) {
+        self.wire.close().await;
+    }
+}
+
+/// Starts streaming, and gives the lineage: the system's identifier and timeline.
+async fn start(
+    wire: &mut Replication,
+    names: &Names,
+    slot: &str,
+    durable: bool,
+) -> Result<String, Error> {
+    let slot = identifier(slot);
+    let mut system = wire.command("IDENTIFY_SYSTEM", BRIEF).await?;
+    system.truncate(2);
+    if !durable {
+        wire.command(
+            &format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT"),
+            SLOT_PATIENCE,
+        )
+        .await?;
+    }
+    let options =
+        format!("proto_version '1', publication_names '{}'", identifier(&names.publication));
+    wire.command(&format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})"), BRIEF).await?;
+    Ok(system.join(":"))
+}
+
+/// The new slot starts later than Redis's position, which tells the leader to purge.
+async fn replace_slot(database: &Database, why: &str) -> Result<(), Error> {
+    tracing::warn!("replacing the replication slot, because {why}");
+    let mut connection = database.connect(Purpose::Setup).await?;
+    connection.execute(&database.names.drop_slot()).await?;
+    connection.execute(&database.names.create_slot()).await?;
+    connection.close().await;
+    Ok(())
+}
+
+impl ChangeSource {
+    /// Lets go after `error`, and replaces a durable slot that can go no further.
+    pub async fn release_after(self, error: &Error, database: &Database) -> Result<(), Error> {
+        let is_stuck =
+            self.durable && matches!(self.kind, Kind::Logical(_)) && error.is(&["55000"]);
+        self.release().await;
+        if is_stuck { replace_slot(database, "it can go no further").await } else { Ok(()) }
+    }
+}
+
+/// `snapshot` is `xmin:xmax:running,...` in 64 bits. The stream's 32 bits are compared modulo 2^32.
+fn is_visible(xid: u32, snapshot: &str) -> bool {
+    let mut numbers =
+        snapshot.split([':', ',']).skip(1).filter_map(|number| number.parse::<u64>().ok());
+    let has_ended =
+        numbers.next().is_some_and(|xmax| (xmax as u32).wrapping_sub(xid).cast_signed() > 0);
+    has_ended && numbers.all(|running| running as u32 != xid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_visible;
+
+    #[test]
+    fn visibility_survives_wraparound() {
+        let snapshot = "4294967290:4294967301:4294967290,4294967299";
+        for (xid, visible) in [
+            (u32::MAX - 6, true),
+            (u32::MAX - 5, false),
+            (u32::MAX, true),
+            (3, false),
+            (4, true),
+            (5, false),
+            (6, false),
+        ] {
+            assert_eq!(is_visible(xid, snapshot), visible, "{xid}");
+        }
+        assert!(is_visible(9, "10:10:") && !is_visible(9, ""));
+    }
+}

@@ -1,0 +1,159 @@
+//! Changes from a table that triggers fill, in format 1.
+//!
+//! Invariant: a row leaves the outbox only after Redis has confirmed its invalidation.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+
+use super::changes::{BATCH, Cell, Kind};
+use super::connection::{identifier, literal};
+use super::publication::briefly_locking;
+use super::{Batch, ChangeSource, Connection, Database, Error, Health, Names, Survey, Watch};
+
+/// Polled, because `NOTIFY` would make the application's commits queue for one lock.
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Outbox {
+    table: String,
+    position: u64,
+    unconfirmed: Vec<i64>,
+    emptied_at: Instant,
+    was_full: bool,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    id: i64,
+    relation: u32,
+    /// None for a truncation.
+    key_columns: Option<HashMap<String, Option<String>>>,
+}
+
+/// The statements that make the outbox, in `schema`, and every route's triggers.
+pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<String> {
+    let name = &names.outbox;
+    let outbox = format!("{}.{name}", identifier(schema));
+    let mut tables: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
+    for footing in &survey.routes {
+        for (family, watch) in footing.families.iter().zip(&footing.watches) {
+            // Partitions inherit their parent's row trigger.
+            for table in
+                family.iter().filter(|table| !table.partition || table.oid == family[0].oid)
+            {
+                tables
+                    .entry(&table.name)
+                    .or_default()
+                    .extend(watch.columns.iter().map(|column| literal(column)));
+            }
+        }
+    }
+    let triggers = tables.into_iter().map(|(table, columns)| {
+        let columns = Vec::from_iter(columns).join(", ");
+        briefly_locking(&format!(
+            "\ncreate or replace trigger {name} after insert or update or delete on {table} for each row execute function {outbox}({columns});\n\
+             create or replace trigger {name}_truncate after truncate on {table} execute function {outbox}();\n"
+        ))
+    });
+    let objects = include_str!("sql/outbox.sql").replace("OUTBOX", &outbox);
+    let objects = format!("begin; set local search_path = pg_catalog, pg_temp;\n{objects}commit;");
+    std::iter::once(objects).chain(triggers).collect()
+}
+
+pub fn remove_outbox(names: &Names) -> String {
+    let name = &names.outbox;
+    briefly_locking(&format!(
+        "drop function if exists {name}() cascade; drop table if exists {name}; drop sequence if exists {name}_position;"
+    ))
+}
+
+impl Connection {
+    /// The schema that holds the outbox, or that would.
+    pub async fn outbox_schema(&mut self, names: &Names) -> Result<String, Error> {
+        let schema =
+            "coalesce((select nspname from pg_class c join pg_namespace n on n.oid = relnamespace
+                                where c.oid = to_regclass($1)), current_schema(), 'public')";
+        self.value(schema, &[&names.outbox]).await
+    }
+}
+
+impl Outbox {
+    pub async fn claim(
+        database: &Database,
+        control: &mut Connection,
+    ) -> Result<Option<ChangeSource>, Error> {
+        let table = database.names.outbox.clone();
+        if !control.try_lock(&table).await? {
+            return Ok(None);
+        }
+        // This takes the lock from a leader that has frozen.
+        control.execute("set idle_session_timeout = '5s'").await?;
+        let timeline = "left(pg_walfile_name(pg_current_wal_lsn()), 8)";
+        let facts = format!(
+            "(select json_build_array(concat('outbox:', to_regclass($1)::oid, ':', {timeline}), last_value) from {table}_position)"
+        );
+        let (lineage, start) = control.value(&facts, &[&table]).await?;
+        let outbox = Self {
+            table,
+            position: start,
+            unconfirmed: Vec::new(),
+            emptied_at: Instant::now(),
+            was_full: false,
+        };
+        Ok(Some(ChangeSource { lineage, start, durable: true, kind: Kind::Outbox(outbox) }))
+    }
+
+    pub async fn next(
+        &mut self,
+        control: &mut Connection,
+        watches: &[Watch],
+        deadline: Instant,
+    ) -> Result<Batch, Error> {
+        if !self.was_full {
+            tokio::time::sleep_until(deadline.min(self.emptied_at + POLL).into()).await;
+        }
+        let sql = format!(
+            "select id, relation::int8, key_columns from {} order by id limit {BATCH}",
+            self.table
+        );
+        let asked_at = Instant::now();
+        let entries: Vec<Entry> = control.rows(&sql, &[]).await?;
+        self.was_full = entries.len() == BATCH;
+        if !self.was_full {
+            self.emptied_at = asked_at;
+        }
+        self.position += u64::from(!entries.is_empty());
+        let mut batch = Batch { position: self.position, ..Batch::default() };
+        for entry in &entries {
+            let cell =
+                |name: &str| match entry.key_columns.as_ref().and_then(|columns| columns.get(name))
+                {
+                    Some(Some(text)) => Cell::Text(text.as_bytes()),
+                    Some(None) => Cell::Null,
+                    None => Cell::Unknown,
+                };
+            let watching = watches.iter().filter(|watch| watch.relations.contains(&entry.relation));
+            batch.changes.extend(watching.filter_map(|watch| watch.change(cell)));
+        }
+        self.unconfirmed = entries.iter().map(|entry| entry.id).collect();
+        Ok(batch)
+    }
+
+    pub fn awaits_confirmation(&self) -> bool {
+        !self.unconfirmed.is_empty()
+    }
+
+    pub async fn confirm(&mut self, control: &mut Connection) -> Result<(), Error> {
+        if self.unconfirmed.is_empty() {
+            return Ok(());
+        }
+        let Self { table, position, .. } = self;
+        let ids = self.unconfirmed.drain(..).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
+        control.execute(&format!("delete from {table} where id = any ('{{{ids}}}'); select setval('{table}_position', {position})")).await
+    }
+
+    pub fn health(&self) -> Health {
+        Health { lag: Some(self.emptied_at.elapsed()), retained_wal: 0 }
+    }
+}

@@ -1,0 +1,76 @@
+-- $1 is the table, $2 the publication and $3 the outbox's trigger.
+with recursive tree (oid, depth) as (
+    select to_regclass($1)::oid, 0
+    union
+    select inhrelid, depth + 1 from pg_inherits join tree on inhparent = tree.oid
+),
+bases (oid, base) as (
+    select oid, typbasetype from pg_type where typtype = 'd'
+    union
+    select bases.oid, typbasetype from bases join pg_type t on t.oid = base and typtype = 'd'
+),
+published as materialized (
+    select c.oid, to_jsonb(p) as terms
+    from pg_publication_tables p
+    join pg_namespace n on nspname = schemaname
+    join pg_class c on relnamespace = n.oid and relname = tablename
+    where pubname = $2
+),
+index_columns as not materialized (
+    select i.*, attname, position
+    from pg_index i
+    cross join unnest(indkey::int2[]) with ordinality as k (number, position)
+    join pg_attribute on attrelid = indrelid and attnum = number
+    where indisvalid and position <= indnkeyatts
+)
+select
+    c.oid::int8 as oid,
+    format('%I.%I', nspname, relname) as name,
+    c.oid::regclass::text as short_name,
+    relkind::text as kind,
+    relispartition as partition,
+    relpersistence = 'p' as logged,
+    relfilenode::int8 as file,
+    pg_has_role(relowner, 'usage') as owned,
+    has_any_column_privilege(c.oid, 'select') as readable,
+    row_security_active(c.oid) as row_security,
+    relreplident = 'f' as full_identity,
+    array(
+        select attname from index_columns
+        where indrelid = c.oid and indimmediate
+          and (relreplident = 'd' and indisprimary or relreplident = 'i' and indisreplident)
+        order by position
+    ) as identity,
+    array(
+        select attname from index_columns where indrelid = c.oid and indisprimary order by position
+    ) as primary_key,
+    array(select attname from index_columns where indrelid = c.oid and position = 1) as indexed,
+    array(
+        select json_build_object(
+            'name', attname,
+            'declared', format_type(atttypid, atttypmod),
+            'base', (
+                select typname from pg_type t
+                where typtype <> 'd'
+                  and t.oid = any (atttypid || array(select base from bases where oid = atttypid))),
+            'generated', attgenerated <> '',
+            'deterministic', not exists (
+                select from pg_collation where oid = attcollation and not collisdeterministic))
+        from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped
+        order by attnum
+    ) as columns,
+    lineage::int8[] as ancestors,
+    (select terms from published where oid = any (c.oid || lineage) limit 1) as published,
+    array(
+        select r.oid::int8 from pg_publication_rel r join pg_publication p on p.oid = prpubid
+        where pubname = $2 and prrelid = any (c.oid || lineage) order by 1
+    ) as memberships,
+    (
+        select json_build_array(oid::int8, encode(tgargs, 'hex')) from pg_trigger
+        where tgrelid = c.oid and tgname = $3 and tgenabled in ('O', 'A')
+    ) as trigger
+from tree
+join pg_class c using (oid)
+join pg_namespace n on n.oid = relnamespace
+cross join lateral (select array(select relid::oid from pg_partition_ancestors(c.oid))) a (lineage)
+order by depth, c.oid

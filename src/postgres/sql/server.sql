@@ -1,0 +1,25 @@
+-- $1 is the publication and $2 the outbox.
+select
+    current_setting('server_version_num')::int as version,
+    quote_ident(current_user) as role,
+    quote_ident(current_database()) as database,
+    current_setting('wal_level') as wal_level,
+    pg_is_in_recovery() as standby,
+    exists (
+        select from pg_roles
+        where rolname = current_user and (rolreplication or rolsuper)
+           or rolname = 'rds_replication' and pg_has_role(oid, 'usage')
+    ) as can_replicate,
+    has_database_privilege(current_database(), 'create') as can_create,
+    current_setting('max_replication_slots')::int
+        - (select count(*) from pg_replication_slots) as free_slots,
+    current_setting('max_slot_wal_keep_size') = '-1' as unlimited_retention,
+    current_setting('synchronous_standby_names') as synchronous_standby_names,
+    (
+        select json_build_object(
+            'owned', pg_has_role(pubowner, 'usage'),
+            'complete', pubinsert and pubupdate and pubdelete and pubtruncate,
+            'revision', xmin::text)
+        from pg_publication where pubname = $1
+    ) as publication,
+    to_regclass($2) is not null as has_outbox

@@ -1,0 +1,247 @@
+//! Decides, from the catalog, whether each route's changes can be followed, and if not, why.
+//!
+//! Invariant: a table is proposed for publishing only if it has a replica identity, because
+//! publishing one without makes its `UPDATE`s fail.
+
+use serde_json::json;
+
+use super::connection::identifier;
+use super::{APPLICATION, Connection, Database, Error, Relation, Server, Watch};
+use crate::config::{Changes, Route};
+use crate::route::RouteId;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Method {
+    Logical,
+    Outbox,
+}
+
+impl Method {
+    pub fn of(changes: Changes) -> Option<Self> {
+        match changes {
+            Changes::Auto | Changes::Logical => Some(Self::Logical),
+            Changes::Outbox => Some(Self::Outbox),
+            Changes::Off => None,
+        }
+    }
+}
+
+pub struct Survey {
+    pub server: Server,
+    /// What stands in the way of every route, each with its remedy.
+    pub obstacles: Vec<String>,
+    /// Indexed like the routes.
+    pub routes: Vec<Footing>,
+}
+
+/// How one route stands with its tables.
+#[derive(Default)]
+pub struct Footing {
+    pub watches: Vec<Watch>,
+    /// Each table that the route names, followed by those below it.
+    pub families: Vec<Vec<Relation>>,
+    /// Tables that can join the publication, and have yet to.
+    pub unpublished: Vec<String>,
+    /// Those that could, if their owner added them.
+    pub unowned: Vec<String>,
+    /// Tables whose outbox trigger is missing or lacks a column.
+    pub untriggered: Vec<String>,
+    pub obstacles: Vec<String>,
+    /// Changes with anything that alters values without showing in the feed.
+    pub fingerprint: String,
+}
+
+impl Survey {
+    pub fn can_follow(&self, route: RouteId) -> bool {
+        let footing = &self.routes[route];
+        self.obstacles.is_empty()
+            && !footing.watches.is_empty()
+            && footing.own_obstacles().is_empty()
+    }
+
+    /// Whether the route's changes are flowing, with nothing left to do first.
+    pub fn is_following(&self, route: RouteId) -> bool {
+        self.can_follow(route) && self.routes[route].unpublished.is_empty()
+    }
+}
+
+impl Footing {
+    pub fn own_obstacles(&self) -> Vec<String> {
+        let triggers = self.untriggered.first().map(|table| {
+            format!("{table} has no outbox trigger for this route; run `snowshed setup`")
+        });
+        self.obstacles.iter().cloned().chain(triggers).collect()
+    }
+}
+
+impl Connection {
+    pub async fn survey<'a>(
+        &mut self,
+        database: &Database,
+        method: Method,
+        routes: impl IntoIterator<Item = &'a Route>,
+    ) -> Result<Survey, Error> {
+        let server = self.server(&database.names).await?;
+        let mut obstacles = Vec::new();
+        if server.standby {
+            obstacles.push("the server is a standby; point `url` at the primary".into());
+        }
+        if method == Method::Logical {
+            obstacles.extend(self.logical_obstacles(database, &server).await?);
+        }
+        let mut footings = Vec::new();
+        for (id, route) in routes.into_iter().enumerate() {
+            footings.push(match self.footing(database, &server, method, id, route).await {
+                Err(error) if error.is_permanent() => {
+                    Footing { obstacles: vec![error.to_string()], ..Footing::default() }
+                }
+                footing => footing?,
+            });
+        }
+        Ok(Survey { server, obstacles, routes: footings })
+    }
+
+    async fn logical_obstacles(
+        &mut self,
+        database: &Database,
+        server: &Server,
+    ) -> Result<Vec<String>, Error> {
+        let Server { role, wal_level, .. } = server;
+        let (slots, publication) =
+            (self.slots(&database.names).await?, identifier(&database.names.publication));
+        let application = database.direct.get_application_name().unwrap_or(APPLICATION);
+        let mut standbys = server.synchronous_standby_names.split([' ', ',', '(', ')', '"']);
+        let checks = [
+            (wal_level != "logical", format!(
+                "wal_level is {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use changes = \"outbox\""
+            )),
+            (!server.can_replicate, format!("the role cannot replicate; run ALTER ROLE {role} REPLICATION")),
+            (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
+                "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
+            )),
+            (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
+            (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
+            (server.publication.is_none() && !server.can_create, format!(
+                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows",
+                server.database
+            )),
+            (server.publication.as_ref().is_some_and(|found| !found.complete), format!(
+                "the publication leaves some changes out; run ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate')"
+            )),
+        ];
+        Ok(checks.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect())
+    }
+
+    async fn footing(
+        &mut self,
+        database: &Database,
+        server: &Server,
+        method: Method,
+        id: RouteId,
+        route: &Route,
+    ) -> Result<Footing, Error> {
+        let mut footing = Footing::default();
+        let revision = server
+            .publication
+            .as_ref()
+            .filter(|_| method == Method::Logical)
+            .map(|found| &found.revision);
+        let mut facts = vec![json!(revision)];
+        for dependency in route.dependencies() {
+            let family = self.family(&dependency.table, &database.names).await?;
+            let columns = dependency.columns.iter().map(|name| {
+                let column = family[0].column(name)?;
+                column.key_kind().map(|_| column.name.clone())
+            });
+            let columns = columns.collect::<Result<Vec<_>, _>>()?;
+            for table in &family {
+                let types: Vec<_> =
+                    table.columns.iter().map(|column| (&column.name, &column.declared)).collect();
+                facts.push(json!([table.oid, table.file, types]));
+                match method {
+                    _ if !matches!(table.kind, 'r' | 'p') => footing.obstacles.push(format!(
+                        "{} is not a table, so it has no changes to follow; use a query route whose `depends_on` names the tables behind it",
+                        table.name
+                    )),
+                    Method::Logical if table.kind == 'p' => {}
+                    Method::Logical => {
+                        facts.push(json!(table.memberships));
+                        match logical_obstacle(table, &columns, &database.names.publication) {
+                            Some(obstacle) => footing.obstacles.push(obstacle),
+                            None if table.published.is_some() => {}
+                            None if table.owned && server.publication.as_ref().is_none_or(|found| found.owned) => footing.unpublished.push(table.name.clone()),
+                            None => {
+                                footing.unowned.push(table.name.clone());
+                                footing.obstacles.push(format!(
+                                    "{} is not published, and only its owner can do that; have a DBA run what `snowshed setup --print` shows",
+                                    table.name
+                                ));
+                            }
+                        }
+                    }
+                    Method::Outbox => {
+                        facts.push(json!(table.trigger));
+                        if !server.has_outbox || !trigger_covers(table, &columns) {
+                            footing.untriggered.push(table.name.clone());
+                        }
+                    }
+                }
+            }
+            // A publication may name a partition's changes after any table above it.
+            let relations =
+                family.iter().flat_map(|table| table.ancestors.iter().copied().chain([table.oid]));
+            footing.watches.push(Watch {
+                route: id,
+                relations: relations.collect(),
+                columns,
+                template: route.key.clone(),
+            });
+            footing.families.push(family);
+        }
+        footing.fingerprint =
+            sha1_smol::Sha1::from(json!(facts).to_string()).hexdigest()[..16].to_owned();
+        Ok(footing)
+    }
+}
+
+fn logical_obstacle(table: &Relation, columns: &[String], publication: &str) -> Option<String> {
+    let (name, publication) = (&table.name, identifier(publication));
+    let missing_from = |list: &[String]| columns.iter().find(|column| !list.contains(column));
+    let generated =
+        table.columns.iter().find(|column| column.generated && columns.contains(&column.name));
+    if !table.logged {
+        return Some(format!("{name} is unlogged; run ALTER TABLE {name} SET LOGGED"));
+    }
+    if let Some(column) = generated {
+        return Some(format!(
+            "{:?} of {name} is generated, and the log leaves it out; use changes = \"outbox\"",
+            column.name
+        ));
+    }
+    if !table.full_identity && table.identity.is_empty() {
+        return Some(format!(
+            "{name} has no replica identity; add a primary key, or run ALTER TABLE {name} REPLICA IDENTITY FULL"
+        ));
+    }
+    if let Some(column) = missing_from(&table.identity).filter(|_| !table.full_identity) {
+        return Some(format!(
+            "{column:?} is not in the replica identity of {name}; run ALTER TABLE {name} REPLICA IDENTITY FULL"
+        ));
+    }
+    let terms = table.published.as_ref()?;
+    let streamable = table.columns.iter().filter(|column| !column.generated).count();
+    let is_partial = terms.rowfilter.is_some()
+        || terms.attnames.as_ref().is_some_and(|listed| listed.len() < streamable);
+    is_partial.then(|| {
+        format!(
+            "the publication {publication} hides rows or columns of {name}; publish the whole table"
+        )
+    })
+}
+
+fn trigger_covers(table: &Relation, columns: &[String]) -> bool {
+    let Some((_, arguments)) = &table.trigger else { return false };
+    let hex =
+        |column: &String| column.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
+    columns.iter().all(|column| format!("00{arguments}").contains(&format!("00{}00", hex(column))))
+}

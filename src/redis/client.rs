@@ -1,0 +1,161 @@
+//! Commands that snowshed sends by itself, from one thread.
+//!
+//! Invariant: callers name a slot and never a node, so redirects are followed in one place.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Failure, Link, Node, Pool, Profile, Reply, Script, Topology};
+use crate::net::Address;
+use crate::resp::{self, Request, Value};
+
+const SCAN_PAGE: &str = "1000";
+
+/// A Cluster node's word that a request belongs elsewhere, or later. It was not carried out.
+pub enum Redirect {
+    To { node: Arc<Node>, asking: bool },
+    Later,
+}
+
+impl Redirect {
+    /// How many redirects one request follows.
+    pub const LIMIT: usize = 50;
+    pub const PAUSE: Duration = Duration::from_millis(10);
+
+    pub fn parse(reply: &[u8], topology: &Topology) -> Option<Self> {
+        let mut words = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.split_whitespace();
+        let asking = match words.next()? {
+            "MOVED" => false,
+            "ASK" => true,
+            "TRYAGAIN" => return Some(Self::Later),
+            _ => return None,
+        };
+        let (host, port) = words.nth(1)?.rsplit_once(':')?;
+        // A node that does not know its own name means "the host that you reached me by".
+        let map = topology.map();
+        let host = if host.is_empty() { map.node(None).ok()?.address.host() } else { host };
+        if !asking {
+            topology.recheck();
+        }
+        Some(Self::To { node: topology.redirect_target(&Address::tcp(host, port)), asking })
+    }
+
+    pub fn exhausted() -> Failure {
+        Failure::Down("the cluster kept redirecting while a slot moved; try again".into())
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    pub topology: Arc<Topology>,
+    pool: Rc<Pool>,
+    profile: Profile,
+}
+
+impl Client {
+    /// On snowshed's identity, in database 0.
+    pub fn new(topology: Arc<Topology>) -> Self {
+        let profile = Profile { credentials: topology.credentials(), ..Profile::default() };
+        Self { topology, pool: Rc::default(), profile }
+    }
+
+    pub fn with_profile(&self, profile: Profile) -> Self {
+        Self { profile, ..self.clone() }
+    }
+
+    pub fn in_db(&self, db: u32) -> Self {
+        self.with_profile(Profile { db, ..self.profile.clone() })
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn link(&self, node: &Arc<Node>) -> Result<Rc<Link>, Failure> {
+        self.pool.link(node, &self.profile)
+    }
+
+    /// The reply as Redis sent it. `key` is any key of the request.
+    pub async fn raw(&self, key: Option<&[u8]>, request: Request) -> Reply {
+        let cluster = self.topology.is_cluster();
+        let slot = key.filter(|_| cluster).map(super::slot);
+        let (mut node, mut asking) = (self.topology.map().node(slot)?.clone(), false);
+        for _ in 0..Redirect::LIMIT {
+            let link = self.link(&node)?;
+            if asking {
+                drop(link.call(Request::new(&["ASKING"])));
+            }
+            let reply = link.call(request.clone()).await?;
+            match cluster.then(|| Redirect::parse(&reply, &self.topology)).flatten() {
+                None => return Ok(reply),
+                Some(Redirect::To { node: next, asking: ask }) => (node, asking) = (next, ask),
+                Some(Redirect::Later) => {
+                    tokio::time::sleep(Redirect::PAUSE).await;
+                    (node, asking) = (self.topology.map().node(slot)?.clone(), false);
+                }
+            }
+        }
+        Err(Redirect::exhausted())
+    }
+
+    /// A command whose first argument is its key.
+    pub async fn call(&self, words: &[&[u8]]) -> Result<Value, Failure> {
+        decoded(self.raw(words.get(1).copied(), Request::new(words)).await)
+    }
+
+    pub async fn call_node(&self, node: &Arc<Node>, words: &[&[u8]]) -> Result<Value, Failure> {
+        decoded(self.link(node)?.call(Request::new(words)).await)
+    }
+
+    pub async fn eval(
+        &self,
+        script: &Script,
+        keys: &[&[u8]],
+        arguments: &[&[u8]],
+    ) -> Result<Value, Failure> {
+        let key = keys.first().copied();
+        let reply = self.raw(key, script.by_hash(keys, arguments)).await?;
+        if reply.starts_with(b"-NOSCRIPT") {
+            return decoded(self.raw(key, script.in_full(keys, arguments)).await);
+        }
+        decoded(Ok(reply))
+    }
+
+    /// Hands `visit` each page of the keys that match `pattern`, on every node.
+    pub async fn scan<E: From<Failure>>(
+        &self,
+        pattern: &[u8],
+        mut visit: impl AsyncFnMut(Vec<Bytes>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let map = self.topology.map();
+        map.node(None)?;
+        for node in &map.nodes {
+            let mut cursor = Bytes::from_static(b"0");
+            loop {
+                let words =
+                    [b"SCAN", &cursor[..], b"MATCH", pattern, b"COUNT", SCAN_PAGE.as_bytes()];
+                let page = self.call_node(node, &words).await?;
+                let [Value::Text(next), keys] = page.items() else {
+                    return Err(Failure::Error("an odd reply to SCAN".into()).into());
+                };
+                visit(keys.items().iter().map(|key| Bytes::copy_from_slice(key.text())).collect())
+                    .await?;
+                cursor = next.clone();
+                if cursor == "0" {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn decoded(reply: Reply) -> Result<Value, Failure> {
+    match reply? {
+        frame if resp::is_error(&frame) => Err(Failure::Error(resp::error_text(&frame).into())),
+        frame => Ok(Value::decode(&frame)),
+    }
+}

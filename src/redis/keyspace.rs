@@ -1,0 +1,86 @@
+//! The names of snowshed's own keys, in format 1.
+//!
+//! Invariant: these names are shared with other releases, so they never change within a format.
+//! A lease hashes to the same Cluster slot as the key that it guards.
+
+pub const SLOTS: usize = 16384;
+
+pub fn slot(key: &[u8]) -> u16 {
+    redis_protocol::redis_keyslot(key)
+}
+
+/// `text` as a `SCAN` pattern that matches only itself.
+pub fn glob_escaped(text: &[u8]) -> Vec<u8> {
+    let escape = |byte: &u8| b"*?[]\\".contains(byte).then_some(b'\\');
+    text.iter().flat_map(|byte| escape(byte).into_iter().chain([*byte])).collect()
+}
+
+pub struct Keyspace {
+    prefix: String,
+    /// For each slot, the smallest number whose decimal spelling hashes to it.
+    tags: Vec<u32>,
+}
+
+impl Keyspace {
+    pub fn new(namespace: &str) -> Self {
+        let (mut tags, mut missing) = (vec![u32::MAX; SLOTS], SLOTS);
+        let mut digits = itoa::Buffer::new();
+        for number in 0.. {
+            let tag = &mut tags[usize::from(slot(digits.format(number).as_bytes()))];
+            if *tag == u32::MAX {
+                (*tag, missing) = (number, missing - 1);
+            }
+            if missing == 0 {
+                break;
+            }
+        }
+        Self { prefix: format!("{namespace}:1:"), tags }
+    }
+
+    pub fn lease(&self, key: &[u8]) -> Vec<u8> {
+        let mut digits = itoa::Buffer::new();
+        let tag = digits.format(self.tags[usize::from(slot(key))]);
+        [self.prefix.as_bytes(), b"lease:{", tag.as_bytes(), b"}:", key].concat()
+    }
+
+    /// Matches the leases of all keys that start with `prefix`, and perhaps a few more.
+    pub fn lease_pattern(&self, prefix: &[u8]) -> Vec<u8> {
+        [self.prefix.as_bytes(), b"lease:{*}:", &glob_escaped(prefix), b"*"].concat()
+    }
+
+    pub fn leased_key<'a>(&self, lease: &'a [u8]) -> Option<&'a [u8]> {
+        lease.get(memchr::memchr(b'}', lease)? + 2..)
+    }
+
+    /// The feed's position as the node that holds `slot` last heard it.
+    pub fn mark(&self, slot: u16) -> Vec<u8> {
+        format!("{}mark:{{{}}}", self.prefix, self.tags[usize::from(slot) % SLOTS]).into_bytes()
+    }
+
+    /// One of the feed's keys, which share a slot so that one script can use them all.
+    pub fn feed(&self, name: &str) -> Vec<u8> {
+        format!("{}{{feed}}:{name}", self.prefix).into_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_one_is_fixed() {
+        let keyspace = Keyspace::new("ns");
+        assert_eq!(keyspace.lease(b"7"), b"ns:1:lease:{7}:7");
+        assert_eq!(keyspace.mark(0), b"ns:1:mark:{3560}");
+        assert_eq!(keyspace.feed("stream"), b"ns:1:{feed}:stream");
+    }
+
+    #[test]
+    fn a_lease_shares_its_keys_slot_whatever_braces_the_key_has() {
+        let keyspace = Keyspace::new("ns");
+        for key in ["product:1", "a{b}c", "{}x{y}", "}{", "{", "\u{0}"].map(str::as_bytes) {
+            let lease = keyspace.lease(key);
+            assert_eq!((slot(&lease), keyspace.leased_key(&lease)), (slot(key), Some(key)));
+        }
+    }
+}

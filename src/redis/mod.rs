@@ -1,0 +1,25 @@
+//! Talking to Redis: connections, where the servers are, what their commands do, and the keys
+//! and scripts that are snowshed's own.
+
+mod client;
+mod commands;
+mod discovery;
+mod keyspace;
+mod link;
+mod node;
+mod pool;
+mod profile;
+mod pump;
+mod script;
+mod topology;
+
+pub use client::{Client, Redirect};
+pub use commands::{Commands, Key, Spec, Spread};
+pub use discovery::keep_watch;
+pub use keyspace::{Keyspace, SLOTS, glob_escaped, slot};
+pub use link::{Link, Observer, Recipient, Reply, Ticket};
+pub use node::{Failure, Node, is_unavailable};
+pub use pool::Pool;
+pub use profile::{Credentials, Profile};
+pub use script::Script;
+pub use topology::{Map, Topology};

@@ -1,0 +1,151 @@
+//! Which server holds which keys, as every thread sees it.
+//!
+//! Invariant: a `Map` never changes. A node that leaves the map is retired, which ends its
+//! connections, so nobody goes on talking to a demoted primary.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use parking_lot::RwLock;
+
+use super::node::Common;
+use super::{Credentials, Failure, Node};
+use crate::config::{self, Deployment};
+use crate::metrics::Metrics;
+use crate::net::Address;
+
+#[derive(Default)]
+pub struct Map {
+    /// The primaries. Without Cluster there is one, or none until it has been found.
+    pub nodes: Vec<Arc<Node>>,
+    /// On Cluster, each slot's index into `nodes`; out of range for a slot that nobody serves.
+    pub(super) owners: Vec<u16>,
+    /// Why there are no nodes.
+    pub(super) trouble: String,
+}
+
+impl Map {
+    /// The node for a slot, or the one that takes commands with no key.
+    pub fn node(&self, slot: Option<u16>) -> Result<&Arc<Node>, Failure> {
+        let owner = slot
+            .and_then(|slot| self.owners.get(usize::from(slot)))
+            .map_or(0, |owner| usize::from(*owner));
+        self.nodes.get(owner).ok_or_else(|| match slot {
+            Some(slot) if !self.nodes.is_empty() => {
+                Failure::Down(format!("no Redis node serves slot {slot}").into())
+            }
+            _ => Failure::Down(format!("Redis has not been found: {}", self.trouble).into()),
+        })
+    }
+
+    /// One slot on each node.
+    pub fn sample_slots(&self) -> Vec<u16> {
+        let first = |node: usize| self.owners.iter().position(|owner| usize::from(*owner) == node);
+        (0..self.nodes.len()).map(|node| first(node).unwrap_or(0) as u16).collect()
+    }
+}
+
+pub struct Topology {
+    pub settings: config::Redis,
+    pub(super) common: Arc<Common>,
+    map: RwLock<Arc<Map>>,
+    version: AtomicU64,
+}
+
+impl Topology {
+    pub fn new(settings: &config::Redis, metrics: Arc<Metrics>) -> Arc<Self> {
+        let (era, recheck) = Default::default();
+        let common = Arc::new(Common {
+            timeout: settings.timeout,
+            tls: settings.tls.clone(),
+            metrics,
+            era,
+            recheck,
+        });
+        let map = match &settings.url.deployment {
+            Deployment::Single(address) => {
+                Map { nodes: vec![Node::new(address.clone(), common.clone())], ..Map::default() }
+            }
+            _ => Map { trouble: "still looking".into(), ..Map::default() },
+        };
+        Arc::new(Self {
+            settings: settings.clone(),
+            common,
+            map: RwLock::new(Arc::new(map)),
+            version: AtomicU64::new(0),
+        })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.settings.url.deployment, Deployment::Cluster { .. })
+    }
+
+    /// snowshed's own identity.
+    pub fn credentials(&self) -> Option<Credentials> {
+        Credentials::configured(
+            self.settings.url.username.as_deref(),
+            self.settings.url.password.as_ref(),
+        )
+    }
+
+    pub fn map(&self) -> Arc<Map> {
+        self.map.read().clone()
+    }
+
+    /// Goes up with each new map.
+    pub fn version(&self) -> u64 {
+        self.version.load(SeqCst)
+    }
+
+    /// Differs from an earlier reading if Redis may have gone back in time since.
+    pub fn era(&self) -> u64 {
+        self.common.era.load(SeqCst)
+    }
+
+    /// Whether every node answers.
+    pub fn check(&self) -> Result<(), Failure> {
+        let map = self.map();
+        map.node(None)?;
+        map.nodes.iter().try_for_each(|node| node.check())
+    }
+
+    pub fn recheck(&self) {
+        self.common.recheck.notify_one();
+    }
+
+    /// The node at `address`: the map's if it is there, or a new one.
+    pub(super) fn node_at(&self, address: &Address) -> Arc<Node> {
+        let known = self.map().nodes.iter().find(|node| node.address == *address).cloned();
+        known.unwrap_or_else(|| Node::new(address.clone(), self.common.clone()))
+    }
+
+    /// The node that a redirect names. One that owns no slot yet joins the map without any.
+    pub fn redirect_target(&self, address: &Address) -> Arc<Node> {
+        let mut map = self.map.write();
+        if let Some(known) = map.nodes.iter().find(|node| node.address == *address) {
+            return known.clone();
+        }
+        let node = Node::new(address.clone(), self.common.clone());
+        let nodes = map.nodes.iter().cloned().chain([node.clone()]).collect();
+        *map = Arc::new(Map { nodes, owners: map.owners.clone(), trouble: String::new() });
+        node
+    }
+
+    pub(super) fn replace(&self, new: Map) {
+        let mut map = self.map.write();
+        let stays = |node: &Arc<Node>| new.nodes.iter().any(|kept| Arc::ptr_eq(kept, node));
+        let gone: Vec<_> = map.nodes.iter().filter(|node| !stays(node)).cloned().collect();
+        if !gone.is_empty() || map.nodes.len() != new.nodes.len() {
+            let addresses: Vec<_> = new.nodes.iter().map(|node| node.address.to_string()).collect();
+            tracing::info!("Redis is at {}", addresses.join(", "));
+        } else if map.owners == new.owners && map.trouble == new.trouble {
+            return;
+        }
+        for node in gone {
+            node.lose_continuity();
+            node.retire();
+        }
+        *map = Arc::new(new);
+        self.version.fetch_add(1, SeqCst);
+    }
+}
