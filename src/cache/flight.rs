@@ -1,0 +1,108 @@
+//! One task for each key that is being fetched, whoever and however many wait for it.
+//!
+//! Invariant: a flight belongs to no client, so it lands even if all who wanted it have left.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
+
+use bytes::Bytes;
+use dashmap::{DashMap, Entry};
+use tokio::sync::SetOnce;
+
+use super::Cache;
+use super::gate::Refusal;
+use crate::route::RouteId;
+
+const MAX_FLIGHTS: usize = 32_768;
+
+#[derive(Clone)]
+pub enum Answer {
+    /// A whole RESP frame.
+    Value(Bytes),
+    Absent,
+    Failed(Refusal),
+}
+
+pub struct Landing {
+    pub answer: Answer,
+    /// The answer is good for whoever asked before this.
+    pub as_of: Instant,
+    /// Whether this flight did the work itself. The first waiter to take it gets the credit.
+    credit: AtomicBool,
+}
+
+impl Landing {
+    pub fn new(answer: Answer, as_of: Instant, did_the_work: bool) -> Self {
+        Self { answer, as_of, credit: AtomicBool::new(did_the_work) }
+    }
+
+    pub fn failed(refusal: Refusal) -> Self {
+        Self::new(Answer::Failed(refusal), Instant::now(), false)
+    }
+
+    pub fn take_credit(&self) -> bool {
+        self.credit.swap(false, SeqCst)
+    }
+}
+
+pub type Flight = Arc<SetOnce<Landing>>;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub route: RouteId,
+    pub key: Bytes,
+    /// Straight from Postgres, whatever Redis holds.
+    pub bypass: bool,
+}
+
+#[derive(Default)]
+pub struct Flights {
+    joinable: DashMap<Destination, Flight, foldhash::fast::RandomState>,
+    airborne: AtomicUsize,
+}
+
+impl Flights {
+    /// Later readers start a flight of their own, and do not wait for one that will be refused.
+    pub fn detach(&self, route: RouteId, key: &[u8]) {
+        if self.airborne.load(SeqCst) > 0 {
+            self.joinable.remove(&Destination {
+                route,
+                key: Bytes::copy_from_slice(key),
+                bypass: false,
+            });
+        }
+    }
+}
+
+impl Cache {
+    /// The flight to `destination`. If there is none, `fly` makes one on this thread.
+    pub(super) fn board<F>(
+        self: &Arc<Self>,
+        destination: &Destination,
+        fly: impl FnOnce() -> F,
+    ) -> Flight
+    where
+        F: Future<Output = Landing> + 'static,
+    {
+        let flight = match self.flights.joinable.entry(destination.clone()) {
+            Entry::Occupied(entry) => return entry.get().clone(),
+            Entry::Vacant(_) if self.flights.airborne.load(SeqCst) >= MAX_FLIGHTS => {
+                return Arc::new(SetOnce::from(Landing::failed(Refusal::Shed(
+                    "too many keys are being loaded".into(),
+                ))));
+            }
+            Entry::Vacant(entry) => entry.insert(Flight::default()).clone(),
+        };
+        self.flights.airborne.fetch_add(1, SeqCst);
+        let (cache, destination, journey, own) =
+            (self.clone(), destination.clone(), fly(), flight.clone());
+        tokio::task::spawn_local(async move {
+            let landing = journey.await;
+            cache.flights.joinable.remove_if(&destination, |_, listed| Arc::ptr_eq(listed, &own));
+            cache.flights.airborne.fetch_sub(1, SeqCst);
+            own.set(landing).ok();
+        });
+        flight
+    }
+}

@@ -1,0 +1,80 @@
+//! Counts hits on keys, roughly, in a fixed table. Invariant: a key that shares a cell with a
+//! busier one is forgotten, so only keys that are read often ever look hot.
+
+use std::collections::HashSet;
+use std::hash::BuildHasher;
+use std::time::{Duration, Instant};
+
+use foldhash::fast::RandomState;
+
+use crate::route::RouteId;
+
+const CELLS: usize = 1 << 16;
+const MAX_ERRANDS: usize = 1024;
+const TICK: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    tag: u16,
+    hits: u16,
+    /// In ticks. Until then, nothing needs doing about the key.
+    quiet_until: u32,
+}
+
+pub struct Heat {
+    cells: Vec<Cell>,
+    hasher: RandomState,
+    born: Instant,
+    /// Keys about which Redis is being asked.
+    errands: HashSet<u64, RandomState>,
+    total: u32,
+}
+
+impl Default for Heat {
+    fn default() -> Self {
+        Self {
+            cells: vec![Cell::default(); CELLS],
+            hasher: RandomState::default(),
+            born: Instant::now(),
+            errands: HashSet::default(),
+            total: 0,
+        }
+    }
+}
+
+/// One key's place in the table.
+#[derive(Clone, Copy)]
+pub struct Spot(u64);
+
+impl Heat {
+    /// Counts a hit. Gives the key's hits so far, and all keys' hits; both wrap around.
+    #[inline]
+    pub fn touch(&mut self, route: RouteId, key: &[u8]) -> (Spot, u16, u32) {
+        let hash = self.hasher.hash_one((route, key));
+        let (cell, tag) = (&mut self.cells[hash as usize % CELLS], (hash >> 48) as u16);
+        if cell.tag != tag {
+            *cell = Cell { tag, hits: 0, quiet_until: 0 };
+        }
+        cell.hits = cell.hits.wrapping_add(1);
+        self.total = self.total.wrapping_add(1);
+        (Spot(hash), cell.hits, self.total)
+    }
+
+    pub fn is_quiet(&self, spot: Spot) -> bool {
+        self.ticks(Duration::ZERO) < self.cells[spot.0 as usize % CELLS].quiet_until
+    }
+
+    /// False if the key has an errand already, or too many others do.
+    pub fn begin_errand(&mut self, spot: Spot) -> bool {
+        self.errands.len() < MAX_ERRANDS && self.errands.insert(spot.0)
+    }
+
+    pub fn end_errand(&mut self, spot: Spot, quiet_for: Duration) {
+        self.errands.remove(&spot.0);
+        self.cells[spot.0 as usize % CELLS].quiet_until = self.ticks(quiet_for);
+    }
+
+    fn ticks(&self, from_now: Duration) -> u32 {
+        ((self.born.elapsed() + from_now).as_millis() / TICK.as_millis()) as u32
+    }
+}
