@@ -1,0 +1,242 @@
+//! The Redis Stream through which sidecars hear of changes, in format 1.
+//!
+//! An entry has `prev`, the id of the entry before it; `head`, a JSON `Head`; and one field for
+//! each changed key, named by the key's database. Readers skip what they do not know.
+//!
+//! Invariant: an entry is appended only after its keys have left Redis, and a leader's only
+//! while its term is the latest.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::cache::{Cache, RoutedKey};
+use crate::redis::{Client, Failure, Script};
+use crate::resp::{self, Request, Value};
+
+const KEYS_PER_ENTRY: usize = 128;
+const PAGE: usize = 128;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Head {
+    /// Every change up to here has been invalidated and listed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub beat: Option<Beat>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resigned: bool,
+}
+
+/// The leader's heartbeat, sent after it has checked that Redis has not gone back in time.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Beat {
+    pub ledger: Ledger,
+    pub lag_ms: Option<u64>,
+    pub retained_wal: u64,
+    pub durable: bool,
+}
+
+/// What one leader leaves for the next.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ledger {
+    pub lineage: String,
+    /// The routes, by name, that are followed and owe no purge.
+    pub covers: BTreeMap<String, Cover>,
+    /// The slots that hold marks.
+    pub marks: Vec<u16>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cover {
+    /// Fingerprints of the route's settings and of its tables.
+    pub route: String,
+    pub catalog: String,
+    /// Changes with each purge.
+    pub epoch: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct EntryId(u64, u64);
+
+impl EntryId {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let (time, sequence) = str::from_utf8(text).ok()?.split_once('-')?;
+        Some(Self(time.parse().ok()?, sequence.parse().ok()?))
+    }
+}
+
+pub struct Entry {
+    pub id: EntryId,
+    pub previous: Option<EntryId>,
+    pub head: Head,
+    pub keys: Vec<(u32, Bytes)>,
+}
+
+pub struct Page {
+    pub entries: Vec<Entry>,
+    pub is_last: bool,
+}
+
+#[derive(PartialEq)]
+pub enum Appended {
+    Yes,
+    Deposed,
+    /// The state is gone: Redis was flushed, or evicted it.
+    Forgotten,
+}
+
+pub struct Journal {
+    cache: Arc<Cache>,
+    redis: Client,
+    stream: Vec<u8>,
+    state: Vec<u8>,
+    append: Script,
+    claim: Script,
+}
+
+impl Journal {
+    pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
+        Self {
+            stream: cache.keyspace.feed("stream"),
+            state: cache.keyspace.feed("state"),
+            append: Script::new(include_str!("lua/append.lua")),
+            claim: Script::new(include_str!("lua/claim.lua")),
+            cache: cache.clone(),
+            redis: redis.clone(),
+        }
+    }
+
+    /// Starts a term, and gives the last leader's ledger.
+    pub async fn claim(&self, term: &str) -> Result<Option<Ledger>, Failure> {
+        let ledger = self.redis.eval(&self.claim, &[&self.state], &[term.as_bytes()]).await?;
+        // One that cannot be read covers nothing, but still shows an earlier run.
+        Ok((ledger != Value::Nil)
+            .then(|| serde_json::from_slice(ledger.text()).unwrap_or_default()))
+    }
+
+    /// Appends `keys`, with `head` on the last entry. Without a term, it is an announcement.
+    pub async fn append(
+        &self,
+        term: Option<&str>,
+        keys: &[RoutedKey],
+        head: &Head,
+    ) -> Result<Appended, Failure> {
+        let (early, last) =
+            keys.split_at(keys.len().saturating_sub(1) / KEYS_PER_ENTRY * KEYS_PER_ENTRY);
+        let no_head = Head::default();
+        let early = early.chunks(KEYS_PER_ENTRY).map(|keys| self.append_one(term, keys, &no_head));
+        let outcomes = futures_util::future::try_join_all(early).await?;
+        match outcomes.into_iter().find(|outcome| *outcome != Appended::Yes) {
+            Some(refusal) => Ok(refusal),
+            None => self.append_one(term, last, head).await,
+        }
+    }
+
+    async fn append_one(
+        &self,
+        term: Option<&str>,
+        keys: &[RoutedKey],
+        head: &Head,
+    ) -> Result<Appended, Failure> {
+        let ledger = head
+            .beat
+            .as_ref()
+            .and_then(|beat| serde_json::to_vec(&beat.ledger).ok())
+            .unwrap_or_default();
+        let head = serde_json::to_vec(head).unwrap_or_default();
+        let databases: Vec<_> =
+            keys.iter().map(|it| self.cache.routes[it.route].config.db.to_string()).collect();
+        let fields = databases.iter().zip(keys).flat_map(|(db, it)| [db.as_bytes(), &it.key]);
+        let arguments: Vec<&[u8]> = [term.unwrap_or_default().as_bytes(), &ledger, b"head", &head]
+            .into_iter()
+            .chain(fields)
+            .collect();
+        let names: [&[u8]; 2] = [&self.stream, &self.state];
+        Ok(
+            match self
+                .redis
+                .eval(&self.append, &names[..1 + usize::from(term.is_some())], &arguments)
+                .await?
+                .integer()
+            {
+                Some(1) => Appended::Yes,
+                Some(0) => Appended::Deposed,
+                _ => Appended::Forgotten,
+            },
+        )
+    }
+
+    /// The id of the newest entry.
+    pub async fn tail(&self) -> Result<EntryId, Failure> {
+        let newest =
+            self.redis.call(&[b"XREVRANGE", &self.stream, b"+", b"-", b"COUNT", b"1"]).await?;
+        Ok(newest.items().first().and_then(entry).map(|entry| entry.id).unwrap_or_default())
+    }
+
+    /// The entries after `cursor`. It blocks its connection for up to `wait` if there are none.
+    pub async fn read(&self, cursor: EntryId, wait: Duration) -> Result<Page, Failure> {
+        let [count, wait, cursor] = [
+            PAGE.to_string(),
+            wait.as_millis().max(1).to_string(),
+            format!("{}-{}", cursor.0, cursor.1),
+        ];
+        let words = [
+            b"XREAD",
+            &b"COUNT"[..],
+            count.as_bytes(),
+            b"BLOCK",
+            wait.as_bytes(),
+            b"STREAMS",
+            &self.stream,
+            cursor.as_bytes(),
+        ];
+        let reply = self.redis.raw(Some(&self.stream), Request::new(&words)).await?;
+        if resp::is_error(&reply) {
+            return Err(Failure::Error(resp::error_text(&reply).into()));
+        }
+        let streams = Value::decode(&reply);
+        let listed = streams
+            .items()
+            .first()
+            .and_then(|stream| stream.items().get(1))
+            .map_or(&[][..], Value::items);
+        Ok(Page {
+            entries: listed.iter().filter_map(entry).collect(),
+            is_last: listed.len() < PAGE,
+        })
+    }
+}
+
+fn entry(value: &Value) -> Option<Entry> {
+    let [id, fields] = value.items() else { return None };
+    let key = |pair: &[Value]| match pair {
+        [db, Value::Text(key)] => Some((db.integer()?.try_into().ok()?, key.clone())),
+        _ => None,
+    };
+    Some(Entry {
+        id: EntryId::parse(id.text())?,
+        previous: EntryId::parse(fields.field("prev").text()),
+        head: serde_json::from_slice(fields.field("head").text()).unwrap_or_default(),
+        keys: fields.items().chunks(2).filter_map(key).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_one_is_fixed_and_tolerates_additions() {
+        let stored = r#"{"position":7,"beat":{"ledger":{"lineage":"1:1","covers":{"p:{id}":{"route":"a","catalog":"b","epoch":3}},"marks":[0]},"lag_ms":2,"retained_wal":9,"durable":true}}"#;
+        let newer = stored.replace(r#""durable""#, r#""later":[],"durable""#);
+        let head: Head = serde_json::from_str(&newer).unwrap();
+        assert_eq!(serde_json::to_string(&head).unwrap(), stored);
+    }
+}
