@@ -1,0 +1,94 @@
+//! Answers HTTP. Invariant: the probes depend on this process alone, because failing them for
+//! Redis or Postgres would take every pod out of service at once.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
+
+use super::{Status, prometheus};
+use crate::feed::Feed;
+use crate::net::Listener;
+
+const MAX_CONNECTIONS: usize = 256;
+/// A connection carries one request, and has this long for it.
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_REQUEST: usize = 16 * 1024;
+const TEXT: &str = "text/plain; charset=utf-8";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Starting,
+    Serving,
+    Draining,
+}
+
+pub struct Admin {
+    pub feed: Arc<Feed>,
+    pub phase: Cell<Phase>,
+}
+
+impl Admin {
+    pub async fn serve(self: Rc<Self>, mut listener: Listener) {
+        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            let accepted = listener.accept().await;
+            let (admin, is_local) = (self.clone(), accepted.is_from_this_machine());
+            let Ok(stream) = accepted.into_stream() else { continue };
+            tokio::task::spawn_local(async move {
+                let service = service_fn(|request: hyper::Request<_>| {
+                    std::future::ready(Ok::<_, Infallible>(admin.answer(
+                        request.method(),
+                        request.uri().path(),
+                        is_local,
+                    )))
+                });
+                let connection = http1::Builder::new()
+                    .keep_alive(false)
+                    .max_buf_size(MAX_REQUEST)
+                    .serve_connection(TokioIo::new(stream), service);
+                tokio::time::timeout(PATIENCE, connection).await.ok();
+                drop(seat);
+            });
+        }
+    }
+
+    fn answer(&self, method: &Method, path: &str, is_local: bool) -> Response<String> {
+        let (status, kind, body) = match (path, self.phase.get()) {
+            _ if method != Method::GET && method != Method::HEAD => {
+                (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
+            }
+            ("/livez", _) | ("/readyz", Phase::Serving) => (StatusCode::OK, TEXT, "ok\n".into()),
+            ("/readyz", Phase::Starting) => {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, "starting\n".into())
+            }
+            ("/readyz", Phase::Draining) => {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".into())
+            }
+            ("/metrics", _) => (
+                StatusCode::OK,
+                "text/plain; version=0.0.4; charset=utf-8",
+                prometheus::render(&self.feed),
+            ),
+            ("/status", _) => {
+                let json = serde_json::to_string_pretty(&Status::of(&self.feed, is_local))
+                    .unwrap_or_default();
+                (StatusCode::OK, "application/json", json + "\n")
+            }
+            _ => (StatusCode::NOT_FOUND, TEXT, "try /livez, /readyz, /status or /metrics\n".into()),
+        };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+        response
+    }
+}

@@ -1,0 +1,152 @@
+//! `/metrics`. Invariant: every label's value comes from the configuration or a fixed list.
+
+use std::fmt::{Display, Write};
+
+use crate::cache::Coverage;
+use crate::feed::{Feed, State};
+use crate::metrics::{Counter, Histogram, RouteMetrics, Served};
+
+#[derive(Default)]
+struct Page {
+    text: String,
+    family: &'static str,
+}
+
+impl Page {
+    fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
+        let kind = match name {
+            name if name.ends_with("_total") => "counter",
+            name if name.ends_with("_duration_seconds") => "histogram",
+            _ => "gauge",
+        };
+        self.family = name;
+        writeln!(self.text, "# HELP snowshed_{name} {help}\n# TYPE snowshed_{name} {kind}").ok();
+        self
+    }
+
+    fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], value: impl Display) {
+        let escaped =
+            |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let labels: Vec<_> =
+            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))).collect();
+        let labels =
+            if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        writeln!(self.text, "snowshed_{}{suffix}{labels} {value}", self.family).ok();
+    }
+
+    fn only(&mut self, value: impl Display) {
+        self.sample("", &[], value);
+    }
+
+    fn by_route<V: Display>(&mut self, names: &[String], value: impl Fn(usize) -> V) {
+        names
+            .iter()
+            .enumerate()
+            .for_each(|(route, name)| self.sample("", &[("route", name)], value(route)));
+    }
+}
+
+pub fn render(feed: &Feed) -> String {
+    let mut page = Page::default();
+    sidecar(&mut page, feed);
+    changes(&mut page, feed);
+    routes(&mut page, feed);
+    page.text
+}
+
+fn sidecar(page: &mut Page, feed: &Feed) {
+    let metrics = &feed.cache.metrics;
+    page.family("build_info", "The running version.").sample(
+        "",
+        &[("version", env!("CARGO_PKG_VERSION"))],
+        1,
+    );
+    page.family("clients", "Connected clients.").only(metrics.clients.get());
+    page.family("clients_refused_total", "Clients turned away at max_clients.")
+        .only(metrics.clients_refused.get());
+    page.family("clients_dropped_total", "Clients closed at max_output_buffer.")
+        .only(metrics.clients_dropped.get());
+    page.family("protocol_errors_total", "Clients closed for malformed input.")
+        .only(metrics.protocol_errors.get());
+    page.family("commands_total", "Requests from clients.").only(metrics.commands.get());
+    page.family("redis_up", "Whether every Redis primary answers.")
+        .only(u8::from(feed.topology.check().is_ok()));
+    page.family("redis_connections", "Open connections to Redis.")
+        .only(metrics.redis_connections.get());
+    page.family("memory_bytes", "Negative entries and local values.")
+        .only(feed.cache.memory.bytes());
+    let budget =
+        feed.database.as_ref().map_or(0, |database| database.settings.max_queries_per_second);
+    page.family("query_budget", "The setting max_queries_per_second.").only(budget);
+}
+
+fn changes(page: &mut Page, feed: &Feed) {
+    let (metrics, standing) = (&feed.cache.metrics, feed.standing());
+    page.family("feed_state", "1 for the state that the feed is in.");
+    State::ALL.iter().for_each(|(state, name)| {
+        page.sample("", &[("state", name)], u8::from(*state == standing.state))
+    });
+    page.family("feed_leader", "Whether this sidecar leads the feed.")
+        .only(u8::from(standing.leader));
+    let lag = standing.lag.map_or(f64::NAN, |lag| lag.as_secs_f64());
+    page.family("feed_lag_seconds", "The leader's lag plus the age of its last heartbeat.")
+        .only(lag);
+    page.family("feed_retained_wal_bytes", "WAL that the slot holds back, by the last heartbeat.")
+        .only(standing.retained_wal.unwrap_or(0));
+    page.family("feed_gaps_total", "Times that this sidecar lost its place in the stream.")
+        .only(metrics.feed_gaps.get());
+    page.family("strict_probes_total", "Queries for the log's position, for strict reads.")
+        .only(metrics.strict_probes.get());
+    page.family("strict_bypasses_total", "Strict reads that could not rely on Redis.")
+        .only(metrics.strict_bypasses.get());
+}
+
+fn routes(page: &mut Page, feed: &Feed) {
+    let (cache, metrics) = (&feed.cache, &feed.cache.metrics.routes);
+    let names: &Vec<_> = &cache.routes.iter().map(|route| route.config.name()).collect();
+    page.family("reads_total", "Routed reads, by how they were served.");
+    for (name, metrics) in names.iter().zip(metrics) {
+        Served::ALL.iter().for_each(|(how, served)| {
+            page.sample("", &[("route", name), ("served", served)], metrics.served(*how).get())
+        });
+    }
+    let mut count = |name, help, counter: fn(&RouteMetrics) -> &Counter| {
+        page.family(name, help).by_route(names, |route| counter(&metrics[route]).get())
+    };
+    count("queries_total", "Queries made for loads.", |it| &it.queries);
+    count("query_errors_total", "Queries for loads that failed.", |it| &it.query_errors);
+    count("loads_shed_total", "Loads that the budget, the queue or the breaker refused.", |it| {
+        &it.loads_shed
+    });
+    count(
+        "fills_refused_total",
+        "Loaded values not stored, because the key changed meanwhile.",
+        |it| &it.fills_refused,
+    );
+    count("refreshes_total", "Hot keys reloaded before they expired.", |it| &it.refreshes);
+    count("invalidations_total", "Keys that this sidecar removed as leader.", |it| {
+        &it.invalidations
+    });
+    count("purges_total", "Times that this sidecar purged the route.", |it| &it.purges);
+    page.family("queued_loads", "Loads waiting for Postgres.")
+        .by_route(names, |route| cache.gate.queued(route));
+    page.family("breaker_open", "Whether the circuit breaker is open.")
+        .by_route(names, |route| u8::from(cache.gate.is_open(route)));
+    page.family("route_followed", "Whether the feed vouches for the route.")
+        .by_route(names, |route| u8::from(cache.routes[route].coverage() == Coverage::Live));
+    page.family("filter_ready", "Whether the filter is built and trusted.")
+        .by_route(names, |route| u8::from(cache.routes[route].filter_state() == "ready"));
+    page.family("filter_bytes", "The size of the filter.")
+        .by_route(names, |route| cache.routes[route].filter_bytes());
+    page.family("query_duration_seconds", "How long queries for loads took.");
+    for (name, RouteMetrics { query_time, .. }) in names.iter().zip(metrics) {
+        let (bounds, mut count) =
+            (Histogram::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]), 0);
+        for (bound, bucket) in bounds.zip(&query_time.buckets) {
+            count += bucket.get();
+            page.sample("_bucket", &[("route", name), ("le", &bound)], count);
+        }
+        page.sample("_sum", &[("route", name)], query_time.microseconds.get() as f64 / 1e6);
+        page.sample("_count", &[("route", name)], count);
+    }
+}

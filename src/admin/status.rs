@@ -1,0 +1,117 @@
+//! `/status`. Invariant: it holds no secret, and keys only for callers on this machine.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::feed::Feed;
+use crate::metrics::Served;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    pub clients: u64,
+    pub commands: u64,
+    pub redis: RedisStatus,
+    pub feed: FeedStatus,
+    pub max_queries_per_second: Option<u32>,
+    pub memory_bytes: u64,
+    pub routes: Vec<RouteStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hottest: Option<Vec<HotKey>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RedisStatus {
+    pub up: bool,
+    pub primaries: Vec<String>,
+    pub trouble: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FeedStatus {
+    pub state: String,
+    pub leader: bool,
+    pub lag_seconds: Option<f64>,
+    pub durable: Option<bool>,
+    pub retained_wal_bytes: Option<u64>,
+    pub trouble: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteStatus {
+    pub key: String,
+    pub db: u32,
+    pub coverage: String,
+    pub filter: String,
+    pub breaker: String,
+    pub queued: usize,
+    pub queries: u64,
+    pub served: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HotKey {
+    pub key: String,
+    pub hits_per_second: f64,
+}
+
+impl Status {
+    pub fn of(feed: &Feed, shows_keys: bool) -> Self {
+        let (cache, standing, trouble) =
+            (&feed.cache, feed.standing(), feed.topology.check().err());
+        let routes = cache.routes.iter().zip(&cache.metrics.routes).enumerate().map(
+            |(id, (route, metrics))| RouteStatus {
+                key: route.config.key.to_string(),
+                db: route.config.db,
+                coverage: route.coverage().name().into(),
+                filter: route.filter_state().into(),
+                breaker: if cache.gate.is_open(id) { "open" } else { "closed" }.into(),
+                queued: cache.gate.queued(id),
+                queries: metrics.queries.get(),
+                served: Served::ALL
+                    .iter()
+                    .map(|(how, name)| ((*name).into(), metrics.served(*how).get()))
+                    .collect(),
+            },
+        );
+        let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            clients: cache.metrics.clients.get(),
+            commands: cache.metrics.commands.get(),
+            redis: RedisStatus {
+                up: trouble.is_none(),
+                primaries: feed
+                    .topology
+                    .map()
+                    .nodes
+                    .iter()
+                    .map(|node| node.address.to_string())
+                    .collect(),
+                trouble: trouble.map(|failure| failure.to_string()),
+            },
+            feed: FeedStatus {
+                state: standing.state.name().into(),
+                leader: standing.leader,
+                lag_seconds: standing.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
+                durable: standing.durable,
+                retained_wal_bytes: standing.retained_wal,
+                trouble: standing.trouble,
+                warnings: standing.warnings,
+            },
+            max_queries_per_second: feed
+                .database
+                .as_ref()
+                .map(|database| database.settings.max_queries_per_second),
+            memory_bytes: cache.memory.bytes(),
+            routes: routes.collect(),
+            hottest: shows_keys.then(|| cache.hottest.leaders().into_iter().map(hot_key).collect()),
+        }
+    }
+}

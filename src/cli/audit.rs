@@ -1,0 +1,136 @@
+//! `snowshed audit`. Invariant: a key counts as stale only if it held the same wrong value each
+//! time, with the feed given time to catch up in between.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::terminal::{preview, say};
+use super::wiring::Parts;
+use crate::cache::{Coverage, Lane, RoutedKey};
+use crate::config::Config;
+use crate::feed::Announcer;
+use crate::redis::Failure;
+use crate::resp::Value;
+use crate::route::RouteId;
+
+const SECOND_LOOKS: usize = 2;
+const MOST_SUSPECTS: usize = 10_000;
+/// Time for an application's own delete, or a fill that nobody vouches for, to pass.
+const SETTLE: Duration = Duration::from_millis(1100);
+const FEED_PATIENCE: Duration = Duration::from_secs(60);
+
+/// A key, and a digest of the value that it held.
+type Suspect = (RoutedKey, [u8; 20]);
+
+struct Audit<'a> {
+    parts: &'a Parts,
+    route: RouteId,
+    repair: bool,
+    checked: usize,
+    stale: usize,
+}
+
+pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<ExitCode> {
+    let parts = Parts::connected(config).await?;
+    parts.feed.follow().await;
+    let mut remaining = 0;
+    for route in parts.routes(name)? {
+        let (mut audit, mut suspects) =
+            (Audit { parts: &parts, route, repair, checked: 0, stale: 0 }, Vec::new());
+        let visit = async |page: Vec<RoutedKey>| {
+            audit.checked += page.len();
+            suspects.extend(audit.differing(page).await?);
+            if suspects.len() >= MOST_SUSPECTS {
+                audit.judge(std::mem::take(&mut suspects)).await
+            } else {
+                Ok(())
+            }
+        };
+        parts.reader.scan_values(route, visit).await?;
+        audit.judge(suspects).await?;
+        let fate = if repair && audit.stale > 0 { ", now deleted" } else { "" };
+        say(format_args!(
+            "{}: {} keys checked, {} stale{fate}",
+            config.routes[route].name(),
+            audit.checked,
+            audit.stale
+        ));
+        remaining += if repair { 0 } else { audit.stale };
+    }
+    Ok(if remaining == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Audit<'_> {
+    async fn judge(&mut self, mut suspects: Vec<Suspect>) -> Result<()> {
+        for _ in 0..SECOND_LOOKS {
+            if !suspects.is_empty() {
+                self.let_changes_land().await?;
+                let earlier: std::collections::HashSet<_> = suspects.into_iter().collect();
+                suspects =
+                    self.differing(earlier.iter().map(|(key, _)| key.clone()).collect()).await?;
+                suspects.retain(|suspect| earlier.contains(suspect));
+            }
+        }
+        let stale: Vec<_> = suspects.into_iter().map(|(key, _)| key).collect();
+        stale.iter().for_each(|it| say(format_args!("stale: {}", preview(&it.key))));
+        self.stale += stale.len();
+        if self.repair {
+            self.parts.reader.invalidate(&stale).await?;
+            Announcer::new(&self.parts.reader, &self.parts.redis).announce(&stale).await?;
+        }
+        Ok(())
+    }
+
+    async fn let_changes_land(&self) -> Result<()> {
+        let (feed, began) = (&self.parts.feed, Instant::now());
+        let route = &feed.cache.routes[self.route];
+        tokio::time::sleep(SETTLE + route.config.delete_again_after.unwrap_or_default()).await;
+        while matches!(route.coverage(), Coverage::Live | Coverage::Lagging)
+            && !feed.has_caught_up().await
+        {
+            anyhow::ensure!(
+                began.elapsed() < FEED_PATIENCE,
+                "the feed is too far behind to tell stale keys from changes in flight; try again later"
+            );
+        }
+        Ok(())
+    }
+
+    async fn differing(&self, keys: Vec<RoutedKey>) -> Result<Vec<Suspect>> {
+        let batches =
+            self.parts.feed.cache.routes[self.route].plan().is_ok_and(|plan| plan.batches);
+        let at_once = if batches { 128 } else { self.parts.database()?.settings.max_connections };
+        let compared =
+            futures_util::stream::iter(keys).map(|key| self.compare(key)).buffer_unordered(at_once);
+        compared.try_filter_map(async |suspect| Ok(suspect)).try_collect().await
+    }
+
+    async fn compare(&self, it: RoutedKey) -> Result<Option<Suspect>> {
+        let cache = &self.parts.feed.cache;
+        if !cache.is_loadable(it.route, &it.key) {
+            return Ok(None);
+        }
+        let cached: Bytes = match self
+            .parts
+            .redis
+            .in_db(cache.routes[it.route].config.db)
+            .call(&[b"GET", &it.key])
+            .await
+        {
+            Ok(Value::Text(cached)) => cached,
+            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
+            other => return Ok(other.map(|_| None)?),
+        };
+        let deadline = Instant::now() + self.parts.database()?.settings.timeout;
+        let current = cache
+            .load(it.route, &it.key, Lane::Normal, deadline)
+            .await
+            .with_context(|| format!("cannot load {}", preview(&it.key)))?;
+        Ok((current.as_ref() != Some(&cached))
+            .then(|| (it, sha1_smol::Sha1::from(&cached).digest().bytes())))
+    }
+}

@@ -1,0 +1,169 @@
+//! `snowshed explain`. Invariant: it only reads, so asking does not change the answer.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::Bytes;
+
+use super::terminal::{preview, say};
+use super::wiring::Parts;
+use crate::cache::Lane;
+use crate::config::{Config, Route};
+use crate::feed::inspect;
+use crate::redis::{Client, Failure, keep_watch};
+use crate::resp::Value;
+use crate::route::RouteId;
+
+fn row(label: &str, text: impl Display) {
+    for (number, line) in text.to_string().split('\n').enumerate() {
+        say(format_args!("{:<10}{line}", if number == 0 { label } else { "" }));
+    }
+}
+
+fn shown(bytes: &[u8]) -> String {
+    super::terminal::harmless(&preview(bytes))
+}
+
+pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
+    let parts = Parts::new(config)?;
+    keep_watch(&parts.feed.topology).await;
+    let redis = parts.redis.in_db(db);
+    row("key", shown(key));
+    let Some(route) = parts.feed.cache.router.find(db, key) else {
+        row("route", "none, so snowshed only forwards it");
+        if let Some(other) =
+            config.routes.iter().find(|route| route.key.matches(key) && route.db != db)
+        {
+            row(
+                "",
+                format_args!("{} would take it in database {}; try --db {1}", other.key, other.db),
+            );
+        }
+        show_redis(&redis, key).await;
+        return Ok(());
+    };
+    row("route", config.routes[route].name());
+    if config.routes[route].has_sql() {
+        explain_load(&parts, &redis, route, key).await
+    } else {
+        show_redis(&redis, key).await;
+        show_lease(&parts, &redis, key).await;
+        row(
+            "answer",
+            "the route is client-loaded: on a miss the first reader gets nil, and the others wait for its write",
+        );
+        Ok(())
+    }
+}
+
+async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8]) -> Result<()> {
+    let (cache, database) = (&parts.feed.cache, parts.database()?);
+    let settings = &cache.routes[route].config;
+    let survey = inspect(&parts.feed, database).await.ok().and_then(|findings| findings.survey);
+    let mut cached = show_redis(redis, key).await;
+    let plan = match cache.routes[route].plan() {
+        Ok(plan) => plan,
+        Err(why) => return Ok(row("postgres", why)),
+    };
+    let params = match plan.codec.params(key) {
+        Ok(params) => params,
+        Err(invalid) => {
+            let reply =
+                if settings.invalid_is_error { "an error".into() } else { absence(settings) };
+            return Ok(row(
+                "answer",
+                format_args!("{invalid}, so a miss gets {reply} and costs no query"),
+            ));
+        }
+    };
+    let named = settings
+        .key
+        .placeholders()
+        .iter()
+        .zip(&params)
+        .map(|(it, param)| format!("{} = {}", it.name, shown(param.text().as_bytes())));
+    row("params", named.collect::<Vec<_>>().join(", "));
+    let canonical = cache.canonical_spelling(route, key);
+    if let Some(canonical) = &canonical {
+        row("stored as", shown(canonical));
+        cached = cached.or(show_redis(redis, canonical).await);
+    }
+    let key = canonical.as_deref().unwrap_or(key);
+    show_lease(parts, redis, key).await;
+    row("sql", plan.sql());
+    let current =
+        cache.load(route, key, Lane::Normal, Instant::now() + database.settings.timeout).await;
+    row(
+        "postgres",
+        current.as_ref().map_or_else(ToString::to_string, |value| {
+            value.as_deref().map_or("no row, or a NULL value".into(), shown)
+        }),
+    );
+    row(
+        "changes",
+        match &survey {
+            Some(survey) if survey.can_follow(route) => "followed".into(),
+            Some(survey) => ["not followed, so a value lasts until its TTL or a delete".into()]
+                .into_iter()
+                .chain(survey.obstacles.clone())
+                .chain(survey.routes[route].own_obstacles())
+                .collect::<Vec<String>>()
+                .join("\n"),
+            None => "not followed, so a value lasts until its TTL or a delete".into(),
+        },
+    );
+    row("answer", match (cached, current) {
+        (Some(cached), Ok(current)) if current.as_ref() != Some(&cached) => {
+            "GET gives Redis's value, which DIFFERS from Postgres's: a client wrote it, or it is stale; `snowshed audit --repair` removes it".into()
+        }
+        (Some(_), Ok(_)) => "GET gives Redis's value, which matches Postgres".into(),
+        (Some(_), Err(_)) => "GET gives Redis's value, which could not be checked".into(),
+        (None, Ok(Some(_))) => "GET loads Postgres's value and stores it, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
+        (None, Ok(None)) => format!("GET gives {}", absence(settings)),
+        (None, Err(_)) => "GET gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".into(),
+    });
+    Ok(())
+}
+
+fn absence(route: &Route) -> String {
+    route
+        .absent
+        .as_ref()
+        .map_or("nil".into(), |text| format!("the route's `absent`, \"{}\"", shown(text)))
+}
+
+/// Gives the value, if it is a string.
+async fn show_redis(redis: &Client, key: &[u8]) -> Option<Bytes> {
+    let (value, left) = (redis.call(&[b"GET", key]).await, redis.call(&[b"PTTL", key]).await);
+    let left = left
+        .ok()
+        .and_then(|left| u64::try_from(left.integer()?).ok())
+        .map(|left| Duration::from_secs(left.div_ceil(1000)));
+    let life = left
+        .map_or("no TTL".into(), |left| format!("expires in {}", humantime::format_duration(left)));
+    match &value {
+        Ok(Value::Text(value)) => row("redis", format_args!("{} ({life})", shown(value))),
+        Ok(_) => row("redis", "nothing"),
+        Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => {
+            row("redis", format_args!("something that is not a string ({life})"))
+        }
+        Err(failure) => row("redis", failure),
+    }
+    if let Ok(Value::Text(value)) = value { Some(value) } else { None }
+}
+
+async fn show_lease(parts: &Parts, redis: &Client, key: &[u8]) {
+    if let Ok(Value::Text(holder)) =
+        redis.call(&[b"GET", &parts.feed.cache.keyspace.lease(key)]).await
+    {
+        row(
+            "lease",
+            if holder == "absent" {
+                "a sidecar has just found no row"
+            } else {
+                "held: it is being loaded now"
+            },
+        );
+    }
+}

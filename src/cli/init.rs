@@ -1,0 +1,151 @@
+//! `snowshed init`. Invariant: what it prints loads as it stands, and holds no password.
+
+use anyhow::{Context, Result, bail};
+
+use super::options::Servers;
+use super::terminal::{complain, say};
+use crate::config::{self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisUrl};
+use crate::postgres::{Database, Method, Purpose, Relation};
+
+pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
+    let overrides = servers.overrides()?;
+    let url = overrides
+        .postgres
+        .context("name the database, as in --postgres postgres://app@127.0.0.1/shop")?;
+    let with_password = |url: PostgresUrl| PostgresUrl {
+        password: overrides.postgres_password.clone().or(url.password),
+        ..url
+    };
+    let settings = config::Postgres {
+        direct_url: overrides.postgres_direct.map(with_password),
+        ..config::Postgres::at(with_password(url))
+    };
+    let database = Database::new(&settings, "snowshed")?;
+    let mut connection = database.connect(Purpose::Control).await?;
+    if tables.is_empty() {
+        bail!(
+            "name the tables to cache; this database has: {}",
+            connection.table_names().await?.join(" ")
+        );
+    }
+    let (mut text, mut faults) =
+        (preamble(&overrides.redis.unwrap_or_default(), &settings), Vec::new());
+    for table in tables {
+        match connection
+            .family(table, &database.names)
+            .await
+            .map_err(anyhow::Error::from)
+            .and_then(|family| route(&family[0]))
+        {
+            Ok(route) => text += &route,
+            Err(fault) => faults.push(fault.to_string()),
+        }
+    }
+    if !faults.is_empty() {
+        bail!(Faults(faults));
+    }
+    let routes = Config::parse(None, &text, Overrides::default())?.routes;
+    let survey = connection.survey(&database, Method::Logical, &routes).await?;
+    connection.close().await;
+    text.lines().for_each(say);
+    for obstacle in
+        survey.obstacles.iter().chain(survey.routes.iter().flat_map(|footing| &footing.obstacles))
+    {
+        complain(format_args!(
+            "note: values will last until their TTL or a delete, because {obstacle}"
+        ));
+    }
+    if settings.url.password.is_some() {
+        complain(
+            "note: the password was left out; put it in SNOWSHED_POSTGRES_PASSWORD, or name a `password_file`",
+        );
+    }
+    Ok(())
+}
+
+fn quoted(text: impl Into<String>) -> toml::Value {
+    toml::Value::String(text.into())
+}
+
+fn preamble(redis: &RedisUrl, postgres: &config::Postgres) -> String {
+    let kind = match &redis.deployment {
+        Deployment::Single(crate::net::Address::Unix(_)) => "+unix",
+        Deployment::Single(_) => "",
+        Deployment::Sentinel { .. } => "+sentinel",
+        Deployment::Cluster { .. } => "+cluster",
+    };
+    let user = redis.username.as_deref().map(|name| {
+        percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC)
+    });
+    let (user, place) =
+        (user.map_or_else(String::new, |name| format!("{name}@")), redis.deployment.to_string());
+    let redis = quoted(format!(
+        "redis{}{kind}://{user}{}",
+        if redis.tls { "s" } else { "" },
+        place.trim_start_matches("unix:")
+    ));
+    let direct = postgres.direct_url.as_ref().map_or_else(String::new, |direct| {
+        format!("direct_url = {}\n", quoted(direct.url.as_str()))
+    });
+    let postgres = quoted(postgres.url.url.as_str());
+    format!(
+        r#"# Check this file with `snowshed check --config FILE`, then serve it with `snowshed run --config FILE`.
+# A setting that is commented out shows its default, or an example.
+
+listen = "127.0.0.1:6380"        # point the application's Redis client here
+admin = "127.0.0.1:9380"         # /status, /metrics and `snowshed top`
+
+[redis]
+url = {redis}
+# password_file = "/run/secrets/redis"       # or SNOWSHED_REDIS_PASSWORD
+
+[postgres]
+url = {postgres}
+{direct}# password_file = "/run/secrets/postgres"    # or SNOWSHED_POSTGRES_PASSWORD
+# max_queries_per_second = 2000  # the most that this sidecar asks of Postgres
+# changes = "auto"               # follow the log where possible; or "logical", "outbox", "off"
+"#
+    )
+}
+
+fn route(table: &Relation) -> Result<String> {
+    let name = &table.short_name;
+    if table.primary_key.is_empty() {
+        bail!(
+            "{name} has no primary key to make a key from; write its route by hand, or leave it out"
+        );
+    }
+    for column in &table.primary_key {
+        table
+            .column(column)?
+            .key_kind()
+            .with_context(|| name.clone())
+            .map_err(|error| anyhow::anyhow!("{error:#}"))?;
+    }
+    let prefix = name.replace('"', "").replace('{', "{{").replace('}', "}}");
+    let placeholders: String =
+        table.primary_key.iter().map(|column| format!(":{{{column}}}")).collect();
+    let example = table
+        .columns
+        .iter()
+        .find(|column| !table.primary_key.contains(&column.name))
+        .or(table.columns.first());
+    let value = quoted(
+        example.map(|column| column.quoted()).unwrap_or_default().replace(char::is_control, " "),
+    );
+    let (key, table) = (quoted(prefix + &placeholders), quoted(name));
+    Ok(format!(
+        r#"
+[[route]]
+# Spell the key as the application does. snowshed may delete any key that matches it.
+key = {key}
+table = {table}
+# The value is the whole row as JSON, unless an SQL expression says otherwise:
+# value = {value}
+ttl = "10m"
+# consistency = "strict"         # a GET sent after COMMIT sees that commit
+# local = true                   # serve hot keys from this process
+# stale_for = "5m"               # serve the last known value while Postgres is down
+"#
+    ))
+}

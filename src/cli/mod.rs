@@ -1,0 +1,63 @@
+//! The subcommands. Invariant: results go to stdout and everything else to stderr, and the exit
+//! status is 0 for success, 1 for a fault found or a failure, and 2 for a misused flag.
+
+mod arguments;
+mod audit;
+mod check;
+mod check_redis;
+mod explain;
+mod init;
+mod options;
+mod run;
+mod setup;
+mod terminal;
+mod top;
+mod top_view;
+mod warm;
+mod wiring;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use arguments::{Arguments, Command};
+use clap::{CommandFactory, Parser};
+use terminal::{complain, say};
+use tokio::runtime::LocalRuntime;
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let outcome = LocalRuntime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        terminal::start_logging(&arguments)?;
+        let outcome = runtime.block_on(dispatch(arguments.command));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        format!("{error:#}").lines().for_each(|line| complain(format_args!("error: {line}")));
+        ExitCode::FAILURE
+    })
+}
+
+async fn dispatch(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run { options } => run::run(options.load()?).await?,
+        Command::Check { options } => return check::check(&options).await,
+        Command::Init { tables, servers } => init::init(&servers, &tables).await?,
+        Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
+        Command::Teardown { options } => setup::teardown(&options.load()?).await?,
+        Command::Warm { route, options } => warm::warm(&options.load()?, route.as_deref()).await?,
+        Command::Audit { only, repair, options } => {
+            return audit::audit(&options.load()?, only.as_deref(), repair).await;
+        }
+        Command::Explain { key, db, options } => {
+            explain::explain(&options.load()?, key.as_encoded_bytes(), db).await?
+        }
+        Command::Top { once, options } => top::top(&options.load()?.admin, once).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
+            String::from_utf8_lossy(&script).lines().for_each(say);
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,108 @@
+//! `snowshed run`. Invariant: only a fault in the settings stops it from starting; a server that
+//! is down does not.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use super::wiring::Parts;
+use crate::admin::{Admin, Phase};
+use crate::cache::{keep_filters, keep_tracking};
+use crate::config::{Config, Deployment, Faults};
+use crate::feed::inspect;
+use crate::net::{Address, Listener};
+use crate::proxy::Server;
+use crate::redis::keep_watch;
+
+const HAND_OVER: Duration = Duration::from_secs(3);
+
+pub async fn run(config: Config) -> Result<()> {
+    let config = Arc::new(config);
+    if config.redis.url.deployment == Deployment::Single(config.listen.clone()) {
+        bail!(
+            "the Redis URL is snowshed's own address, {}; point it at the real Redis",
+            config.listen
+        );
+    }
+    rlimit::increase_nofile_limit(u64::MAX).ok();
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled =
+        async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+    let (mut listener, admin_listener) =
+        (bind(&config.listen, "listen").await?, bind(&config.admin, "admin").await?);
+    let (listen, admin_address) = (listener.address()?, admin_listener.address()?);
+    let parts = Parts::new(&config)?;
+    let admin = Rc::new(Admin { feed: parts.feed.clone(), phase: Cell::new(Phase::Starting) });
+    spawn_local(admin.clone().serve(admin_listener));
+
+    let (stop, stopped) = watch::channel(false);
+    let election = tokio::select! {
+        election = start(&parts, stopped) => election?,
+        () = signalled() => return Ok(()),
+    };
+    let server = Server::start(&config, &parts.feed).context("cannot start the workers")?;
+    admin.phase.set(Phase::Serving);
+    let redis = &config.redis.url.deployment;
+    tracing::info!(%listen, admin = %admin_address, %redis, routes = config.routes.len(), "snowshed {} is serving", env!("CARGO_PKG_VERSION"));
+
+    let shutdown = async {
+        signalled().await;
+        tracing::info!("shutting down");
+        admin.phase.set(Phase::Draining);
+        timeout(config.shutdown_delay, signalled()).await.ok();
+    };
+    tokio::select! {
+        () = shutdown => drop(listener),
+        () = server.accept(&mut listener) => bail!("a worker has died"),
+    }
+    // The lead goes last: if there is no other sidecar, these clients still need it.
+    tokio::select! {
+        () = server.drain() => {}
+        () = signalled() => tracing::warn!("stopping at once, on a second signal"),
+    }
+    stop.send_replace(true);
+    if let Some(election) = election {
+        timeout(HAND_OVER, election).await.ok();
+    }
+    Ok(())
+}
+
+async fn bind(address: &Address, setting: &str) -> Result<Listener> {
+    Listener::bind(address).await.map_err(|error| {
+        anyhow::anyhow!(
+            "cannot listen on {address}: {error}; choose another with `{setting}` or --{setting}"
+        )
+    })
+}
+
+async fn start(
+    Parts { feed, redis, reader }: &Parts,
+    stopped: watch::Receiver<bool>,
+) -> Result<Option<tokio::task::JoinHandle<()>>> {
+    keep_watch(&feed.topology).await;
+    if let Some(database) = &feed.database {
+        match inspect(feed, database).await {
+            Ok(findings) if findings.faults.is_empty() => feed.warn_of(findings.warnings),
+            Ok(findings) => bail!(Faults(findings.faults)),
+            Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
+            Err(error) => feed.warn_of(vec![error.to_string()]),
+        }
+    }
+    if feed.cache.routes.is_empty() {
+        return Ok(None);
+    }
+    let election = feed.start(reader, redis, stopped).await;
+    spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
+    if let Some(database) = &feed.database {
+        spawn_local(keep_filters(feed.cache.clone(), database.clone()));
+    }
+    Ok(election)
+}

@@ -1,0 +1,135 @@
+//! `snowshed warm`. Invariant: it fills only while the feed would invalidate what it fills, so
+//! with no sidecar running it leads the feed itself.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::sync::{Semaphore, watch};
+
+use super::terminal::{complain, say};
+use super::wiring::Parts;
+use crate::cache::{Coverage, Warmed};
+use crate::config::Config;
+use crate::postgres::Purpose;
+use crate::route::RouteId;
+
+const FEED_PATIENCE: Duration = Duration::from_secs(30);
+const MOST_AT_ONCE: usize = 1024;
+const TRIES: u32 = 3;
+
+#[derive(Default)]
+struct Tally {
+    filled: Cell<u64>,
+    skipped: Cell<u64>,
+    failed: Cell<u64>,
+    last_failure: RefCell<Arc<str>>,
+}
+
+pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
+    let parts = Parts::connected(config).await?;
+    let mut routes = parts.routes(name)?;
+    routes.retain(|route| config.routes[*route].can_list_keys());
+    if routes.is_empty() {
+        bail!(
+            "a query route can be warmed only if it has `keys`: a query that lists every key's columns"
+        );
+    }
+    let (stop, stopped) = watch::channel(false);
+    let election = parts.feed.start(&parts.reader, &parts.redis, stopped).await;
+    let mut outcome = Ok(());
+    for route in routes {
+        outcome = outcome.and(warm_route(&parts, route).await);
+    }
+    let standing = parts.feed.standing();
+    if standing.leader && standing.durable == Some(false) {
+        complain(
+            "warning: with no sidecar running and no durable slot, the next to start will purge these keys; run `snowshed setup` first",
+        );
+    }
+    stop.send_replace(true);
+    if let Some(election) = election {
+        tokio::time::timeout(Duration::from_secs(3), election).await.ok();
+    }
+    outcome
+}
+
+async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
+    let (state, database, began) =
+        (&parts.feed.cache.routes[route], parts.database()?, Instant::now());
+    let name = state.config.name();
+    while state.coverage() == Coverage::Uncovered {
+        if began.elapsed() > FEED_PATIENCE {
+            bail!(
+                "the feed does not cover {name}, so its keys would last a second; do the sidecars run this same config?"
+            );
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    let plan = state.plan().map_err(|why| anyhow!("{name}: {why}"))?;
+    let mut connection = database.connect(Purpose::Scan).await?;
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} keys, {eta} left")?;
+    let bar = ProgressBar::new(connection.count_keys(&plan).await?)
+        .with_style(style)
+        .with_message(name.clone());
+
+    // No more at once than the budget can serve well inside the timeout.
+    let queries = f64::from(database.settings.max_queries_per_second)
+        * database.settings.timeout.as_secs_f64()
+        / 4.0;
+    let at_once = (queries as usize).clamp(1, database.settings.max_connections * 4)
+        * if plan.batches { 64 } else { 1 };
+    let at_once = at_once.min(MOST_AT_ONCE);
+    let (turns, tally) = (Arc::new(Semaphore::new(at_once)), Rc::new(Tally::default()));
+    let visit = async |key: &[u8]| {
+        let turn = turns.clone().acquire_owned().await;
+        let (reader, tally, bar, key) =
+            (parts.reader.clone(), tally.clone(), bar.clone(), key.to_vec());
+        tokio::task::spawn_local(async move {
+            let mut outcome = reader.warm(route, &key).await;
+            for _ in 1..TRIES {
+                // Once keys have failed for good, the cause is not a passing one.
+                if matches!(outcome, Warmed::Failed(_)) && tally.failed.get() == 0 {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    outcome = reader.warm(route, &key).await;
+                }
+            }
+            tally.record(outcome);
+            bar.inc(1);
+            drop(turn);
+        });
+    };
+    connection.scan_keys(&plan, &state.config.key, visit).await?;
+    connection.close().await;
+    drop(turns.acquire_many(at_once as u32).await);
+    bar.finish_and_clear();
+    let (filled, skipped, seconds) =
+        (tally.filled.get(), tally.skipped.get(), began.elapsed().as_secs_f64());
+    say(format_args!(
+        "{name}: filled {filled} keys in {seconds:.1} s; {skipped} were there already or have no value"
+    ));
+    match tally.failed.get() {
+        0 => Ok(()),
+        failed => {
+            bail!("{name}: {failed} keys failed, the last because {}", tally.last_failure.borrow())
+        }
+    }
+}
+
+impl Tally {
+    fn record(&self, outcome: Warmed) {
+        let count = match outcome {
+            Warmed::Filled => &self.filled,
+            Warmed::Skipped => &self.skipped,
+            Warmed::Failed(why) => {
+                self.last_failure.replace(why);
+                &self.failed
+            }
+        };
+        count.update(|count| count + 1);
+    }
+}

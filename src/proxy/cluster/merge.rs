@@ -1,0 +1,83 @@
+//! Joins several nodes' replies into the one that a single Redis would give.
+//! Invariant: unless one success is all that the command asks, any error is the whole reply.
+
+use bytes::Bytes;
+
+use super::disguise::as_standalone_info;
+use crate::redis::Spread;
+use crate::resp;
+
+/// A `SCAN` cursor is a node's cursor times this, plus the node's number.
+pub const SCAN_NODES: u64 = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Merge {
+    /// There is one reply.
+    Only,
+    Spread(Spread),
+    AnyValue,
+    Info,
+    Scan {
+        node: u64,
+        nodes: u64,
+    },
+}
+
+impl Merge {
+    pub fn apply(self, mut parts: Vec<Bytes>) -> Bytes {
+        let position = |wanted: fn(&[u8]) -> bool| parts.iter().position(|part| wanted(part));
+        let chosen = match (self, position(resp::is_error)) {
+            (Self::Spread(Spread::OneSucceeded), _) => {
+                position(|part| !resp::is_error(part)).unwrap_or(0)
+            }
+            (_, Some(error)) => error,
+            (Self::Only | Self::Spread(Spread::AllSucceeded), _) => 0,
+            (Self::AnyValue, _) => {
+                fastrand::shuffle(&mut parts);
+                parts.iter().position(|part| !resp::is_nil(part)).unwrap_or(0)
+            }
+            (Self::Info, _) => return as_standalone_info(parts.swap_remove(0)),
+            (Self::Spread(Spread::Sum), _) => {
+                return format!(":{}\r\n", parts.iter().map(|part| number(part)).sum::<i64>())
+                    .into();
+            }
+            (Self::Spread(Spread::Concatenated), _) => {
+                return resp::array(&parts.iter().flat_map(|part| items(part)).collect::<Vec<_>>());
+            }
+            (Self::Spread(Spread::And), _) => {
+                let and = |all: Vec<&'_ [u8]>, next: Vec<&'_ [u8]>| {
+                    all.iter().zip(next).map(|(a, b)| number(a).min(number(b))).map(bit).collect()
+                };
+                return resp::array(
+                    &parts.iter().map(|part| items(part)).reduce(and).unwrap_or_default(),
+                );
+            }
+            (Self::Scan { node, nodes }, _) => {
+                return scan(&parts[0], node, nodes)
+                    .unwrap_or_else(|| resp::error("ERR", "a node's cursor is too large"));
+            }
+        };
+        parts.swap_remove(chosen)
+    }
+}
+
+fn items(frame: &[u8]) -> Vec<&[u8]> {
+    resp::elements(frame).into_iter().flatten().collect()
+}
+
+fn number(frame: &[u8]) -> i64 {
+    resp::integer(frame[1..].trim_ascii_end()).unwrap_or(0)
+}
+
+fn bit(number: i64) -> &'static [u8] {
+    if number == 0 { b":0\r\n" } else { b":1\r\n" }
+}
+
+fn scan(reply: &[u8], node: u64, nodes: u64) -> Option<Bytes> {
+    let [cursor, keys] = items(reply)[..] else { return None };
+    let next = match str::from_utf8(resp::bulk_body(cursor)?).ok()?.parse::<u64>().ok()? {
+        0 => (node + 1) % nodes,
+        cursor => cursor.checked_mul(SCAN_NODES)? + node,
+    };
+    Some(resp::array(&[&resp::bulk(next.to_string().as_bytes())[..], keys]))
+}

@@ -1,0 +1,82 @@
+//! Starts the workers, hands them clients in turn, and drains them.
+//!
+//! Invariant: at most `max_clients` are served; the next is told so in Redis's words.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::runtime::LocalRuntime;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::doorman::Precedents;
+use super::worker::Worker;
+use crate::config::Config;
+use crate::feed::Feed;
+use crate::metrics::Metrics;
+use crate::net::{Accepted, Listener};
+
+const HANDOFF_QUEUE: usize = 1024;
+
+pub struct Arrival {
+    pub connection: Accepted,
+    pub seat: OwnedSemaphorePermit,
+}
+
+pub struct Server {
+    workers: Vec<mpsc::Sender<Arrival>>,
+    seats: Arc<Semaphore>,
+    metrics: Arc<Metrics>,
+    /// Closes when the last worker has ended.
+    ended: mpsc::Receiver<()>,
+}
+
+impl Server {
+    pub fn start(config: &Arc<Config>, feed: &Arc<Feed>) -> io::Result<Self> {
+        let ((alive, ended), precedents) = (mpsc::channel(1), Arc::new(Precedents::default()));
+        let spawn = |number: usize| {
+            let (sender, arrivals) = mpsc::channel(HANDOFF_QUEUE);
+            let (config, feed, precedents, alive) =
+                (config.clone(), feed.clone(), precedents.clone(), alive.clone());
+            std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
+                match LocalRuntime::new() {
+                    Ok(runtime) => {
+                        runtime.block_on(async {
+                            Worker::new(config, feed, precedents).run(arrivals).await
+                        });
+                        runtime.shutdown_background();
+                    }
+                    Err(error) => tracing::error!("cannot start a worker: {error}"),
+                }
+                drop(alive);
+            })?;
+            Ok(sender)
+        };
+        Ok(Self {
+            workers: (0..config.workers).map(spawn).collect::<io::Result<_>>()?,
+            seats: Arc::new(Semaphore::new(config.limits.max_clients)),
+            metrics: feed.cache.metrics.clone(),
+            ended,
+        })
+    }
+
+    /// Returns only if a worker has died.
+    pub async fn accept(&self, listener: &mut Listener) {
+        for worker in self.workers.iter().cycle() {
+            let connection = listener.accept().await;
+            let Ok(seat) = self.seats.clone().try_acquire_owned() else {
+                self.metrics.clients_refused.add(1);
+                connection.refuse(b"-ERR max number of clients reached\r\n");
+                continue;
+            };
+            if worker.send(Arrival { connection, seat }).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Waits until every client has been answered and closed, or `drain_timeout` has passed.
+    pub async fn drain(mut self) {
+        self.workers.clear();
+        self.ended.recv().await;
+    }
+}

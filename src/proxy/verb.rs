@@ -1,0 +1,139 @@
+//! The commands that depend on, or change, their connection. No flag of Redis's marks these.
+//!
+//! Invariant: a known command that is not listed here behaves the same on any connection with
+//! the same profile.
+
+use crate::resp::Request;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Get,
+    Mget,
+    Ping,
+    /// Sets or reads something that snowshed can keep for the client.
+    Identity(Identity),
+    Quit,
+    /// The start of an HTTP request, on which Redis hangs up.
+    Http,
+    Multi,
+    Exec,
+    Discard,
+    Watch,
+    Unwatch,
+    Subscription {
+        kind: Channels,
+        subscribe: bool,
+    },
+    Monitor,
+    Wait,
+    /// Empties or swaps whole databases.
+    Flush,
+    /// Blocks only with a `BLOCK` option.
+    StreamRead,
+    /// Must not queue among others' commands, or speaks of its own connection.
+    Solitary,
+    /// Leaves state on its connection that cannot be replayed.
+    Sticky,
+    /// After it, what Redis sends is not one reply for each request.
+    Tunnel,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Identity {
+    Auth,
+    Hello,
+    Reset,
+    Select,
+    SetName,
+    GetName,
+    SetInfo,
+    Maintenance,
+    Reply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Channels {
+    Plain,
+    Pattern,
+    Shard,
+}
+
+/// Room for the longest name below.
+pub type NameBuffer = [u8; 20];
+
+#[inline]
+pub fn lowered<'a>(word: &[u8], buffer: &'a mut NameBuffer) -> &'a [u8] {
+    let Some(lowered) = buffer.get_mut(..word.len()) else { return b"" };
+    lowered.iter_mut().zip(word).for_each(|(to, from)| *to = from.to_ascii_lowercase());
+    lowered
+}
+
+impl Verb {
+    #[inline]
+    pub fn of(request: &Request) -> Self {
+        let subscription = |kind, subscribe| Self::Subscription { kind, subscribe };
+        match (lowered(request.word(0), &mut NameBuffer::default()), request.word_count()) {
+            (b"get", 2) => Self::Get,
+            (b"mget", 2..) => Self::Mget,
+            (b"ping", _) => Self::Ping,
+            (b"auth", _) => Self::Identity(Identity::Auth),
+            (b"hello", _) => Self::Identity(Identity::Hello),
+            (b"reset", 1) => Self::Identity(Identity::Reset),
+            (b"select", _) => Self::Identity(Identity::Select),
+            (b"quit", _) => Self::Quit,
+            (b"post" | b"host:", _) => Self::Http,
+            (b"multi", 1) => Self::Multi,
+            (b"exec", _) => Self::Exec,
+            (b"discard", 1) => Self::Discard,
+            (b"watch", 2..) => Self::Watch,
+            (b"unwatch", 1) => Self::Unwatch,
+            (b"subscribe", _) => subscription(Channels::Plain, true),
+            (b"psubscribe", _) => subscription(Channels::Pattern, true),
+            (b"ssubscribe", _) => subscription(Channels::Shard, true),
+            (b"unsubscribe", _) => subscription(Channels::Plain, false),
+            (b"punsubscribe", _) => subscription(Channels::Pattern, false),
+            (b"sunsubscribe", _) => subscription(Channels::Shard, false),
+            (b"monitor", _) => Self::Monitor,
+            (b"wait" | b"waitaof", _) => Self::Wait,
+            (b"flushall" | b"flushdb" | b"swapdb", _) => Self::Flush,
+            (b"xread" | b"xreadgroup", _) => Self::StreamRead,
+            (b"debug" | b"shutdown" | b"save" | b"failover" | b"migrate", _) => Self::Solitary,
+            (b"readonly" | b"readwrite" | b"asking", _) => Self::Sticky,
+            (b"sync" | b"psync" | b"replconf", _) => Self::Tunnel,
+            (b"client", _) => Self::of_client(request),
+            (b"script" | b"function", _) => {
+                match lowered(request.word(1), &mut NameBuffer::default()) {
+                    b"kill" | b"stats" => Self::Solitary,
+                    b"debug" => Self::Tunnel,
+                    _ => Self::Other,
+                }
+            }
+            _ => Self::Other,
+        }
+    }
+
+    fn of_client(request: &Request) -> Self {
+        match lowered(request.word(1), &mut NameBuffer::default()) {
+            b"setname" => Self::Identity(Identity::SetName),
+            b"getname" => Self::Identity(Identity::GetName),
+            b"setinfo" => Self::Identity(Identity::SetInfo),
+            b"maint_notifications" | b"capa" => Self::Identity(Identity::Maintenance),
+            b"reply" => Self::Identity(Identity::Reply),
+            b"list" | b"info" | b"kill" | b"pause" | b"unpause" | b"unblock" | b"help" | b"" => {
+                Self::Solitary
+            }
+            _ => Self::Sticky,
+        }
+    }
+
+    /// Whether Redis takes it from a client that has not logged in.
+    pub fn needs_no_login(self) -> bool {
+        matches!(
+            self,
+            Self::Identity(Identity::Auth | Identity::Hello | Identity::Reset)
+                | Self::Quit
+                | Self::Http
+        )
+    }
+}
