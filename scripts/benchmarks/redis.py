@@ -1,0 +1,31 @@
+"""A private Redis with no persistence, which a scenario may flush, kill and restart."""
+
+from __future__ import annotations
+
+from .lab import Lab
+from .process import HOST, Server, free_port
+from .resp import ask
+
+REMOVE = """
+local keys = redis.call('KEYS', ARGV[1])
+for _, key in ipairs(keys) do redis.call('DEL', key) end
+return #keys
+"""
+
+
+class Redis(Server):
+    def __init__(self, lab: Lab) -> None:
+        port = free_port()
+        command = [lab.redis_server, "--bind", HOST, "--port", str(port), "--save", ""]
+        super().__init__("Redis, direct", port, command, lab.folder)
+
+    def hits(self) -> int:
+        info = ask(self.port, "INFO", "stats")
+        assert isinstance(info, bytes)
+        return int(info.partition(b"keyspace_hits:")[2].split()[0])
+
+    def remove(self, prefix: str) -> int:
+        """Unlike FLUSHALL, this spares snowshed's own keys, whose loss would restart the feed."""
+        removed = ask(self.port, "EVAL", REMOVE, 0, f"{prefix}:*")
+        assert isinstance(removed, int)
+        return removed

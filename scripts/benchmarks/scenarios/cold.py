@@ -1,0 +1,65 @@
+"""Cold keys loaded and filled, beside pgbench's one-row reads."""
+
+from __future__ import annotations
+
+import time
+from statistics import median
+from typing import NamedTuple
+
+from ..lab import Lab, random_key
+from ..load import Load, pgbench
+from ..redis import Redis
+from ..report import Row, at_least, noted, paragraph, rate, require, targets
+from ..sidecar import DEFAULT_BUDGET, NO_BUDGET, Sidecar, route
+
+# Fills trail their replies, and the last of them get this long to land.
+FILL_PATIENCE = 0.1
+
+
+class Rates(NamedTuple):
+    loads: float
+    queries: float
+    pgbench: float
+
+
+def run(lab: Lab) -> None:
+    rows = lab.sized(2_000_000)
+    lab.create_table("products", rows)
+    paragraph(
+        f"Random keys of {rows:,} rows, from 50 clients at pipeline 16. Only reads that were loaded"
+        " count. snowshed and pgbench (prepared statements) each have four connections."
+    )
+    rates = measure(lab, rows, "")
+    results = verdicts("Default budget", rates)
+    if rates.queries >= 0.9 * DEFAULT_BUDGET:
+        paragraph("The default `max_queries_per_second` was the limit, so it was then lifted.")
+        results += verdicts("Budget lifted", measure(lab, rows, NO_BUDGET))
+    targets(results)
+
+
+def measure(lab: Lab, rows: int, budget: str) -> Rates:
+    load = Load(["GET", random_key("product")], rows // 16, rows, pipeline=16)
+    script = f"\\set id random(0, {rows - 1})\nselect body from products where id = :id"
+    routes, rounds = [route("product", "products")], []
+    with Redis(lab) as redis, Sidecar(lab, redis, routes, postgres_settings=budget) as sidecar:
+        for _ in range(lab.rounds):
+            before, queries = sidecar.served(), sidecar.metric("queries_total")
+            seconds = load.requests / load.rate(sidecar.port)
+            loaded = (sidecar.served() - before)["loaded"]
+            queries = sidecar.metric("queries_total") - queries
+            time.sleep(FILL_PATIENCE)
+            filled = redis.remove("product")
+            require(loaded >= 0.9 * load.requests, f"{loaded} of {load.requests} reads were loads")
+            require(filled >= 0.99 * loaded, f"{loaded} keys were loaded, but {filled} filled")
+            theirs = pgbench(lab, script, "-T", "1" if lab.is_quick else "2")
+            rounds.append(Rates(loaded / seconds, queries / seconds, theirs))
+    return Rates(*map(median, zip(*rounds)))
+
+
+def verdicts(case: str, rates: Rates) -> list[Row]:
+    return [
+        noted(f"{case}: keys loaded and filled a second", rate(rates.loads)),
+        noted(f"{case}: queries a second", rate(rates.queries)),
+        noted(f"{case}: pgbench's reads a second", rate(rates.pgbench)),
+        at_least(f"{case}: against pgbench", rates.loads / rates.pgbench, 1),
+    ]

@@ -1,0 +1,164 @@
+"""The change feed: its delay, its top rate, a huge transaction, and strict reads."""
+
+from __future__ import annotations
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ..lab import Lab, key, random_key
+from ..load import Load, pgbench
+from ..process import wait_until
+from ..race import Result
+from ..redis import Redis
+from ..report import (
+    MB,
+    Row,
+    judged,
+    noted,
+    paragraph,
+    percentile,
+    rate,
+    require,
+    table,
+    targets,
+    times,
+    under,
+)
+from ..resp import Client
+from ..sidecar import Sidecar, route
+
+COMMITS_PER_SECOND = 1000
+PRODUCTS = route("product", "products")
+STAMP_NEXT_ROW = (
+    "update products set changed_at = extract(epoch from clock_timestamp())"
+    " where id = (select nextval('next_row'))"
+)
+
+
+def run(lab: Lab) -> None:
+    seconds = 2 if lab.is_quick else 10
+    paragraph(
+        "The delay runs from a clock reading inside the `UPDATE`, so before its commit, to a"
+        " subscriber hearing from Redis that the key was deleted. The lag is `/status`'s, which"
+        " includes the age of the last heartbeat."
+    )
+    targets([*delay(lab, seconds), *top_rate(lab, seconds), *huge_transaction(lab)])
+    strict_reads(lab)
+
+
+def delay(lab: Lab, seconds: int) -> list[Row]:
+    commits = seconds * COMMITS_PER_SECOND
+    lab.create_table("products", commits)
+    lab.postgres.run("drop sequence if exists next_row", "create sequence next_row minvalue 0")
+    deleted_at: dict[int, float] = {}
+    with (
+        Redis(lab) as redis,
+        Sidecar(lab, redis, [PRODUCTS]) as sidecar,
+        Client(redis.port, timeout=5) as listener,
+        ThreadPoolExecutor() as pool,
+    ):
+        sidecar.fill("product", commits)
+        listener.call("CONFIG", "SET", "notify-keyspace-events", "Eg")
+        listener.call("SUBSCRIBE", "__keyevent@0__:del")
+        flags = ["-R", str(COMMITS_PER_SECOND), "-t", str(commits // 4)]
+        writer = pool.submit(pgbench, lab, STAMP_NEXT_ROW, *flags)
+        with suppress(socket.timeout):
+            while len(deleted_at) < commits:
+                message = listener.read()
+                assert isinstance(message, list)
+                assert isinstance(message[2], bytes)
+                prefix, _, number = message[2].partition(b":")
+                if prefix == b"product":
+                    deleted_at.setdefault(int(number), time.time())
+        achieved = writer.result()
+    require(len(deleted_at) == commits, f"{commits} commits deleted {len(deleted_at)} keys")
+    require(achieved >= 0.9 * COMMITS_PER_SECOND, f"only {achieved:.0f} commits a second were made")
+    stamps = lab.postgres.run("select id, changed_at from products")
+    delays = [(deleted_at[int(number)] - float(stamp)) * 1000 for number, stamp in stamps]
+    require(min(delays) > 0, "a key was deleted before its row changed")
+    measure = f"Commit to invalidation at {rate(achieved)} commits a second"
+    return [
+        noted(f"{measure}: p50", f"{percentile(delays, 0.5):.1f} ms"),
+        under(f"{measure}: p99", percentile(delays, 0.99), 20, "ms"),
+    ]
+
+
+def top_rate(lab: Lab, seconds: int) -> list[Row]:
+    lab.create_table("products", lab.keys)
+    script = f"\\set id random(1, {lab.keys - 1})\n"
+    script += "update products set version = version + 1 where id = :id"
+    with (
+        Redis(lab) as redis,
+        Sidecar(lab, redis, [PRODUCTS]) as sidecar,
+        ThreadPoolExecutor() as pool,
+    ):
+        writer, feeds = pool.submit(pgbench, lab, script, "-T", str(seconds)), []
+        while not writer.done():
+            feeds.append(sidecar.status()["feed"])
+            time.sleep(0.1)
+        behind = catch_up(lab, redis)
+    stayed_live = all(feed["state"] == "live" for feed in feeds)
+    lag = max(feed["lag_seconds"] or 0 for feed in feeds)
+    measure = f"pgbench's top rate, {rate(writer.result())} updates a second for {seconds} s"
+    return [
+        noted(f"{measure}: greatest lag", f"{lag:.2f} s"),
+        judged(
+            f"{measure}: backlog at the end",
+            f"{behind:.2f} s" + ("" if stayed_live else ", and the feed went stale"),
+            "keeps up: live throughout, and under 1 s",
+            stayed_live and behind < 1,
+        ),
+    ]
+
+
+def huge_transaction(lab: Lab) -> list[Row]:
+    rows = lab.sized(1_000_000)
+    lab.create_table("products", rows + 1)
+    with Redis(lab) as redis, Sidecar(lab, redis, [PRODUCTS]) as sidecar:
+        sidecar.fill("product", lab.keys)
+        lab.postgres.run("update products set version = version + 1 where id > 0")
+        behind = catch_up(lab, redis)
+        peak = sidecar.peak_memory()
+        wait_until(lambda: sidecar.status()["feed"]["state"] == "live", "a live feed")
+        left = redis.remove("product")
+    require(left == 0, f"{left} keys outlived the change to their rows")
+    measure = f"One transaction of {rows:,} rows"
+    return [
+        noted(f"{measure}: commit to caught up", f"{behind:.1f} s"),
+        under(f"{measure}: peak memory", peak / MB, 128, "MB"),
+    ]
+
+
+def catch_up(lab: Lab, redis: Redis) -> float:
+    """Times a change to row 0, which the feed reaches only after everything before it."""
+    marker = key("product", 0)
+    with Client(redis.port) as client:
+        client.call("SET", marker, "old")
+        lab.postgres.run("update products set version = version + 1 where id = 0")
+        return wait_until(lambda: not client.call("EXISTS", marker), "the feed to catch up", 180)
+
+
+def strict_reads(lab: Lab) -> None:
+    lab.create_table("products", lab.keys)
+    routes = [route("eventual", "products"), route("strict", "products", 'consistency = "strict"')]
+    rows = []
+    with Redis(lab) as redis, Sidecar(lab, redis, routes) as sidecar:
+        sidecar.fill("eventual", lab.keys)
+        sidecar.fill("strict", lab.keys)
+        for work, requests, pipeline in [("No pipeline", 40_000, 1), ("Pipeline 16", 320_000, 16)]:
+            requests = lab.sized(requests)
+            eventual, strict = Result(), Result()
+            probes = sidecar.metric("strict_probes_total")
+            for _ in range(lab.rounds):
+                for prefix, result in [("eventual", eventual), ("strict", strict)]:
+                    load = Load(["GET", random_key(prefix)], requests, lab.keys, pipeline=pipeline)
+                    result.measure(sidecar, redis, load)
+            probes = sidecar.metric("strict_probes_total") - probes
+            seconds = sum(requests / each for each in strict.rates)
+            ratio = times(strict.rate / eventual.rate)
+            rows.append(
+                [work, rate(eventual.rate), rate(strict.rate), ratio, rate(probes / seconds)]
+            )
+    table(["Hits, 50 clients", "Eventual, a second", "Strict", "Ratio", "Probes a second"], rows)
