@@ -21,7 +21,7 @@ from .scenarios import avalanche, cold, feed, filter, memory, proxy, scale, shap
 
 SCENARIOS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (proxy, shortcuts, shapes, cold, filter, feed, avalanche, memory, scale, soak)
+    for module in (proxy, shortcuts, shapes, cold, filter, feed, avalanche, scale, memory, soak)
 }
 DEFAULT = [name for name in SCENARIOS if name != "soak"]
 

@@ -34,12 +34,15 @@ class Load:
         return float(next(csv.reader(output.splitlines()[-1:]))[1])
 
 
-def pgbench(lab: Lab, script: str, *flags: str) -> float:
-    """Runs prepared statements on four connections, and gives the transactions a second."""
+def pgbench(
+    lab: Lab, script: str, *flags: str, connections: int = 4, is_durable: bool = True
+) -> float:
+    """Runs prepared statements, and gives the transactions a second."""
     path = lab.folder / "pgbench.sql"
     path.write_text(f"{script};\n")
-    command = [str(lab.postgres_bin / "pgbench"), "-n", "-M", "prepared", "-c", "4", "-j", "2"]
-    output = output_of([*command, "-f", str(path), *flags, lab.postgres.url])
+    command = [str(lab.postgres_bin / "pgbench"), "-n", "-M", "prepared", "-j", "2"]
+    url = lab.postgres.url + ("" if is_durable else "?options=-csynchronous_commit%3Doff")
+    output = output_of([*command, "-c", str(connections), "-f", str(path), *flags, url])
     found = re.search(r"^tps = ([\d.]+)", output, re.M)
     if not found:
         raise InvalidRunError(f"pgbench gave no rate: {output}")

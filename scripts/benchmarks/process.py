@@ -13,7 +13,7 @@ from typing import TypeVar
 from .report import InvalidRunError, require
 
 HOST = "127.0.0.1"
-LONGEST_COMMAND = 900
+LONGEST_COMMAND = 1800
 AnyServer = TypeVar("AnyServer", bound="Server")
 
 _ports_given: set[int] = set()

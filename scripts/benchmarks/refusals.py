@@ -90,9 +90,14 @@ def too_large_request(sidecar: Sidecar) -> str:
 
 
 def unread_replies(sidecar: Sidecar) -> str:
-    """Asks for twice the memory cap, and reads none of it."""
+    """Asks for twice the memory cap, and reads none of it.
+
+    Small replies come first. Without them snowshed sends so little ahead that the client is only
+    held back, and never reaches the limit.
+    """
     ask(sidecar.port, "SET", "large", "x" * MIB)
     with Client(sidecar.port, PATIENCE) as client:
+        client.pipeline([("GET", "nothing")] * 1000)
         client.send([("GET", "large")] * (2 * CAP // MIB))
         wait_until(lambda: sidecar.metric("clients_dropped_total"), "the client's end", PATIENCE)
     return "the client is closed, and counted in `snowshed_clients_dropped_total`"

@@ -24,6 +24,8 @@ DOCS = Path(__file__).resolve().parents[3] / "docs"
 CLIENTS, READS_PER_SECOND, KEYS, BUDGET = 32, 4000, 8000, 500
 VALUE = b"x" * VALUE_SIZE
 TICK = 0.5
+# The budget can save up a tenth of a second's worth, and Postgres counts a query when it ends.
+PEAK_ALLOWED = (BUDGET * (TICK + 0.1) + 4) / TICK
 PHASES = [("Steady", 3), ("FLUSHALL", 8), ("Redis killed", 5), ("Redis back", 9)]
 # Reads name the value's column, which snowshed's scans and catalog queries do not.
 COUNT_QUERIES = (
@@ -92,8 +94,8 @@ def run(lab: Lab) -> None:
     header = ["Phase", "Setup", "Queries", "Peak queries/s", "Client errors", "Peak p99"]
     table(header, (summary(each, phase) for phase, _ in PHASES for each in (plain, shielded)))
     peak = max(sample.queries_per_second for sample in shielded)
-    target = f"the budget, {BUDGET}, within 10%"
-    targets([judged("Peak queries a second, snowshed", rate(peak), target, peak <= 1.1 * BUDGET)])
+    target = f"at most {rate(PEAK_ALLOWED)}: the budget, its burst and four queries in flight"
+    targets([judged("Peak queries a second, snowshed", rate(peak), target, peak <= PEAK_ALLOWED)])
     if lab.draws:
         DOCS.mkdir(exist_ok=True)
         recording.save(DOCS / "avalanche.csv", plain + shielded)

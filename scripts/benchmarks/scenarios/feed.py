@@ -30,6 +30,9 @@ from ..resp import Client
 from ..sidecar import Sidecar, route
 
 COMMITS_PER_SECOND = 1000
+WRITERS = 16
+# Seconds with no deletion, after which no more are expected.
+SILENCE = 3
 PRODUCTS = route("product", "products")
 STAMP_NEXT_ROW = (
     "update products set changed_at = extract(epoch from clock_timestamp())"
@@ -40,32 +43,36 @@ STAMP_NEXT_ROW = (
 def run(lab: Lab) -> None:
     seconds = 2 if lab.is_quick else 10
     paragraph(
-        "The delay runs from a clock reading inside the `UPDATE`, so before its commit, to a"
+        f"pgbench writes on {WRITERS} connections for {seconds} s."
+        " The delay runs from a clock reading inside the `UPDATE`, so before its commit, to a"
         " subscriber hearing from Redis that the key was deleted. The lag is `/status`'s, which"
         " includes the age of the last heartbeat."
     )
-    targets([*delay(lab, seconds), *top_rate(lab, seconds), *huge_transaction(lab)])
+    rows = delay(lab, seconds)
+    # Where the disk limits durable commits, only the second rate tries the feed.
+    rows += top_rate(lab, seconds, is_durable=True) + top_rate(lab, seconds, is_durable=False)
+    targets(rows + huge_transaction(lab))
     strict_reads(lab)
 
 
 def delay(lab: Lab, seconds: int) -> list[Row]:
-    commits = seconds * COMMITS_PER_SECOND
-    lab.create_table("products", commits)
+    rows = 2 * seconds * COMMITS_PER_SECOND
+    lab.create_table("products", rows)
     lab.postgres.run("drop sequence if exists next_row", "create sequence next_row minvalue 0")
     deleted_at: dict[int, float] = {}
     with (
         Redis(lab) as redis,
         Sidecar(lab, redis, [PRODUCTS]) as sidecar,
-        Client(redis.port, timeout=5) as listener,
+        Client(redis.port, timeout=SILENCE) as listener,
         ThreadPoolExecutor() as pool,
     ):
-        sidecar.fill("product", commits)
+        sidecar.fill("product", rows)
         listener.call("CONFIG", "SET", "notify-keyspace-events", "Eg")
         listener.call("SUBSCRIBE", "__keyevent@0__:del")
-        flags = ["-R", str(COMMITS_PER_SECOND), "-t", str(commits // 4)]
-        writer = pool.submit(pgbench, lab, STAMP_NEXT_ROW, *flags)
+        flags = ["-R", str(COMMITS_PER_SECOND), "-T", str(seconds)]
+        writer = pool.submit(pgbench, lab, STAMP_NEXT_ROW, *flags, connections=WRITERS)
         with suppress(socket.timeout):
-            while len(deleted_at) < commits:
+            while True:
                 message = listener.read()
                 assert isinstance(message, list)
                 assert isinstance(message[2], bytes)
@@ -73,9 +80,10 @@ def delay(lab: Lab, seconds: int) -> list[Row]:
                 if prefix == b"product":
                     deleted_at.setdefault(int(number), time.time())
         achieved = writer.result()
-    require(len(deleted_at) == commits, f"{commits} commits deleted {len(deleted_at)} keys")
     require(achieved >= 0.9 * COMMITS_PER_SECOND, f"only {achieved:.0f} commits a second were made")
-    stamps = lab.postgres.run("select id, changed_at from products")
+    stamps = lab.postgres.run("select id, changed_at from products where changed_at > 0")
+    is_exact = {int(number) for number, _ in stamps} == set(deleted_at)
+    require(is_exact, f"{len(stamps)} rows changed, and {len(deleted_at)} keys were deleted")
     delays = [(deleted_at[int(number)] - float(stamp)) * 1000 for number, stamp in stamps]
     require(min(delays) > 0, "a key was deleted before its row changed")
     measure = f"Commit to invalidation at {rate(achieved)} commits a second"
@@ -85,7 +93,7 @@ def delay(lab: Lab, seconds: int) -> list[Row]:
     ]
 
 
-def top_rate(lab: Lab, seconds: int) -> list[Row]:
+def top_rate(lab: Lab, seconds: int, is_durable: bool) -> list[Row]:
     lab.create_table("products", lab.keys)
     script = f"\\set id random(1, {lab.keys - 1})\n"
     script += "update products set version = version + 1 where id = :id"
@@ -94,14 +102,18 @@ def top_rate(lab: Lab, seconds: int) -> list[Row]:
         Sidecar(lab, redis, [PRODUCTS]) as sidecar,
         ThreadPoolExecutor() as pool,
     ):
-        writer, feeds = pool.submit(pgbench, lab, script, "-T", str(seconds)), []
+        writer = pool.submit(
+            pgbench, lab, script, "-T", str(seconds), connections=WRITERS, is_durable=is_durable
+        )
+        feeds = []
         while not writer.done():
             feeds.append(sidecar.status()["feed"])
             time.sleep(0.1)
         behind = catch_up(lab, redis)
     stayed_live = all(feed["state"] == "live" for feed in feeds)
     lag = max(feed["lag_seconds"] or 0 for feed in feeds)
-    measure = f"pgbench's top rate, {rate(writer.result())} updates a second for {seconds} s"
+    commits = "durable" if is_durable else "asynchronous"
+    measure = f"pgbench's top rate, {rate(writer.result())} {commits} commits a second"
     return [
         noted(f"{measure}: greatest lag", f"{lag:.2f} s"),
         judged(

@@ -36,7 +36,7 @@ def run(lab: Lab) -> None:
 
 
 def growth(lab: Lab) -> Iterator[Row]:
-    get, requests = ["GET", random_key("product")], lab.sized(8_000)
+    get, requests = ["GET", random_key("product")], lab.sized(20_000)
     yield compare(
         f"keys: loading {lab.keys:,}, then {lab.keys * FACTOR:,}",
         lambda n: loading(lab, lab.keys * n),
@@ -47,7 +47,7 @@ def growth(lab: Lab) -> Iterator[Row]:
     )
     yield compare(
         "pipeline depth: 16, then 160, in as many batches",
-        lambda n: reading(lab, Load(get, requests * 16 * n, HOT_KEYS, pipeline=16 * n)),
+        lambda n: reading(lab, Load(get, requests * 8 * n, HOT_KEYS, pipeline=16 * n)),
     )
     yield compare(
         "value size: 100 KB, then 1 MB",
