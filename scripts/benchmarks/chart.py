@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .recording import Sample
 
-WIDTH, LEFT, RIGHT, TOP, GAP = 860, 60, 845, 92, 46
+WIDTH, LEFT, RIGHT, TOP, GAP = 860, 60, 835, 92, 46
 INK = "#78818c"
 COLOURS = ["#d9640d", "#2b83ea"]
 

@@ -21,9 +21,11 @@ from ..resp import Client, Reply, ReplyError, ask
 from ..sidecar import Sidecar, route
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
-CLIENTS, READS_PER_SECOND, KEYS, BUDGET = 32, 4000, 8000, 500
+CLIENTS, READS_PER_SECOND, KEYS, BUDGET = 32, 2500, 5000, 300
 VALUE = b"x" * VALUE_SIZE
 TICK = 0.5
+# Above this, before anything has failed, the chart would show a busy machine and not the outage.
+STEADY_P99_MS = 50
 # The budget can save up a tenth of a second's worth, and Postgres counts a query when it ends.
 PEAK_ALLOWED = (BUDGET * (TICK + 0.1) + 4) / TICK
 PHASES = [("Steady", 3), ("FLUSHALL", 8), ("Redis killed", 5), ("Redis back", 9)]
@@ -151,6 +153,8 @@ def record(lab: Lab, setup: str, redis: Redis, port: int) -> list[Sample]:
     steady = [sample for sample in samples if sample.phase == "Steady"]
     achieved = sum(sample.reads for sample in steady) / steady[-1].second
     require(achieved >= 0.9 * READS_PER_SECOND, f"{setup}: only {achieved:.0f} reads a second")
+    p99 = max(sample.p99_ms for sample in steady)
+    require(p99 < STEADY_P99_MS, f"{setup}: a steady p99 of {p99:.0f} ms; is the machine busy?")
     require(any(sample.queries for sample in samples), f"{setup}: Postgres counted no query")
     return samples
 
