@@ -1,1 +1,23 @@
+//! The real binary against real Redis and Postgres. Each test starts servers of its own, and
+//! fails if it cannot. `REDIS_SERVER`, `PG_BIN` and `PGBOUNCER` choose the binaries.
 
+mod rig;
+
+mod access;
+mod catalog;
+mod changes;
+mod client_loaded;
+mod cluster;
+mod commands;
+mod forwarding;
+mod isolation;
+mod library;
+mod limits;
+mod local;
+mod manual;
+mod outages;
+mod read_through;
+mod recovery;
+mod secure;
+mod sentinel;
+mod torture;

@@ -1,0 +1,69 @@
+//! Nobody gets from memory or Postgres what Redis would refuse them.
+
+use crate::rig::*;
+
+const USERS: &str = "requirepass sesame\nuser all on >a ~* +@all\nuser one on >o ~product:1 +@all\nuser none on >n ~other:* +@all\n";
+
+fn guarded(route: &str) -> (Redis, Postgres, Sidecar) {
+    let (redis, pg) = (Redis::configured(USERS, &[]), Postgres::start(&[]));
+    let url = format!("redis://:sesame@127.0.0.1:{}", redis.port());
+    let sidecar = Settings::new(&url).postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}{route}")).start();
+    (redis, pg, sidecar)
+}
+
+#[test]
+fn each_client_is_held_to_its_own_permissions() {
+    let (_redis, pg, sidecar) = guarded("local = true\nfilter_first = true");
+    let mut all = sidecar.client();
+    all.call("AUTH all a");
+    eventually(|| (all.call("GET product:2"), sidecar.served("local") > 0), ("p2".into(), true));
+    let loads = pg.loads();
+    for (login, refusal) in [("PING", "-NOAUTH"), ("AUTH guess", "-NOAUTH"), ("AUTH none n", "-NOPERM"), ("HELLO 3 AUTH one o", "-NOPERM")] {
+        let mut client = sidecar.client();
+        client.call(login);
+        for read in ["GET product:2", "GET product:02", "GET product:3", "GET product:5000", "MGET product:1 product:2"] {
+            assert!(client.call(read).starts_with(refusal), "{login}: {read}");
+        }
+    }
+    assert_eq!(pg.loads(), loads);
+    assert_eq!(sidecar.client().call("AUTH one o; GET product:1"), "OK; p1");
+    assert!(!(sidecar.http("/status") + &sidecar.http("/metrics") + &sidecar.process.log()).contains("sesame"));
+}
+
+#[test]
+fn a_revocation_reaches_local_values_and_a_rotated_password_stops_working() {
+    let (redis, _pg, sidecar) = guarded("local = true");
+    let (mut client, mut admin) = (sidecar.client(), redis.client());
+    client.call("AUTH all a");
+    eventually(|| (client.call("GET product:2"), sidecar.served("local") > 0), ("p2".into(), true));
+    admin.call("AUTH sesame; ACL SETUSER all resetkeys ~other:* resetpass >b");
+    eventually(|| client.call("GET product:2").starts_with("-NOPERM"), true);
+    assert_has(sidecar.call("AUTH all a"), "-WRONGPASS");
+    admin.call("ACL DELUSER all");
+    eventually(|| client.call("GET other:1"), "(closed)");
+}
+
+#[test]
+fn a_password_set_later_keeps_new_clients_off_the_shared_connection() {
+    let redis = Redis::start(&[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    let mut early = sidecar.client();
+    assert_eq!(early.call("SET k v; CONFIG SET requirepass sesame; GET k"), "OK; OK; v");
+    assert_has(sidecar.call("GET k"), "-NOAUTH");
+    assert_has(sidecar.client().write(b"*11\r\n").read_to_end(), "unauthenticated multibulk length");
+    assert_eq!(sidecar.client().call("AUTH sesame; GET k; RESET; GET k"), "OK; v; RESET; -NOAUTH Authentication required.");
+}
+
+#[test]
+fn while_redis_is_down_its_last_word_stands() {
+    let (mut redis, _pg, sidecar) = guarded("");
+    for login in ["HELLO 3 AUTH all a", "AUTH none n"] {
+        sidecar.client().call(&format!("{login}; GET product:1"));
+    }
+    eventually(|| redis.client().call("AUTH sesame; ACL LOG").contains("product:*"), true);
+    redis.kill();
+    assert_has(sidecar.client().call("HELLO 3 AUTH all a; GET product:2"), "]; p2");
+    for login in ["AUTH none n", "AUTH one o", "AUTH all wrong", "PING"] {
+        assert_has(sidecar.client().call(&format!("{login}; GET product:2")), "; -ERR snowshed: Redis at");
+    }
+}

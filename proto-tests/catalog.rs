@@ -1,0 +1,111 @@
+//! What the log does not show, and what must never happen to the database.
+
+use crate::rig::*;
+
+#[test]
+fn schema_changes_that_alter_values_purge_the_route() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}"));
+    let steps = [
+        ("select", "p1"),
+        ("alter table products alter name type varchar using upper(name)", "P1"),
+        ("create table next (id bigint primary key, name text); insert into next values (1, 'swapped'); alter table products rename to old; alter table next rename to products", "swapped"),
+        ("update products set name = 'followed'", "followed"),
+        ("alter publication snowshed drop table products; update products set name = 'unpublished'", "unpublished"),
+        ("alter table products alter id type text; update products set name = 'retyped'", "retyped"),
+    ];
+    for (sql, expected) in steps {
+        world.pg.sql(sql);
+        sidecar.soon("GET product:1", expected);
+        sidecar.settle();
+        eventually(|| sidecar.client().call("GET product:1; TTL product:1").split("; ").nth(1).unwrap().parse::<i32>().unwrap() > 60, true);
+    }
+}
+
+#[test]
+fn partitions_are_followed_as_they_come_and_go() {
+    let world = World::new();
+    world.pg.sql(
+        "drop table products; create table products (id bigint primary key, name text) partition by range (id);
+         create table low partition of products for values from (0) to (10); insert into products values (1, 'low');
+         create table high (name text, id bigint primary key); insert into high values ('high', 11)",
+    );
+    let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}"));
+    let steps = [
+        ("select", "[low, (nil), (nil)]"),
+        ("alter table products attach partition high for values from (10) to (20)", "[low, high, (nil)]"),
+        ("update products set id = 12 where id = 1", "[(nil), high, low]"),
+        ("update products set id = 1 where id = 12", "[low, high, (nil)]"),
+        ("truncate low", "[(nil), high, (nil)]"),
+        ("alter table products detach partition high", "[(nil), (nil), (nil)]"),
+    ];
+    for (sql, expected) in steps {
+        world.pg.sql(sql);
+        sidecar.soon("MGET product:1 product:11 product:12", expected);
+        sidecar.settle();
+    }
+}
+
+#[test]
+fn a_table_that_cannot_be_followed_is_never_published() {
+    let world = World::new();
+    world.pg.sql("create table loose (id int, name text); insert into loose values (1, 'a'); create view shown as select * from products");
+    let routes = format!("{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'name:{{name}}'\ntable = 'products'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'");
+    let refusal = world.settings(&format!("changes = 'logical'\n{routes}")).refusal();
+    for remedy in ["loose has no replica identity", "\"name\" is not in the replica identity", "shown is not a table"] {
+        assert_has(&refusal, remedy);
+    }
+    let sidecar = world.sidecar(&routes);
+    assert_eq!([0, 1].map(|route| sidecar.status(&format!("/routes/{route}/coverage"))), ["live", "unfollowed"]);
+    assert_eq!(world.pg.column("select tablename from pg_publication_tables"), ["products"]);
+    assert_eq!(world.pg.sql("update loose set name = 'b' returning name"), "b");
+}
+
+#[test]
+fn a_dbas_publication_serves_a_role_that_owns_nothing() {
+    let world = World::new();
+    world.pg.as_superuser("create role reader login replication; grant select on products to reader");
+    let settings = Settings::new(&world.redis.url()).postgres(&world.pg.url().replace("app@", "reader@"), &format!("changes = 'logical'\n{PRODUCTS}"));
+    assert_has(settings.refusal(), "snowshed setup --print");
+    for statement in settings.succeed(&["setup", "--print"]).lines().filter(|line| !line.starts_with("warning")) {
+        world.pg.as_superuser(statement);
+    }
+    let sidecar = settings.start();
+    sidecar.soon("GET product:1", "p1");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    sidecar.soon("GET product:1", "new");
+}
+
+#[test]
+fn an_open_transaction_delays_the_feed_and_not_serving_or_other_writers() {
+    let world = World::new();
+    let mut open = world.pg.session("begin; insert into products values (5000, 'late'); update products set name = 'new' where id = 1");
+    let sidecar = world.settings(&format!("{SLOW}{PRODUCTS}")).serve();
+    eventually(|| sidecar.process.log().contains("cannot be published until"), true);
+    assert_eq!(sidecar.call("MGET product:1 product:5000"), "[p1, (nil)]");
+    assert!(world.redis.call("PTTL product:1").parse::<i32>().unwrap() <= 1000);
+    world.pg.sql("update products set name = 'free' where id = 2");
+    assert_eq!(sidecar.status("/feed/state"), "starting");
+    open.batch_execute("commit").unwrap();
+    sidecar.settle();
+    sidecar.soon("MGET product:1 product:5000", "[new, late]");
+}
+
+#[test]
+fn an_idle_slot_holds_back_no_wal_and_does_not_delay_shutdown() {
+    let mut world = World::new();
+    world.setup(PRODUCTS);
+    let _sidecar = world.sidecar(PRODUCTS);
+    world.pg.sql("create table unrelated as select generate_series(1, 50000)");
+    let end = world.pg.sql("select pg_current_wal_flush_lsn()");
+    eventually(|| world.pg.sql(&format!("select confirmed_flush_lsn >= '{end}' from pg_replication_slots")), "t");
+    assert!(world.pg.process.stop("INT").success());
+}
+
+#[test]
+fn the_feed_never_stands_in_for_a_synchronous_standby() {
+    let world = World::new();
+    world.pg.set("synchronous_standby_names", "*");
+    assert_has(world.sidecar(PRODUCTS).process.log(), "synchronous_standby_names would match the feed");
+    assert_eq!(world.pg.sql("select count(*) from pg_stat_replication"), "0");
+}

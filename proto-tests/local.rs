@@ -1,0 +1,57 @@
+//! Values served from the process stay coherent with everything that can change them.
+
+use crate::rig::*;
+
+/// Reads until a reply has come from the process.
+fn until_local(sidecar: &Sidecar, client: &mut Client, expected: &str) {
+    let read = || {
+        let before = sidecar.served("local");
+        (client.call("GET product:1"), sidecar.served("local") > before)
+    };
+    eventually(read, (expected.into(), true));
+}
+
+#[test]
+fn a_local_value_follows_every_source_of_change() {
+    let mut world = World::new();
+    let [sidecar, other] = [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}local = true\nrefresh_ahead = false")));
+    let mut client = sidecar.client();
+    until_local(&sidecar, &mut client, "p1");
+    for own in 0..50 {
+        assert_eq!(client.call(&format!("SET product:1 {own}; GET product:1")), format!("OK; {own}"));
+        assert_eq!(client.call("GET product:1; GET product:1"), format!("{own}; {own}"));
+    }
+    other.call("SET product:1 elsewhere");
+    until_local(&sidecar, &mut client, "elsewhere");
+    world.redis.call("SET product:1 direct");
+    until_local(&sidecar, &mut client, "direct");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    until_local(&sidecar, &mut client, "new");
+    world.redis.client().call("MULTI; CLIENT KILL TYPE normal; SET product:1 unreported; EXEC");
+    until_local(&sidecar, &mut client, "unreported");
+    world.redis.call("FLUSHALL");
+    until_local(&sidecar, &mut client, "new");
+    world.redis.kill();
+    world.pg.sql("update products set name = 'meanwhile' where id = 1");
+    eventually(|| client.call("GET product:1"), "meanwhile");
+}
+
+#[test]
+fn a_local_value_never_outlives_its_key() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}local = true\nrefresh_ahead = false"));
+    // Redis will then not notice the expiry, or report it, until the key is asked for.
+    world.redis.client().call("DEBUG SET-ACTIVE-EXPIRE 0; SET product:1 brief PX 3000");
+    let mut client = sidecar.client();
+    until_local(&sidecar, &mut client, "brief");
+    eventually(|| client.call("GET product:1"), "p1");
+}
+
+#[test]
+fn memory_stays_within_its_setting() {
+    let world = World::new();
+    let sidecar = world.settings(&format!("{NO_FEED}{PRODUCTS}")).top("memory = '1MB'").start();
+    let keys: Vec<_> = (5000..15_000).map(|id| format!("product:{id}")).collect();
+    assert_eq!(sidecar.list(&format!("MGET {}", keys.join(" "))), [NIL; 10_000]);
+    assert!((500_000.0..=1_000_000.0).contains(&sidecar.metric("memory_bytes")));
+}
