@@ -7,7 +7,8 @@ const USERS: &str = "requirepass sesame\nuser all on >a ~* +@all\nuser one on >o
 fn guarded(route: &str) -> (Redis, Postgres, Sidecar) {
     let (redis, pg) = (Redis::configured(USERS, &[]), Postgres::start(&[]));
     let url = format!("redis://:sesame@127.0.0.1:{}", redis.port());
-    let sidecar = Settings::new(&url).postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}{route}")).start();
+    let sidecar =
+        Settings::new(&url).postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}{route}")).start();
     (redis, pg, sidecar)
 }
 
@@ -18,16 +19,30 @@ fn each_client_is_held_to_its_own_permissions() {
     all.call("AUTH all a");
     eventually(|| (all.call("GET product:2"), sidecar.served("local") > 0), ("p2".into(), true));
     let loads = pg.loads();
-    for (login, refusal) in [("PING", "-NOAUTH"), ("AUTH guess", "-NOAUTH"), ("AUTH none n", "-NOPERM"), ("HELLO 3 AUTH one o", "-NOPERM")] {
+    for (login, refusal) in [
+        ("PING", "-NOAUTH"),
+        ("AUTH guess", "-NOAUTH"),
+        ("AUTH none n", "-NOPERM"),
+        ("HELLO 3 AUTH one o", "-NOPERM"),
+    ] {
         let mut client = sidecar.client();
         client.call(login);
-        for read in ["GET product:2", "GET product:02", "GET product:3", "GET product:5000", "MGET product:1 product:2"] {
+        for read in [
+            "GET product:2",
+            "GET product:02",
+            "GET product:3",
+            "GET product:5000",
+            "MGET product:1 product:2",
+        ] {
             assert!(client.call(read).starts_with(refusal), "{login}: {read}");
         }
     }
     assert_eq!(pg.loads(), loads);
     assert_eq!(sidecar.client().call("AUTH one o; GET product:1"), "OK; p1");
-    assert!(!(sidecar.http("/status") + &sidecar.http("/metrics") + &sidecar.process.log()).contains("sesame"));
+    assert!(
+        !(sidecar.http("/status") + &sidecar.http("/metrics") + &sidecar.process.log())
+            .contains("sesame")
+    );
 }
 
 #[test]
@@ -50,8 +65,14 @@ fn a_password_set_later_keeps_new_clients_off_the_shared_connection() {
     let mut early = sidecar.client();
     assert_eq!(early.call("SET k v; CONFIG SET requirepass sesame; GET k"), "OK; OK; v");
     assert_has(sidecar.call("GET k"), "-NOAUTH");
-    assert_has(sidecar.client().write(b"*11\r\n").read_to_end(), "unauthenticated multibulk length");
-    assert_eq!(sidecar.client().call("AUTH sesame; GET k; RESET; GET k"), "OK; v; RESET; -NOAUTH Authentication required.");
+    assert_has(
+        sidecar.client().write(b"*11\r\n").read_to_end(),
+        "unauthenticated multibulk length",
+    );
+    assert_eq!(
+        sidecar.client().call("AUTH sesame; GET k; RESET; GET k"),
+        "OK; v; RESET; -NOAUTH Authentication required."
+    );
 }
 
 #[test]
@@ -64,6 +85,42 @@ fn while_redis_is_down_its_last_word_stands() {
     redis.kill();
     assert_has(sidecar.client().call("HELLO 3 AUTH all a; GET product:2"), "]; p2");
     for login in ["AUTH none n", "AUTH one o", "AUTH all wrong", "PING"] {
-        assert_has(sidecar.client().call(&format!("{login}; GET product:2")), "; -ERR snowshed: Redis at");
+        assert_has(
+            sidecar.client().call(&format!("{login}; GET product:2")),
+            "; -ERR snowshed: Redis at",
+        );
     }
+}
+
+#[test]
+fn a_refused_write_has_no_effect_and_a_refused_multi_hides_no_row() {
+    let (redis, _pg, sidecar) = guarded("delete_again_after = '1h'\nfilter_first = true");
+    let mut admin = redis.client();
+    admin.call("AUTH sesame; ACL SETUSER reader on >r ~* +@read");
+    let mut client = sidecar.client();
+    assert_has(client.call("AUTH reader r; DEL product:1; MULTI"), "; -NOPERM");
+    assert_eq!(
+        (client.call("GET product:2"), admin.call("ZCARD snowshed:1:{feed}:again")),
+        ("p2".into(), "0".into())
+    );
+    assert_eq!(sidecar.client().call("AUTH all a; DEL product:2 product:invalid"), "OK; 1");
+    assert_eq!(admin.call("ZRANGE snowshed:1:{feed}:again 0 -1"), "[0:product:2]");
+}
+
+#[test]
+fn a_user_who_may_not_select_keeps_the_database_chosen_before() {
+    let redis = Redis::configured("user bob on >b ~* +get\n", &[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    assert_eq!(sidecar.client().call("SELECT 9; SET k v; AUTH bob b; GET k"), "OK; OK; OK; v");
+}
+
+#[test]
+fn a_storm_of_logins_all_succeed() {
+    let redis = Redis::configured(USERS, &[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    sidecar.process.signal("STOP");
+    let mut storm: Vec<_> = (0..600).map(|_| sidecar.client().sent("HELLO 3 AUTH all a")).collect();
+    sidecar.process.signal("CONT");
+    storm.iter_mut().for_each(|client| assert_has(client.read(), "proto, 3"));
+    assert!(!redis.process.log().contains("output buffer"));
 }

@@ -7,18 +7,40 @@ fn schema_changes_that_alter_values_purge_the_route() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}"));
     let steps = [
-        ("select", "p1"),
+        ("select 1", "p1"),
         ("alter table products alter name type varchar using upper(name)", "P1"),
-        ("create table next (id bigint primary key, name text); insert into next values (1, 'swapped'); alter table products rename to old; alter table next rename to products", "swapped"),
+        (
+            "create table next (id bigint primary key, name text); insert into next values (1, 'swapped'); alter table products rename to old; alter table next rename to products",
+            "swapped",
+        ),
         ("update products set name = 'followed'", "followed"),
-        ("alter publication snowshed drop table products; update products set name = 'unpublished'", "unpublished"),
-        ("alter table products alter id type text; update products set name = 'retyped'", "retyped"),
+        (
+            "alter publication snowshed drop table products; update products set name = 'unpublished'",
+            "unpublished",
+        ),
+        (
+            "alter table products alter id type text; update products set name = 'retyped'",
+            "retyped",
+        ),
     ];
     for (sql, expected) in steps {
         world.pg.sql(sql);
         sidecar.soon("GET product:1", expected);
         sidecar.settle();
-        eventually(|| sidecar.client().call("GET product:1; TTL product:1").split("; ").nth(1).unwrap().parse::<i32>().unwrap() > 60, true);
+        eventually(
+            || {
+                sidecar
+                    .client()
+                    .call("GET product:1; TTL product:1")
+                    .split("; ")
+                    .nth(1)
+                    .unwrap()
+                    .parse::<i32>()
+                    .unwrap()
+                    > 60
+            },
+            true,
+        );
     }
 }
 
@@ -32,8 +54,11 @@ fn partitions_are_followed_as_they_come_and_go() {
     );
     let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}"));
     let steps = [
-        ("select", "[low, (nil), (nil)]"),
-        ("alter table products attach partition high for values from (10) to (20)", "[low, high, (nil)]"),
+        ("select 1", "[low, (nil), (nil)]"),
+        (
+            "alter table products attach partition high for values from (10) to (20)",
+            "[low, high, (nil)]",
+        ),
         ("update products set id = 12 where id = 1", "[(nil), high, low]"),
         ("update products set id = 1 where id = 12", "[low, high, (nil)]"),
         ("truncate low", "[(nil), high, (nil)]"),
@@ -50,13 +75,22 @@ fn partitions_are_followed_as_they_come_and_go() {
 fn a_table_that_cannot_be_followed_is_never_published() {
     let world = World::new();
     world.pg.sql("create table loose (id int, name text); insert into loose values (1, 'a'); create view shown as select * from products");
-    let routes = format!("{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'name:{{name}}'\ntable = 'products'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'");
+    let routes = format!(
+        "{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'name:{{name}}'\ntable = 'products'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'"
+    );
     let refusal = world.settings(&format!("changes = 'logical'\n{routes}")).refusal();
-    for remedy in ["loose has no replica identity", "\"name\" is not in the replica identity", "shown is not a table"] {
+    for remedy in [
+        "loose has no replica identity",
+        "\"name\" is not in the replica identity",
+        "shown is not a table",
+    ] {
         assert_has(&refusal, remedy);
     }
     let sidecar = world.sidecar(&routes);
-    assert_eq!([0, 1].map(|route| sidecar.status(&format!("/routes/{route}/coverage"))), ["live", "unfollowed"]);
+    assert_eq!(
+        [0, 1].map(|route| sidecar.status(&format!("/routes/{route}/coverage"))),
+        ["live", "unfollowed"]
+    );
     assert_eq!(world.pg.column("select tablename from pg_publication_tables"), ["products"]);
     assert_eq!(world.pg.sql("update loose set name = 'b' returning name"), "b");
 }
@@ -64,10 +98,17 @@ fn a_table_that_cannot_be_followed_is_never_published() {
 #[test]
 fn a_dbas_publication_serves_a_role_that_owns_nothing() {
     let world = World::new();
-    world.pg.as_superuser("create role reader login replication; grant select on products to reader");
-    let settings = Settings::new(&world.redis.url()).postgres(&world.pg.url().replace("app@", "reader@"), &format!("changes = 'logical'\n{PRODUCTS}"));
+    world
+        .pg
+        .as_superuser("create role reader login replication; grant select on products to reader");
+    let settings = Settings::new(&world.redis.url()).postgres(
+        &world.pg.url().replace("app@", "reader@"),
+        &format!("changes = 'logical'\n{PRODUCTS}"),
+    );
     assert_has(settings.refusal(), "snowshed setup --print");
-    for statement in settings.succeed(&["setup", "--print"]).lines().filter(|line| !line.starts_with("warning")) {
+    for statement in
+        settings.succeed(&["setup", "--print"]).lines().filter(|line| !line.starts_with("warning"))
+    {
         world.pg.as_superuser(statement);
     }
     let sidecar = settings.start();
@@ -98,7 +139,14 @@ fn an_idle_slot_holds_back_no_wal_and_does_not_delay_shutdown() {
     let _sidecar = world.sidecar(PRODUCTS);
     world.pg.sql("create table unrelated as select generate_series(1, 50000)");
     let end = world.pg.sql("select pg_current_wal_flush_lsn()");
-    eventually(|| world.pg.sql(&format!("select confirmed_flush_lsn >= '{end}' from pg_replication_slots")), "t");
+    eventually(
+        || {
+            world
+                .pg
+                .sql(&format!("select confirmed_flush_lsn >= '{end}' from pg_replication_slots"))
+        },
+        "t",
+    );
     assert!(world.pg.process.stop("INT").success());
 }
 
@@ -106,6 +154,89 @@ fn an_idle_slot_holds_back_no_wal_and_does_not_delay_shutdown() {
 fn the_feed_never_stands_in_for_a_synchronous_standby() {
     let world = World::new();
     world.pg.set("synchronous_standby_names", "*");
-    assert_has(world.sidecar(PRODUCTS).process.log(), "synchronous_standby_names would match the feed");
+    assert_has(
+        world.sidecar(PRODUCTS).process.log(),
+        "synchronous_standby_names would match the feed",
+    );
     assert_eq!(world.pg.sql("select count(*) from pg_stat_replication"), "0");
+}
+
+#[test]
+fn a_leader_steps_aside_when_commits_begin_to_wait_for_it() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    world.pg.set("synchronous_standby_names", "*");
+    eventually(
+        || (sidecar.leads(), world.pg.sql("select count(*) from pg_stat_replication")),
+        (false, "0".into()),
+    );
+}
+
+#[test]
+fn a_table_that_loses_its_identity_is_unpublished_and_purged_then_and_when_it_is_back() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}ttl = 'never'"));
+    assert_eq!(sidecar.call("GET product:1"), "p1");
+    world.pg.sql("alter table products drop constraint products_pkey");
+    eventually(
+        || (world.redis.call("EXISTS product:1"), sidecar.status("/routes/0/coverage")),
+        ("0".into(), "unfollowed".into()),
+    );
+    assert_eq!(sidecar.call("GET product:2"), "p2");
+    world.pg.sql(
+        "update products set name = 'new' where id = 2; alter table products add primary key (id)",
+    );
+    sidecar.soon("GET product:2", "new");
+}
+
+#[test]
+fn the_first_feed_purges_what_was_filled_without_one() {
+    let world = World::new();
+    let unfollowed = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
+    assert_eq!(unfollowed.call("GET product:1"), "p1");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    assert_eq!(world.sidecar(&format!("{SLOW}{PRODUCTS}")).call("GET product:1"), "new");
+}
+
+#[test]
+fn a_transaction_that_was_open_when_a_dba_published_the_table_is_outlasted() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}"));
+    sidecar.process.signal("STOP");
+    world.pg.sql("alter publication snowshed drop table products");
+    let mut open = world.pg.session("begin; insert into products values (5000, 'late')");
+    world.pg.sql("alter publication snowshed add table products");
+    sidecar.process.signal("CONT");
+    eventually(|| sidecar.metric("purges_total") >= 1.0, true);
+    assert_eq!(sidecar.status("/routes/0/coverage"), "uncovered");
+    open.batch_execute("commit").unwrap();
+    sidecar.settle();
+    sidecar.soon("GET product:5000", "late");
+}
+
+#[test]
+fn the_outbox_trigger_breaks_no_write_and_misses_none() {
+    let (world, rest) = (World::new(), format!("changes = 'outbox'\n{SLOW}{PRODUCTS}"));
+    world.pg.sql("alter table products add extra json");
+    world.setup(&rest);
+    let sidecar = world.sidecar(&rest);
+    assert_eq!(sidecar.call("GET product:1"), "p1");
+    world.pg.as_superuser(r#"set session_replication_role = replica; update products set name = 'new', extra = '"\u0000"' where id = 1"#);
+    sidecar.soon("GET product:1", "new");
+    assert_eq!(
+        world.pg.sql(
+            "alter table products drop id; insert into products values ('keyless') returning name"
+        ),
+        "keyless"
+    );
+}
+
+#[test]
+fn nothing_is_loaded_from_a_standby() {
+    let world = World::new();
+    let standby = world.pg.standby();
+    let sidecar = Settings::new(&world.redis.url())
+        .postgres(&standby.url(), &format!("{SLOW}{PRODUCTS}"))
+        .serve();
+    assert_has(sidecar.call("GET product:1"), "-TRYAGAIN snowshed: the server is a standby");
 }

@@ -7,7 +7,14 @@ fn every_kind_of_change(world: &World, rest: &str) {
     world.pg.sql("update products set name = 'hidden' where id = 5");
     world.setup(&rest);
     let fleet = [(); 2].map(|()| world.sidecar(&rest));
-    let all_see = |values: &str| fleet.iter().for_each(|it| it.soon("MGET product:1 product:2 product:3 product:4 product:5 product:5001 product:5003", values));
+    let all_see = |values: &str| {
+        fleet.iter().for_each(|it| {
+            it.soon(
+                "MGET product:1 product:2 product:3 product:4 product:5 product:5001 product:5003",
+                values,
+            )
+        })
+    };
     all_see("[p1, p2, p3, p4, (nil), (nil), (nil)]");
     world.pg.sql(
         "update products set name = 'new' where id = 1; delete from products where id = 2; update products set id = 5003 where id = 3;
@@ -29,7 +36,10 @@ fn every_kind_of_change_reaches_every_sidecar_through_the_log() {
 #[test]
 fn every_kind_of_change_reaches_every_sidecar_through_the_outbox() {
     let world = World { redis: Redis::start(&[]), pg: Postgres::start(&["wal_level=replica"]) };
-    assert_has(world.settings(&format!("changes = 'outbox'\n{PRODUCTS}")).refusal(), "run `snowshed setup`");
+    assert_has(
+        world.settings(&format!("changes = 'outbox'\n{PRODUCTS}")).refusal(),
+        "run `snowshed setup`",
+    );
     every_kind_of_change(&world, "changes = 'outbox'\ntimeout = '60s'\n");
 }
 
@@ -45,7 +55,15 @@ fn the_outbox_keeps_a_change_until_redis_has_confirmed_it() {
     eventually(|| sidecar.leads(), false);
     assert_eq!(world.pg.sql("select count(*) from snowshed_outbox"), "1");
     world.redis.launch();
-    eventually(|| (world.pg.sql("select count(*) from snowshed_outbox"), stale_keys(&world.redis, &world.pg)), ("0".into(), vec![]));
+    eventually(
+        || {
+            (
+                world.pg.sql("select count(*) from snowshed_outbox"),
+                stale_keys(&world.redis, &world.pg),
+            )
+        },
+        ("0".into(), vec![]),
+    );
 }
 
 #[test]
@@ -77,7 +95,10 @@ fn a_change_defeats_a_slow_load_on_a_follower() {
     world.pg.sql("update products set name = 'new' where id = 1");
     eventually(|| leader.metric("invalidations_total"), 1.0);
     drop(gate);
-    assert_eq!((early.read(), world.redis.call("GET product:1"), follower.call("GET product:1")), ("p1".into(), NIL.into(), "new".into()));
+    assert_eq!(
+        (early.read(), world.redis.call("GET product:1"), follower.call("GET product:1")),
+        ("p1".into(), NIL.into(), "new".into())
+    );
 }
 
 #[test]
@@ -102,14 +123,21 @@ fn a_commit_that_is_streamed_before_it_is_visible_is_waited_for() {
 #[test]
 fn strict_reads_see_every_commit_and_hits_read_no_table() {
     let world = World::new();
-    let fleet = [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}consistency = 'strict'\nlocal = true\nfilter_first = true")));
+    let fleet = [(); 2].map(|()| {
+        world.sidecar(&format!(
+            "{SLOW}{PRODUCTS}consistency = 'strict'\nlocal = true\nfilter_first = true"
+        ))
+    });
     let (mut db, mut clients) = (world.pg.connect(), fleet.each_ref().map(Server::client));
     // Its log records leave the flush point inside one of them.
     let _bulk = world.pg.session("create table bulk (n int); commit; begin; insert into bulk select generate_series(1, 100000)");
     for n in 0..100 {
         let (client, born) = (&mut clients[n % 2], 5000 + n);
         db.batch_execute(&format!("update products set name = 'v{n}' where id = 1")).unwrap();
-        assert_eq!(client.call(&format!("GET product:1; MGET product:1 product:{born}")), format!("v{n}; [v{n}, (nil)]"));
+        assert_eq!(
+            client.call(&format!("GET product:1; MGET product:1 product:{born}")),
+            format!("v{n}; [v{n}, (nil)]")
+        );
         db.batch_execute(&format!("insert into products values ({born}, 'born')")).unwrap();
         assert_eq!(client.call(&format!("GET product:{born}")), "born");
     }
@@ -124,11 +152,20 @@ fn strict_reads_see_every_commit_and_hits_read_no_table() {
 #[test]
 fn with_the_leader_frozen_a_strict_read_goes_to_postgres() {
     let world = World::new();
-    let [leader, follower] = [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}consistency = 'strict'")));
-    eventually(|| (follower.call("GET product:1"), world.redis.call("GET product:1")), ("p1".into(), "p1".into()));
+    let [leader, follower] =
+        [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}consistency = 'strict'")));
+    eventually(
+        || (follower.call("GET product:1"), world.redis.call("GET product:1")),
+        ("p1".into(), "p1".into()),
+    );
     leader.process.signal("STOP");
-    world.pg.sql("update products set name = 'new' where id = 1; insert into products values (5000, 'born')");
-    assert_eq!(follower.client().call("GET product:1; MGET product:1 product:5000"), "new; [new, born]");
+    world.pg.sql(
+        "update products set name = 'new' where id = 1; insert into products values (5000, 'born')",
+    );
+    assert_eq!(
+        follower.client().call("GET product:1; MGET product:1 product:5000"),
+        "new; [new, born]"
+    );
 }
 
 #[test]
@@ -144,9 +181,13 @@ fn the_filter_grows_by_rebuilding() {
 #[test]
 fn on_a_stock_postgres_a_delete_reaches_every_sidecar() {
     let world = World { redis: Redis::start(&[]), pg: Postgres::start(&["wal_level=replica"]) };
-    let [writer, reader] = [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}negative_ttl = '1h'")));
+    let [writer, reader] =
+        [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}negative_ttl = '1h'")));
     assert_has(reader.process.log(), "ALTER SYSTEM SET wal_level = logical");
-    assert_eq!((reader.call("GET product:5000"), reader.status("/feed/state")), (NIL.into(), "off".into()));
+    assert_eq!(
+        (reader.call("GET product:5000"), reader.status("/feed/state")),
+        (NIL.into(), "off".into())
+    );
     world.pg.sql("insert into products values (5000, 'born')");
     writer.call("DEL product:5000");
     reader.soon("GET product:5000", "born");

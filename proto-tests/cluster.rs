@@ -10,30 +10,66 @@ impl Cluster {
     fn new() -> Self {
         let mut cluster = Self { nodes: Vec::new() };
         for (epoch, slots) in (1..).zip(["0 5460", "5461 10922", "10923 16383"]) {
-            cluster.add(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}; CLUSTER ADDSLOTSRANGE {slots}"));
+            cluster
+                .add(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}; CLUSTER ADDSLOTSRANGE {slots}"));
         }
-        eventually(|| cluster.nodes.iter().all(|node| node.call("CLUSTER INFO").contains("cluster_state:ok")), true);
+        eventually(
+            || {
+                cluster
+                    .nodes
+                    .iter()
+                    .all(|node| node.call("CLUSTER INFO").contains("cluster_state:ok"))
+            },
+            true,
+        );
         cluster
     }
 
     fn add(&mut self, preparation: &str) {
         let bus = free_port();
-        let node = Redis::start(&["--cluster-enabled", "yes", "--cluster-port", &bus.to_string(), "--cluster-require-full-coverage", "no"]);
+        let node = Redis::start(&[
+            "--cluster-enabled",
+            "yes",
+            "--cluster-port",
+            &bus.to_string(),
+            "--cluster-require-full-coverage",
+            "no",
+        ]);
         node.client().call(preparation);
-        self.nodes.iter().for_each(|known| assert_eq!(known.call(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port())), "OK"));
+        self.nodes.iter().for_each(|known| {
+            assert_eq!(known.call(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port())), "OK")
+        });
         self.nodes.push(node);
-        let knows_all = |node: &Redis| node.call("CLUSTER NODES").lines().filter(|line| !line.contains("handshake")).count() == self.nodes.len();
-        eventually(|| self.nodes.iter().all(knows_all) && self.nodes[0].call("CLUSTER NODES").matches("connected ").count() >= self.nodes.len().min(3), true);
+        let knows_all = |node: &Redis| {
+            node.call("CLUSTER NODES").lines().filter(|line| !line.contains("handshake")).count()
+                == self.nodes.len()
+        };
+        eventually(
+            || {
+                self.nodes.iter().all(knows_all)
+                    && self.nodes[0].call("CLUSTER NODES").matches("connected ").count()
+                        >= self.nodes.len().min(3)
+            },
+            true,
+        );
     }
 
     fn settings(&self) -> Settings {
-        Settings::new(&format!("redis+cluster://127.0.0.1:{},127.0.0.1:{}", free_port(), self.nodes[0].port()))
+        Settings::new(&format!(
+            "redis+cluster://127.0.0.1:{},127.0.0.1:{}",
+            free_port(),
+            self.nodes[0].port()
+        ))
     }
 
     /// Moves `key`'s slot to the next node, calling `between` at each stage.
     fn migrate(&self, key: &str, mut between: impl FnMut()) {
         let slot = self.nodes[0].call(&format!("CLUSTER KEYSLOT {key}"));
-        let owner = self.nodes.iter().position(|node| !node.call(&format!("EXISTS {key}")).starts_with('-')).unwrap();
+        let owner = self
+            .nodes
+            .iter()
+            .position(|node| !node.call(&format!("EXISTS {key}")).starts_with('-'))
+            .unwrap();
         let (from, to) = (&self.nodes[owner], &self.nodes[(owner + 1) % 3]);
         let [from_id, to_id] = [from, to].map(|node| node.call("CLUSTER MYID"));
         assert_eq!(to.call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}")), "OK");
@@ -43,7 +79,9 @@ impl Cluster {
             from.call(&format!("MIGRATE 127.0.0.1 {} {first} 0 5000", to.port()));
             between();
         }
-        [to, from, &self.nodes[(owner + 2) % 3]].iter().for_each(|node| drop(node.call(&format!("CLUSTER SETSLOT {slot} NODE {to_id}"))));
+        [to, from, &self.nodes[(owner + 2) % 3]]
+            .iter()
+            .for_each(|node| drop(node.call(&format!("CLUSTER SETSLOT {slot} NODE {to_id}"))));
         between();
     }
 }
@@ -53,7 +91,10 @@ fn commands_are_routed_split_and_spread() {
     let cluster = Cluster::new();
     let sidecar = cluster.settings().start();
     let mut client = sidecar.client();
-    assert_eq!(client.call("MSET a 1 b 2 c 3; MGET c x a b; EXISTS a b x a; TOUCH a b; DBSIZE"), "OK; [3, (nil), 1, 2]; 3; 2; 3");
+    assert_eq!(
+        client.call("MSET a 1 b 2 c 3; MGET c x a b; EXISTS a b x a; TOUCH a b; DBSIZE"),
+        "OK; [3, (nil), 1, 2]; 3; 2; 3"
+    );
     assert!(cluster.nodes.iter().all(|node| node.call("DBSIZE") == "1"));
     let (mut cursor, mut scanned) = ("0".to_owned(), String::new());
     while scanned.is_empty() || cursor != "0" {
@@ -61,9 +102,16 @@ fn commands_are_routed_split_and_spread() {
         let (next, keys) = page[1..].split_once(", ").unwrap();
         (cursor, scanned) = (next.into(), scanned + keys);
     }
-    assert!(["a", "b", "c"].iter().all(|key| scanned.contains(key) && client.call("KEYS *").contains(key)));
+    assert!(
+        ["a", "b", "c"]
+            .iter()
+            .all(|key| scanned.contains(key) && client.call("KEYS *").contains(key))
+    );
     let hash = client.call("SCRIPT LOAD return(redis.call('get',KEYS[1]))");
-    assert_eq!(client.call(&format!("EVALSHA {hash} 1 a; EVALSHA {hash} 1 b; SCRIPT EXISTS {hash} 00")), "1; 2; [1, 0]");
+    assert_eq!(
+        client.call(&format!("EVALSHA {hash} 1 a; EVALSHA {hash} 1 b; SCRIPT EXISTS {hash} 00")),
+        "1; 2; [1, 0]"
+    );
     assert_has(client.call("RENAME a b"), "-CROSSSLOT");
     assert_eq!(client.call("DEL a x b; FLUSHALL; DBSIZE; RANDOMKEY"), "2; OK; 0; (nil)");
 
@@ -78,11 +126,21 @@ fn transactions_blocking_and_subscriptions_work() {
     let cluster = Cluster::new();
     let sidecar = cluster.settings().start();
     let [mut client, mut worker, mut subscriber] = [(); 3].map(|()| sidecar.client());
-    assert_eq!(client.call("WATCH {a}1; MULTI; INCR {a}1; INCR {a}2; EXEC"), "OK; OK; QUEUED; QUEUED; [1, 1]");
-    assert_eq!(client.call("WATCH b; SET b changed; MULTI; SET b mine; EXEC; GET b"), "OK; OK; OK; QUEUED; (nil); changed");
-    assert_has(client.call("MULTI; SET a 1; SET b 1; EXEC; EXISTS a"), "same slot; -EXECABORT Transaction discarded because of previous errors.; 0");
+    assert_eq!(
+        client.call("WATCH {a}1; MULTI; INCR {a}1; INCR {a}2; EXEC"),
+        "OK; OK; QUEUED; QUEUED; [1, 1]"
+    );
+    assert_eq!(
+        client.call("WATCH b; SET b changed; MULTI; SET b mine; EXEC; GET b"),
+        "OK; OK; OK; QUEUED; (nil); changed"
+    );
+    assert_has(
+        client.call("MULTI; SET a 1; SET b 1; EXEC; EXISTS a"),
+        "same slot; -EXECABORT Transaction discarded because of previous errors.; 0",
+    );
 
-    let blocked = || cluster.nodes.iter().filter(|node| node.info("blocked_clients") == "1").count();
+    let blocked =
+        || cluster.nodes.iter().filter(|node| node.info("blocked_clients") == "1").count();
     worker.send("BLPOP jobs 0");
     eventually(blocked, 1);
     cluster.migrate("jobs", || ());
@@ -93,7 +151,10 @@ fn transactions_blocking_and_subscriptions_work() {
     eventually(blocked, 0);
 
     subscriber.call("SUBSCRIBE news");
-    assert_eq!((client.call("PUBLISH news hello"), subscriber.read()), ("1".into(), "[message, news, hello]".into()));
+    assert_eq!(
+        (client.call("PUBLISH news hello"), subscriber.read()),
+        ("1".into(), "[message, news, hello]".into())
+    );
     for channel in ["a", "b", "c"] {
         let mut subscriber = sidecar.client();
         subscriber.call(&format!("SSUBSCRIBE {channel}"));
@@ -120,12 +181,21 @@ fn a_keys_commands_keep_their_order_while_its_slot_moves() {
 #[test]
 fn strict_and_local_reads_stay_right_through_resharding() {
     let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
-    let sidecar = cluster.settings().postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}consistency = 'strict'\nlocal = true")).start();
+    let sidecar = cluster
+        .settings()
+        .postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}consistency = 'strict'\nlocal = true"))
+        .start();
     let (mut client, mut db, mut version) = (sidecar.client(), pg.connect(), 0);
     let mut change_and_read = || {
         version += 1;
-        db.batch_execute(&format!("update products set name = 'v{version}' where id <= 3")).unwrap();
-        (0..4).for_each(|_| assert_eq!(client.call("MGET product:1 product:2 product:3; GET product:1"), "[V, V, V]; V".replace('V', &format!("v{version}"))));
+        db.batch_execute(&format!("update products set name = 'v{version}' where id <= 3"))
+            .unwrap();
+        (0..4).for_each(|_| {
+            assert_eq!(
+                client.call("MGET product:1 product:2 product:3; GET product:1"),
+                "[V, V, V]; V".replace('V', &format!("v{version}"))
+            )
+        });
     };
     change_and_read();
     for key in ["product:1", "snowshed:1:{feed}:stream", "product:2"] {
@@ -140,7 +210,10 @@ fn strict_and_local_reads_stay_right_through_resharding() {
         change_and_read();
     }
     sidecar.settle();
-    eventually(|| (sidecar.call("GET product:9"), sidecar.call("EXISTS product:9")), ("p9".into(), "1".into()));
+    eventually(
+        || (sidecar.call("GET product:9"), sidecar.call("EXISTS product:9")),
+        ("p9".into(), "1".into()),
+    );
     pg.sql("truncate products");
     sidecar.soon("KEYS product:*", "[]");
 }
@@ -154,7 +227,10 @@ fn a_shard_that_fails_over_to_an_old_copy_loses_what_had_changed() {
     let settings = cluster.settings().postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}"));
     settings.succeed(&["setup"]);
     let sidecar = settings.start();
-    let read = format!("MGET {}", (1..=30).map(|id| format!("product:{id}")).collect::<Vec<_>>().join(" "));
+    let read = format!(
+        "MGET {}",
+        (1..=30).map(|id| format!("product:{id}")).collect::<Vec<_>>().join(" ")
+    );
     sidecar.call(&read);
     eventually(|| cluster.nodes[3].list("KEYS product:*").len() > 1, true);
     cluster.nodes[3].call("CONFIG SET masterauth wrong");
@@ -163,6 +239,44 @@ fn a_shard_that_fails_over_to_an_old_copy_loses_what_had_changed() {
     eventually(|| sidecar.list(&read), ["new"; 30]);
     cluster.nodes[1].kill();
     assert_eq!(cluster.nodes[3].call("CLUSTER FAILOVER TAKEOVER"), "OK");
-    eventually(|| sidecar.status("/redis/primaries").to_string().contains(&cluster.nodes[3].port().to_string()), true);
-    eventually(|| (sidecar.status("/redis/up"), sidecar.list(&read)), (true.into(), vec!["new".into(); 30]));
+    eventually(
+        || {
+            sidecar
+                .status("/redis/primaries")
+                .to_string()
+                .contains(&cluster.nodes[3].port().to_string())
+        },
+        true,
+    );
+    eventually(
+        || (sidecar.status("/redis/up"), sidecar.list(&read)),
+        (true.into(), vec!["new".into(); 30]),
+    );
+}
+
+#[test]
+fn what_one_node_cannot_answer_for_all_is_refused_and_a_script_runs_once() {
+    let cluster = Cluster::new();
+    let sidecar = cluster.settings().start();
+    assert_has(sidecar.client().call("MULTI; FLUSHALL; EXEC"), "send it by itself; -EXECABORT");
+    assert_has(sidecar.call("PSUBSCRIBE __keyevent@0__:*"), "subscribe on each node");
+    sidecar.call("ACL SETUSER bob");
+    assert!(cluster.nodes.iter().all(|node| node.call("ACL USERS").contains("bob")));
+    let script =
+        r"EVAL redis.call('incr',KEYS[1])return(redis.error_reply('TRYAGAIN\32later')) 1 n; GET n";
+    assert_has(sidecar.client().call(script), "-TRYAGAIN later");
+    assert_eq!(sidecar.call("GET n"), "1");
+}
+
+#[test]
+fn a_new_node_serves_while_it_imports_its_first_slot() {
+    let mut cluster = Cluster::new();
+    cluster.add("PING");
+    eventually(|| cluster.nodes[3].call("CLUSTER INFO").contains("cluster_state:ok"), true);
+    let (sidecar, slot) = (cluster.settings().start(), cluster.nodes[0].call("CLUSTER KEYSLOT b"));
+    let [from, to] = [0, 3].map(|node| cluster.nodes[node].call("CLUSTER MYID"));
+    cluster.nodes[3].call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from}"));
+    cluster.nodes[0].call(&format!("CLUSTER SETSLOT {slot} MIGRATING {to}"));
+    assert_eq!(sidecar.client().call("BLPOP {b}q 1.5; INCR b; DBSIZE"), "(nil); 1; 1");
+    assert_eq!(cluster.nodes[3].call("DBSIZE"), "1");
 }

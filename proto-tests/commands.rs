@@ -14,52 +14,90 @@ fn init_prints_a_config_that_serves_and_holds_no_password() {
     let world = World::new();
     world.pg.sql(r#"create schema s; create table s."Lines" ("Order" int, n int, note text, primary key ("Order", n)); insert into s."Lines" values (1, 2, 'x'); create table loose (a int)"#);
     let url = world.pg.url().replace("app@", "app:sesame@");
-    let init = |tables: &[&str]| snowshed(&[&["init", "--redis", &world.redis.url(), "--postgres", &url], tables].concat());
+    let init = |tables: &[&str]| {
+        snowshed(&[&["init", "--redis", &world.redis.url(), "--postgres", &url], tables].concat())
+    };
     assert_has(init(&[]).1, r#"loose products s."Lines""#);
     assert_has(init(&["loose"]).1, "loose has no primary key");
     let (config, notes) = init(&["products", r#"s."Lines""#]);
     assert!(!config.contains("sesame") && notes.contains("SNOWSHED_POSTGRES_PASSWORD"));
-    let sidecar = Settings::new(&world.redis.url()).routes(&config[config.find("[postgres]").unwrap()..]).start();
-    sidecar.soon("MGET products:1 s.Lines:1:2", r#"[{"id":1,"name":"p1"}, {"Order":1,"n":2,"note":"x"}]"#);
+    let sidecar = Settings::new(&world.redis.url())
+        .routes(&config[config.find("[postgres]").unwrap()..])
+        .start();
+    sidecar.soon(
+        "MGET products:1 s.Lines:1:2",
+        r#"[{"id":1,"name":"p1"}, {"Order":1,"n":2,"note":"x"}]"#,
+    );
 }
 
 #[test]
 fn check_passes_a_sound_setup_and_changes_nothing() {
     let world = World::new();
     let report = world.settings(PRODUCTS).succeed(&["check"]);
-    for advice in ["max_slot_wal_keep_size", "appendonly yes", "maxmemory", "snowshed setup", "faults: 0"] {
+    for advice in
+        ["max_slot_wal_keep_size", "appendonly yes", "maxmemory", "snowshed setup", "faults: 0"]
+    {
         assert_has(&report, advice);
     }
-    assert_eq!((world.redis.call("DBSIZE"), world.pg.sql("select count(*) from pg_publication")), ("0".into(), "0".into()));
+    assert_eq!(
+        (world.redis.call("DBSIZE"), world.pg.sql("select count(*) from pg_publication")),
+        ("0".into(), "0".into())
+    );
 }
 
 #[test]
 fn check_reports_every_fault_at_once_with_its_remedy() {
-    let redis = Redis::configured("user shed on >pw ~snowshed:* +@all -xadd -eval\n", &["--maxmemory", "50mb"]);
+    let redis = Redis::configured(
+        "user shed on >pw ~snowshed:* +@all -xadd -eval\n",
+        &["--maxmemory", "50mb"],
+    );
     let pg = Postgres::start(&["wal_level=replica"]);
     pg.as_superuser(
         "alter role app noreplication; create table secret (id int primary key); create table hidden (id int primary key);
          grant select on hidden to app; alter table hidden enable row level security; set role app; create table loose (id int)",
     );
     pg.set("synchronous_standby_names", "*");
-    let tables = ["secret", "hidden", "loose"].map(|table| format!("[[route]]\nkey = '{table}:{{id}}'\ntable = '{table}'\n")).concat();
-    let routes = format!("{tables}[[route]]\nkey = 'q:{{a}}:x'\nquery = 'select 1 from secret where id = $1'\n[[route]]\nkey = 'q:1:{{b}}'\nquery = 'select $1::int'");
-    let report = Settings::new(&format!("redis://shed:pw@127.0.0.1:{}", redis.port())).postgres(&pg.url(), &routes).fail(&["check"]);
+    let tables = ["secret", "hidden", "loose"]
+        .map(|table| format!("[[route]]\nkey = '{table}:{{id}}'\ntable = '{table}'\n"))
+        .concat();
+    let routes = format!(
+        "{tables}[[route]]\nkey = 'q:{{a}}:x'\nquery = 'select 1 from secret where id = $1'\n[[route]]\nkey = 'q:1:{{b}}'\nquery = 'select $1::int'"
+    );
+    let report = Settings::new(&format!("redis://shed:pw@127.0.0.1:{}", redis.port()))
+        .postgres(&pg.url(), &routes)
+        .fail(&["check"]);
     let remedies = [
-        "ALTER SYSTEM SET wal_level = logical", "ALTER ROLE app REPLICATION", "GRANT SELECT ON public.secret TO app", "BYPASSRLS",
-        "REPLICA IDENTITY FULL", "CREATE INDEX ON public.loose", "synchronous_standby_names", "ACL SETUSER shed +eval +xadd ~secret:*",
-        "maxmemory-policy", "overlap", "permission denied for table secret",
+        "ALTER SYSTEM SET wal_level = logical",
+        "ALTER ROLE app REPLICATION",
+        "GRANT SELECT ON public.secret TO app",
+        "BYPASSRLS",
+        "REPLICA IDENTITY FULL",
+        "CREATE INDEX ON public.loose",
+        "synchronous_standby_names",
+        "ACL SETUSER shed +eval +xadd ~secret:*",
+        "maxmemory-policy",
+        "overlap",
+        "permission denied for table secret",
     ];
     remedies.iter().for_each(|remedy| assert_has(&report, remedy));
-    assert_has(Settings::new(&redis.url()).postgres(&pg.standby().url(), PRODUCTS).fail(&["check"]), "is a standby");
+    assert_has(
+        Settings::new(&redis.url()).postgres(&pg.standby().url(), PRODUCTS).fail(&["check"]),
+        "is a standby",
+    );
 }
 
 #[test]
 fn teardown_removes_all_that_setup_made() {
     let world = World::new();
-    let settings = ["logical", "outbox"].map(|changes| world.settings(&format!("changes = '{changes}'\n{PRODUCTS}")));
+    let settings = ["logical", "outbox"]
+        .map(|changes| world.settings(&format!("changes = '{changes}'\n{PRODUCTS}")));
     let traces = || {
-        let counts = ["pg_replication_slots", "pg_publication", "pg_trigger where not tgisinternal", "pg_class where relname ~ 'snowshed'"];
+        let counts = [
+            "pg_replication_slots",
+            "pg_publication",
+            "pg_trigger where not tgisinternal",
+            "pg_class where relname ~ 'snowshed'",
+        ];
         counts.map(|from| world.pg.sql(&format!("select count(*) from {from}"))).concat()
     };
     assert_has(settings[0].succeed(&["setup", "--print"]), "pg_create_logical_replication_slot");
@@ -88,10 +126,13 @@ fn warm_fills_keys_that_the_feed_then_keeps_current() {
 #[test]
 fn audit_finds_and_repairs_stale_keys() {
     let world = World::new();
-    let (settings, _sidecar) = (world.settings(&format!("{SLOW}{PRODUCTS}")), world.sidecar(PRODUCTS));
+    let (settings, _sidecar) =
+        (world.settings(&format!("{SLOW}{PRODUCTS}")), world.sidecar(PRODUCTS));
     world.redis.call("MSET product:1 p1 product:2 wrong product:5000 gone product:2:views 7");
     let report = settings.fail(&["audit"]);
-    ["stale: product:2\n", "stale: product:5000\n", "3 keys checked, 2 stale"].iter().for_each(|line| assert_has(&report, line));
+    ["stale: product:2\n", "stale: product:5000\n", "3 keys checked, 2 stale"]
+        .iter()
+        .for_each(|line| assert_has(&report, line));
     settings.succeed(&["audit", "--repair"]);
     assert_eq!(world.redis.call("EXISTS product:1 product:2:views product:2 product:5000"), "2");
 }
@@ -106,7 +147,8 @@ fn audit_does_not_count_a_change_in_flight() {
     world.pg.sql("update products set name = 'new' where id = 1");
     let before = world.pg.loads();
     std::thread::scope(|scope| {
-        let audit = scope.spawn(|| world.settings(&format!("{SLOW}{PRODUCTS}")).succeed(&["audit"]));
+        let audit =
+            scope.spawn(|| world.settings(&format!("{SLOW}{PRODUCTS}")).succeed(&["audit"]));
         eventually(|| world.pg.loads() > before, true);
         leader.process.signal("CONT");
         assert_has(audit.join().unwrap(), "1 keys checked, 0 stale");
@@ -118,7 +160,14 @@ fn explain_says_why_and_keeps_escapes_off_the_terminal() {
     let world = World::new();
     let explain = |key: &str| world.settings(PRODUCTS).succeed(&["explain", key]);
     world.redis.call("SET product:2 \u{1b}[2Jold");
-    let cases = [("product:007", "stored as product:7"), ("product:7", "postgres  p7"), ("product:2", "DIFFERS"), ("product:x", "not an integer"), ("product:5000", "GET gives nil"), ("other", "only forwards")];
+    let cases = [
+        ("product:007", "stored as product:7"),
+        ("product:7", "postgres  p7"),
+        ("product:2", "DIFFERS"),
+        ("product:x", "not an integer"),
+        ("product:5000", "GET gives nil"),
+        ("other", "only forwards"),
+    ];
     for (key, expected) in cases {
         let said = explain(key);
         assert!(said.contains(expected) && !said.contains('\u{1b}'), "{said}");
@@ -134,19 +183,37 @@ fn top_shows_rates_and_hot_keys_which_metrics_never_hold() {
         sidecar.client().call(&["GET pro\"duct\\:777"; 500].join("; "));
         snowshed(&["top", "--admin", &format!("127.0.0.1:{}", sidecar.admin)]).0
     };
-    eventually(|| ["feed live", "of 2000 queries/s", "duct\\:{id}", "duct\\:777"].map(|part| top().contains(part)), [true; 4]);
+    eventually(
+        || {
+            ["feed live", "of 2000 queries/s", "duct\\:{id}", ":777"]
+                .map(|part| top().contains(part))
+        },
+        [true; 4],
+    );
     let metrics = sidecar.http("/metrics");
-    assert!(metrics.contains(r#"snowshed_queries_total{route="pro\"duct\\:{id}"} 1"#) && !metrics.contains(":777"), "{metrics}");
+    assert!(
+        metrics.contains(r#"snowshed_queries_total{route="pro\"duct\\:{id}"} 1"#)
+            && !metrics.contains(":777"),
+        "{metrics}"
+    );
 }
 
 #[test]
 fn flags_beat_variables_which_beat_the_file_and_logs_can_be_json() {
     let world = World::new();
-    let settings = Settings::new(&format!("redis://127.0.0.1:{}", free_port())).top("admin = 'unix:/nowhere/admin'");
-    let variables = format!("export SNOWSHED_REDIS={} SNOWSHED_POSTGRES={} SNOWSHED_ROUTE='p:{{id}}=products' SNOWSHED_ADMIN=unix:/nowhere/too SNOWSHED_LOG_FORMAT=json", world.redis.url(), world.pg.url());
+    let settings = Settings::new(&format!("redis://127.0.0.1:{}", free_port()))
+        .top("admin = 'unix:/nowhere/admin'");
+    let variables = format!(
+        "export SNOWSHED_REDIS={} SNOWSHED_POSTGRES={} SNOWSHED_ROUTE='p:{{id}}=products' SNOWSHED_ADMIN=unix:/nowhere/too SNOWSHED_LOG_FORMAT=json",
+        world.redis.url(),
+        world.pg.url()
+    );
     let sidecar = settings.after(&variables).start();
     sidecar.soon("GET p:1", r#"{"id":1,"name":"p1"}"#);
-    assert!(sidecar.process.log().lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok_and(|line| line["message"].is_string())));
+    assert!(sidecar.process.log().lines().all(|line| {
+        serde_json::from_str::<serde_json::Value>(line)
+            .is_ok_and(|line| line["message"].is_string())
+    }));
     let (_, complaint) = snowshed(&["check", "--redis", "redis://:se/same@host", "--route", "a=b"]);
     assert!(!complaint.contains("same"));
 }

@@ -6,7 +6,8 @@ use std::net::Shutdown;
 use crate::rig::*;
 
 fn both_poolings(redis: &Redis) -> [Sidecar; 2] {
-    ["shared", "dedicated"].map(|pooling| Settings::new(&redis.url()).redis(&format!("pooling = '{pooling}'")).start())
+    ["shared", "dedicated"]
+        .map(|pooling| Settings::new(&redis.url()).redis(&format!("pooling = '{pooling}'")).start())
 }
 
 fn transcript(server: &impl Server, protocol: u8, request: &[u8], step: usize) -> String {
@@ -33,10 +34,15 @@ fn replies_are_the_bytes_that_redis_sends() {
     let redis = Redis::start(&[]);
     for sidecar in both_poolings(&redis) {
         for (conversation, protocol) in conversations.iter().flat_map(|it| [(it, 2), (it, 3)]) {
-            let request: Vec<_> = conversation.split("; ").chain(["QUIT"]).flat_map(encode).collect();
+            let request: Vec<_> =
+                conversation.split("; ").chain(["QUIT"]).flat_map(encode).collect();
             let expected = transcript(&redis, protocol, &request, usize::MAX);
             for step in [3, usize::MAX] {
-                assert_eq!(transcript(&sidecar, protocol, &request, step), expected, "{conversation}, RESP{protocol}");
+                assert_eq!(
+                    transcript(&sidecar, protocol, &request, step),
+                    expected,
+                    "{conversation}, RESP{protocol}"
+                );
             }
         }
     }
@@ -47,8 +53,18 @@ fn inline_requests_and_garbage_get_rediss_own_answers() {
     let redis = Redis::start(&[]);
     let sidecar = Settings::new(&redis.url()).start();
     let mut bystander = sidecar.client();
-    for input in ["PING\r\n\r\n*0\r\nset k \"a b\\n\"\nGET k\r\nQUIT\r\n", "PING\r\n*1\r\n$-5\r\n", "*1\r\n*1\r\n", "*x\r\n", "*1\r\n$99999999999\r\n", "get \"k\r\n"] {
-        assert_eq!(transcript(&sidecar, 2, input.as_bytes(), usize::MAX), transcript(&redis, 2, input.as_bytes(), usize::MAX));
+    for input in [
+        "PING\r\n\r\n*0\r\nset k \"a b\\n\"\nGET k\r\nQUIT\r\n",
+        "PING\r\n*1\r\n$-5\r\n",
+        "*1\r\n*1\r\n",
+        "*x\r\n",
+        "*1\r\n$99999999999\r\n",
+        "get \"k\r\n",
+    ] {
+        assert_eq!(
+            transcript(&sidecar, 2, input.as_bytes(), usize::MAX),
+            transcript(&redis, 2, input.as_bytes(), usize::MAX)
+        );
         assert_eq!(bystander.call("ECHO mine"), "mine");
     }
     assert_eq!(sidecar.client().write(b"POST / HTTP/1.1\r\nSET k posted\r\n").read_to_end(), "");
@@ -72,12 +88,16 @@ fn a_handshake_does_not_cost_a_client_its_sharing() {
 fn pushes_reach_subscribers_trackers_and_monitors() {
     let redis = Redis::start(&[]);
     for sidecar in both_poolings(&redis) {
-        let (mut subscriber, mut tracker, mut monitor) = (sidecar.client(), sidecar.client(), sidecar.client());
+        let (mut subscriber, mut tracker, mut monitor) =
+            (sidecar.client(), sidecar.client(), sidecar.client());
         subscriber.call("SUBSCRIBE news");
         tracker.call("HELLO 3; CLIENT TRACKING ON; GET k");
         assert_eq!(monitor.call("MONITOR"), "OK");
         assert_eq!(sidecar.client().call("PUBLISH news hello; SET k v"), "1; OK");
-        assert_eq!((subscriber.read(), tracker.read()), ("[message, news, hello]".into(), ">[invalidate, [k]]".into()));
+        assert_eq!(
+            (subscriber.read(), tracker.read()),
+            ("[message, news, hello]".into(), ">[invalidate, [k]]".into())
+        );
         eventually(|| monitor.read().ends_with(r#""SET" "k" "v""#), true);
         drop(subscriber);
         eventually(|| redis.call("PUBSUB NUMSUB news"), "[news, 0]");
@@ -118,7 +138,8 @@ fn wait_counts_writes_from_before_the_move() {
 fn a_client_outlives_a_restart_unless_it_held_state() {
     let mut redis = Redis::start(&[]);
     for sidecar in both_poolings(&redis) {
-        let [mut plain, mut moved, mut subscribed, mut queueing, mut watching] = [(); 5].map(|()| sidecar.client());
+        let [mut plain, mut moved, mut subscribed, mut queueing, mut watching] =
+            [(); 5].map(|()| sidecar.client());
         plain.call("SELECT 2; PING");
         moved.call("CLIENT SETNAME me; BLPOP nothing 0.01");
         subscribed.call("SUBSCRIBE a");
@@ -142,7 +163,13 @@ fn a_client_that_redis_dismisses_is_closed() {
     let mut client = sidecar.client().sent("BLPOP nothing 0");
     eventually(|| redis.info("blocked_clients"), "1");
     let listed = redis.call("CLIENT LIST");
-    let id = listed.lines().find(|line| line.contains("cmd=blpop")).unwrap().split([' ', '=']).nth(1).unwrap();
+    let id = listed
+        .lines()
+        .find(|line| line.contains("cmd=blpop"))
+        .unwrap()
+        .split([' ', '='])
+        .nth(1)
+        .unwrap();
     redis.call(&format!("CLIENT KILL ID {id}"));
     assert_eq!(client.read_to_end(), "");
 }
@@ -151,13 +178,17 @@ fn a_client_that_redis_dismisses_is_closed() {
 fn sigterm_lets_work_in_progress_finish() {
     let redis = Redis::start(&[]);
     let mut sidecar = Settings::new(&redis.url()).top("drain_timeout = '60s'").start();
-    let (mut idle, mut queueing, mut blocked) = (sidecar.client(), sidecar.client(), sidecar.client().sent("BLPOP jobs 0"));
+    let (mut idle, mut queueing, mut blocked) =
+        (sidecar.client(), sidecar.client(), sidecar.client().sent("BLPOP jobs 0"));
     idle.call("PING");
     queueing.call("MULTI; LPUSH jobs last");
     eventually(|| redis.info("blocked_clients"), "1");
     sidecar.process.signal("TERM");
     assert!(idle.is_closed());
-    assert_eq!((sidecar.http("/readyz"), sidecar.http("/livez")), ("draining\n".into(), "ok\n".into()));
+    assert_eq!(
+        (sidecar.http("/readyz"), sidecar.http("/livez")),
+        ("draining\n".into(), "ok\n".into())
+    );
     assert_eq!((queueing.call("EXEC"), blocked.read()), ("[1]".into(), "[jobs, last]".into()));
     assert!(sidecar.process.wait().success());
 }
@@ -165,13 +196,55 @@ fn sigterm_lets_work_in_progress_finish() {
 #[test]
 fn unix_sockets_work_on_both_sides() {
     let folder = tempfile::tempdir().unwrap();
-    let [ours, theirs] = ["ours", "theirs"].map(|name| folder.path().join(name).display().to_string());
+    let [ours, theirs] =
+        ["ours", "theirs"].map(|name| folder.path().join(name).display().to_string());
     let _redis = Redis::start(&["--unixsocket", &theirs]);
-    let settings = Settings::new(&format!("redis+unix://{theirs}")).top(&format!("listen = 'unix:{ours}'"));
+    let settings =
+        Settings::new(&format!("redis+unix://{theirs}")).top(&format!("listen = 'unix:{ours}'"));
     settings.start().process.stop("KILL");
     let _sidecar = settings.start();
-    let (mut stream, mut reply) = (std::os::unix::net::UnixStream::connect(&ours).unwrap(), String::new());
+    let (mut stream, mut reply) =
+        (std::os::unix::net::UnixStream::connect(&ours).unwrap(), String::new());
     stream.write_all(b"INCR k\r\nQUIT\r\n").unwrap();
     stream.read_to_string(&mut reply).unwrap();
     assert_eq!(reply, ":1\r\n+OK\r\n");
+}
+
+#[test]
+fn a_transaction_is_not_left_open_when_another_connection_finds_redis_down() {
+    let redis = Redis::start(&[]);
+    let sidecar = Settings::new(&redis.url()).redis("timeout = '1s'").start();
+    let mut client = sidecar.client();
+    client.call("MULTI; INCR paid");
+    redis.process.signal("STOP");
+    eventually(|| sidecar.call("PING").contains("is down"), true);
+    client.send("DISCARD");
+    eventually(|| sidecar.metric("commands_total") >= 4.0, true);
+    redis.process.signal("CONT");
+    eventually(|| sidecar.status("/redis/up"), true);
+    client.read();
+    assert_ne!(client.call("GET paid"), "QUEUED");
+}
+
+#[test]
+fn a_half_close_behind_a_command_that_does_not_block_loses_nothing() {
+    let redis = Redis::start(&[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    let mut client =
+        sidecar.client().sent(&format!("RPUSH q 1; BLPOP q 0; {}", ["INCR k"; 100].join("; ")));
+    client.stream.get_ref().shutdown(Shutdown::Write).unwrap();
+    assert!(client.read_to_end().ends_with(r":100\r\n"));
+}
+
+#[test]
+fn a_scripts_own_readonly_error_is_no_failover() {
+    let redis = Redis::start(&[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    let mut subscriber = sidecar.client();
+    subscriber.call("SUBSCRIBE news");
+    assert_has(
+        sidecar.call(r"EVAL return(redis.error_reply('READONLY\32today')) 0"),
+        "-READONLY today",
+    );
+    assert_eq!(sidecar.client().call("BLPOP nothing 0.3; PUBLISH news hello"), "(nil); 1");
 }

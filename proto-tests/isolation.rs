@@ -8,12 +8,45 @@ const CLIENTS: u64 = 24;
 fn session(seed: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed);
     let common = [
-        "SET K V", "GET K", "INCR K", "DEL K", "MGET K K", "RPUSH K V V", "LRANGE K 0 -1", "APPEND K V", "HSET K f V", "HGETALL K", "ECHO V", "PING",
-        "SELECT 1", "SELECT 0", "SELECT 77", "CLIENT SETNAME nV", "CLIENT GETNAME", "AUTH nobody V", "AUTH reader secret", "AUTH default V", "ACL WHOAMI",
-        "RESET", "CLIENT REPLY SKIP", "GET", "EVAL return(redis.call('type',KEYS[1])) 1 K",
+        "SET K V",
+        "GET K",
+        "INCR K",
+        "DEL K",
+        "MGET K K",
+        "RPUSH K V V",
+        "LRANGE K 0 -1",
+        "APPEND K V",
+        "HSET K f V",
+        "HGETALL K",
+        "ECHO V",
+        "PING",
+        "SELECT 1",
+        "SELECT 0",
+        "SELECT 77",
+        "CLIENT SETNAME nV",
+        "CLIENT GETNAME",
+        "AUTH nobody V",
+        "AUTH reader secret",
+        "AUTH default V",
+        "ACL WHOAMI",
+        "RESET",
+        "CLIENT REPLY SKIP",
+        "GET",
+        "EVAL return(redis.call('type',KEYS[1])) 1 K",
     ];
-    let moving = ["MULTI", "EXEC", "DISCARD", "WATCH K", "UNWATCH", "SUBSCRIBE K", "UNSUBSCRIBE K", "NOPE V", "BLPOP K 0.001"];
-    let choices = if seed.is_multiple_of(2) { common.to_vec() } else { [&common[..], &moving].concat() };
+    let moving = [
+        "MULTI",
+        "EXEC",
+        "DISCARD",
+        "WATCH K",
+        "UNWATCH",
+        "SUBSCRIBE K",
+        "UNSUBSCRIBE K",
+        "NOPE V",
+        "BLPOP K 0.001",
+    ];
+    let choices =
+        if seed.is_multiple_of(2) { common.to_vec() } else { [&common[..], &moving].concat() };
     let mut bytes = Vec::new();
     for _ in 0..300 {
         let line = random.choice(&choices).unwrap().split(' ').map(|word| match word {
@@ -23,7 +56,11 @@ fn session(seed: u64) -> Vec<u8> {
         });
         let line = line.collect::<Vec<_>>().join(" ");
         // What a silenced transaction or subscription says differs between Redis's versions.
-        bytes.extend(if line.contains("REPLY") { ["RESET", &line, "PING"].map(encode).concat() } else { encode(&line) });
+        bytes.extend(if line.contains("REPLY") {
+            ["RESET", &line, "PING"].map(encode).concat()
+        } else {
+            encode(&line)
+        });
     }
     let ending = random.choice([&b"QUIT\r\n"[..], b"*1\r\n$-7\r\n", b"*2\r\n:1\r\n"]).unwrap();
     [&bytes, ending].concat()
@@ -37,21 +74,27 @@ fn transcripts(server: &(impl Server + Sync), round: u64) -> Vec<String> {
         client.read_to_end()
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (round * CLIENTS..(round + 1) * CLIENTS).map(|seed| scope.spawn(move || talk(seed))).collect();
+        let threads: Vec<_> = (round * CLIENTS..(round + 1) * CLIENTS)
+            .map(|seed| scope.spawn(move || talk(seed)))
+            .collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
 
 #[test]
 fn no_client_sees_a_trace_of_another() {
-    let redis = Redis::configured("user reader on >secret ~* &* +@read +@connection +@transaction\n", &[]);
+    let redis =
+        Redis::configured("user reader on >secret ~* &* +@read +@connection +@transaction\n", &[]);
     let sidecar = Settings::new(&redis.url()).start();
     for round in 0..std::env::var("ISOLATION_ROUNDS").map_or(3, |rounds| rounds.parse().unwrap()) {
         let expected = transcripts(&redis, round);
         redis.call("FLUSHALL");
-        for (client, (got, expected)) in transcripts(&sidecar, round).iter().zip(&expected).enumerate() {
+        for (client, (got, expected)) in
+            transcripts(&sidecar, round).iter().zip(&expected).enumerate()
+        {
             let at = got.bytes().zip(expected.bytes()).take_while(|(a, b)| a == b).count();
-            let near = |text: &str| text[at.saturating_sub(200)..text.len().min(at + 200)].to_owned();
+            let near =
+                |text: &str| text[at.saturating_sub(200)..text.len().min(at + 200)].to_owned();
             assert_eq!(near(got), near(expected), "seed {}", round * CLIENTS + client as u64);
         }
     }

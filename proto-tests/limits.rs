@@ -19,7 +19,10 @@ fn an_oversized_request_is_refused_before_it_arrives() {
     let sidecar = Settings::new(&redis.url()).top("max_request_size = '4MB'").start();
     let mut bystander = sidecar.client();
     bystander.call("PING");
-    assert_has(sidecar.client().write(b"*2\r\n$4\r\nECHO\r\n$5000000\r\n").read_to_end(), "Protocol error");
+    assert_has(
+        sidecar.client().write(b"*2\r\n$4\r\nECHO\r\n$5000000\r\n").read_to_end(),
+        "Protocol error",
+    );
     // One that only Redis refuses costs its sender the connection, and nobody else.
     let mut sender = sidecar.client().sent(&format!("SET k {}", "x".repeat(2 << 20)));
     sender.read_to_end();
@@ -52,8 +55,12 @@ fn a_client_that_only_writes_is_dropped_at_the_output_limit() {
     let redis = Redis::start(&[]);
     let sidecar = Settings::new(&redis.url()).top("max_output_buffer = '4MB'").start();
     let large = "x".repeat(8 << 20);
-    assert!(sidecar.client().call(&format!("SET big {large}; GET big")).ends_with(&large), "one reply may be any size");
-    let _writer = sidecar.client().sent(&vec![format!("ECHO {}", "x".repeat(1000)); 50_000].join("; "));
+    assert!(
+        sidecar.client().call(&format!("SET big {large}; GET big")).ends_with(&large),
+        "one reply may be any size"
+    );
+    let _writer =
+        sidecar.client().sent(&vec![format!("ECHO {}", "x".repeat(1000)); 50_000].join("; "));
     eventually(|| sidecar.metric("clients_dropped_total"), 1.0);
     assert_eq!(sidecar.call("PING"), "PONG");
 }

@@ -14,21 +14,26 @@ fn until_local(sidecar: &Sidecar, client: &mut Client, expected: &str) {
 #[test]
 fn a_local_value_follows_every_source_of_change() {
     let mut world = World::new();
-    let [sidecar, other] = [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}local = true\nrefresh_ahead = false")));
+    let [sidecar, other] = [(); 2]
+        .map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}local = true\nrefresh_ahead = false")));
     let mut client = sidecar.client();
     until_local(&sidecar, &mut client, "p1");
     for own in 0..50 {
-        assert_eq!(client.call(&format!("SET product:1 {own}; GET product:1")), format!("OK; {own}"));
+        assert_eq!(
+            client.call(&format!("SET product:1 {own}; GET product:1")),
+            format!("OK; {own}")
+        );
         assert_eq!(client.call("GET product:1; GET product:1"), format!("{own}; {own}"));
     }
     other.call("SET product:1 elsewhere");
     until_local(&sidecar, &mut client, "elsewhere");
     world.redis.call("SET product:1 direct");
     until_local(&sidecar, &mut client, "direct");
-    world.pg.sql("update products set name = 'new' where id = 1");
-    until_local(&sidecar, &mut client, "new");
     world.redis.client().call("MULTI; CLIENT KILL TYPE normal; SET product:1 unreported; EXEC");
     until_local(&sidecar, &mut client, "unreported");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    until_local(&sidecar, &mut client, "new");
+
     world.redis.call("FLUSHALL");
     until_local(&sidecar, &mut client, "new");
     world.redis.kill();

@@ -5,7 +5,13 @@ use std::process::Command;
 
 fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let found = |path: PathBuf| if path.is_dir() { files(&path, extension) } else { Vec::from_iter(path.extension().is_some_and(|it| it == extension).then_some(path)) };
+    let found = |path: PathBuf| {
+        if path.is_dir() {
+            files(&path, extension)
+        } else {
+            Vec::from_iter(path.extension().is_some_and(|it| it == extension).then_some(path))
+        }
+    };
     entries.flat_map(found).collect()
 }
 
@@ -14,16 +20,33 @@ fn every_config_in_the_manual_loads() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let read = |path: PathBuf| std::fs::read_to_string(path).unwrap();
     let mut configs: Vec<_> = files(&root.join("docker"), "toml").into_iter().map(read).collect();
-    for page in files(&root.join("docs"), "md").into_iter().chain([root.join("README.md")]).map(read) {
-        configs.extend(page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()));
+    for page in
+        files(&root.join("docs"), "md").into_iter().chain([root.join("README.md")]).map(read)
+    {
+        configs.extend(
+            page.split("```toml\n")
+                .skip(1)
+                .map(|rest| rest.split("```").next().unwrap().to_owned()),
+        );
     }
     assert!(configs.len() >= 5);
     for config in configs {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &config).unwrap();
         // `top` reads the whole file, and then speaks only to the admin address.
-        let arguments = ["top", "--admin", "unix:/nowhere", "--postgres", "postgres://app@127.0.0.1/shop", "--config"];
-        let output = Command::new(env!("CARGO_BIN_EXE_snowshed")).args(arguments).arg(file.path()).output().unwrap();
+        let arguments = [
+            "top",
+            "--admin",
+            "unix:/nowhere",
+            "--postgres",
+            "postgres://app@127.0.0.1/shop",
+            "--config",
+        ];
+        let output = Command::new(env!("CARGO_BIN_EXE_snowshed"))
+            .args(arguments)
+            .arg(file.path())
+            .output()
+            .unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
         assert!(complaint.starts_with("error: no sidecar's admin port"), "{complaint}\n{config}");
     }

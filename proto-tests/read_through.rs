@@ -9,12 +9,26 @@ fn gets(ids: std::ops::RangeInclusive<u32>) -> String {
 #[test]
 fn a_miss_is_loaded_once_and_stored_as_json() {
     let world = World::new();
-    let sidecar = world.sidecar("changes = 'off'\n[[route]]\nkey = 'product:{id}'\ntable = 'products'");
+    let sidecar =
+        world.sidecar("changes = 'off'\n[[route]]\nkey = 'product:{id}'\ntable = 'products'");
     let row = r#"{"id":7,"name":"p7"}"#;
-    assert_eq!([sidecar.call("GET product:7"), sidecar.call("GET product:7"), world.redis.call("GET product:7")], [row; 3]);
-    assert_eq!(sidecar.client().call("SET other v; MGET other product:7 product:0"), format!("OK; [v, {row}, (nil)]"));
+    assert_eq!(
+        [
+            sidecar.call("GET product:7"),
+            sidecar.call("GET product:7"),
+            world.redis.call("GET product:7")
+        ],
+        [row; 3]
+    );
+    assert_eq!(
+        sidecar.client().call("SET other v; MGET other product:7 product:0"),
+        format!("OK; [v, {row}, (nil)]")
+    );
     assert_eq!((world.pg.loads(), sidecar.served("loaded"), sidecar.served("redis")), (2, 2, 2));
-    assert_eq!(sidecar.client().call("MULTI; GET product:8; EXEC; SELECT 1; GET product:8"), "OK; QUEUED; [(nil)]; OK; (nil)");
+    assert_eq!(
+        sidecar.client().call("MULTI; GET product:8; EXEC; SELECT 1; GET product:8"),
+        "OK; QUEUED; [(nil)]; OK; (nil)"
+    );
 }
 
 #[test]
@@ -43,9 +57,19 @@ fn routes_take_odd_names_composite_keys_and_every_type() {
         "#,
     );
     assert_eq!(sidecar.call(&format!(r"GET o:{id}:a'%\b:-003")), "\r\nA");
-    assert_eq!(sidecar.call(&format!(r"MGET o:{}:a'%\b:-3 o:{id}:dead:0001", id.to_uppercase())), "[\r\nA, none]");
-    assert_eq!(world.redis.list("KEYS o:*"), [format!(r"o:{id}:a'%\b:-003")], "only one spelling is stored");
-    assert_eq!(sidecar.client().call("SELECT 2; MGET range:2-4 range:4-2; TTL range:2-4"), "OK; [p2,p3,p4, (nil)]; -1");
+    assert_eq!(
+        sidecar.call(&format!(r"MGET o:{}:a'%\b:-3 o:{id}:dead:0001", id.to_uppercase())),
+        "[\r\nA, none]"
+    );
+    assert_eq!(
+        world.redis.list("KEYS o:*"),
+        [format!(r"o:{id}:a'%\b:-003")],
+        "only one spelling is stored"
+    );
+    assert_eq!(
+        sidecar.client().call("SELECT 2; MGET range:2-4 range:4-2; TTL range:2-4"),
+        "OK; [p2,p3,p4, (nil)]; -1"
+    );
 }
 
 #[test]
@@ -61,19 +85,37 @@ fn a_write_to_another_spelling_removes_the_stored_one() {
 fn cold_keys_share_queries_and_expire_apart() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}ttl = '1000s'\njitter = '300s'"));
-    assert_eq!(sidecar.client().call(&gets(1..=1000)), (1..=1000).map(|id| format!("p{id}")).collect::<Vec<_>>().join("; "));
+    assert_eq!(
+        sidecar.client().call(&gets(1..=1000)),
+        (1..=1000).map(|id| format!("p{id}")).collect::<Vec<_>>().join("; ")
+    );
     assert!(world.pg.loads() <= 200, "{}", world.pg.loads());
-    let ttls: Vec<u32> = world.redis.client().call(&gets(1..=1000).replace("GET", "TTL")).split("; ").map(|ttl| ttl.parse().unwrap()).collect();
-    assert!(ttls.iter().all(|ttl| (900..=1300).contains(ttl)) && ttls.iter().max().unwrap() - ttls.iter().min().unwrap() > 250);
+    let ttls: Vec<u32> = world
+        .redis
+        .client()
+        .call(&gets(1..=1000).replace("GET", "TTL"))
+        .split("; ")
+        .map(|ttl| ttl.parse().unwrap())
+        .collect();
+    assert!(
+        ttls.iter().all(|ttl| (900..=1300).contains(ttl))
+            && ttls.iter().max().unwrap() - ttls.iter().min().unwrap() > 250
+    );
 }
 
 #[test]
 fn a_stampede_on_three_sidecars_is_one_query_even_if_its_starter_leaves() {
     let world = World::new();
-    let fleet = [(); 3].map(|()| world.settings(&format!("{NO_FEED}{GATED}")).top("workers = 2").start());
+    let fleet =
+        [(); 3].map(|()| world.settings(&format!("{NO_FEED}{GATED}")).top("workers = 2").start());
     let (gate, starter) = (world.pg.close_gate(), fleet[0].client().sent("GET product:1"));
     world.pg.await_gated_loads(1);
-    let mut crowd: Vec<_> = fleet.iter().cycle().take(90).map(|sidecar| sidecar.client().sent("GET product:1")).collect();
+    let mut crowd: Vec<_> = fleet
+        .iter()
+        .cycle()
+        .take(90)
+        .map(|sidecar| sidecar.client().sent("GET product:1"))
+        .collect();
     eventually(|| fleet.iter().map(|sidecar| sidecar.metric("commands_total")).sum::<f64>(), 91.0);
     drop((starter, gate));
     assert!(crowd.iter_mut().all(|client| client.read() == "p1"));
@@ -86,19 +128,30 @@ fn made_up_keys_are_stopped_by_validation_the_filter_or_the_negative_cache() {
     let filtered = world.sidecar(&format!("{NO_FEED}{PRODUCTS}filter = true\nfalse_positive_rate = 1e-9\ninvalid = 'error'\nparams.id = {{ min = 1 }}"));
     assert!(filtered.client().call(&gets(5001..=6000)).split("; ").all(|reply| reply == NIL));
     for bad in ["-1", "abc", "99999999999999999999", "1;drop"] {
-        assert_has(filtered.call(&format!("GET product:{bad}")), "-ERR snowshed: invalid key: {id}");
+        assert_has(
+            filtered.call(&format!("GET product:{bad}")),
+            "-ERR snowshed: invalid key: {id}",
+        );
     }
-    assert_eq!((world.pg.loads(), filtered.served("filter"), filtered.served("invalid")), (0, 1000, 4));
+    assert_eq!(
+        (world.pg.loads(), filtered.served("filter"), filtered.served("invalid")),
+        (0, 1000, 4)
+    );
 
     let unfiltered = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
     (0..50).for_each(|_| assert_eq!(unfiltered.call("GET product:5000"), NIL));
-    assert_eq!((world.pg.loads(), unfiltered.served("negative"), world.redis.call("EXISTS product:5000")), (1, 49, "0".into()));
+    assert_eq!(
+        (world.pg.loads(), unfiltered.served("negative"), world.redis.call("EXISTS product:5000")),
+        (1, 49, "0".into())
+    );
 }
 
 #[test]
 fn with_no_feed_a_new_row_appears_after_negative_ttl_or_a_rebuild() {
     let world = World::new();
-    let fleet = ["negative_ttl = '200ms'", "filter = true\nrebuild_every = '200ms'\nnegative_ttl = '0s'"].map(|setting| world.sidecar(&format!("{NO_FEED}{PRODUCTS}{setting}")));
+    let fleet =
+        ["negative_ttl = '200ms'", "filter = true\nrebuild_every = '200ms'\nnegative_ttl = '0s'"]
+            .map(|setting| world.sidecar(&format!("{NO_FEED}{PRODUCTS}{setting}")));
     for (sidecar, id) in fleet.iter().zip([5000, 5001]) {
         assert_eq!(sidecar.call(&format!("GET product:{id}")), NIL);
         world.pg.sql(&format!("insert into products values ({id}, 'born')"));
@@ -109,7 +162,9 @@ fn with_no_feed_a_new_row_appears_after_negative_ttl_or_a_rebuild() {
 #[test]
 fn filter_first_spares_redis_and_still_shows_a_clients_write() {
     let world = World::new();
-    let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}filter = true\nfalse_positive_rate = 1e-9\nfilter_first = true"));
+    let sidecar = world.sidecar(&format!(
+        "{NO_FEED}{PRODUCTS}filter = true\nfalse_positive_rate = 1e-9\nfilter_first = true"
+    ));
     let mut client = sidecar.client();
     client.call("HELLO 3");
     world.redis.call("SET product:5000 direct");
@@ -123,7 +178,9 @@ fn a_pipeline_gets_the_replies_that_its_commands_would_get_one_at_a_time() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{GATED}"));
     let gate = world.pg.close_gate();
-    let mut client = sidecar.client().sent("GET product:1; INCR passed; EXISTS product:1; SET product:1 mine; GET product:1");
+    let mut client = sidecar
+        .client()
+        .sent("GET product:1; INCR passed; EXISTS product:1; SET product:1 mine; GET product:1");
     world.pg.await_gated_loads(1);
     assert_eq!(world.redis.call("MGET passed product:1"), "[1, (nil)]");
     drop(gate);
@@ -134,7 +191,14 @@ fn a_pipeline_gets_the_replies_that_its_commands_would_get_one_at_a_time() {
 fn every_kind_of_write_takes_the_lease_from_a_slow_load() {
     let world = World::new();
     let [reader, writer] = [(); 2].map(|()| world.sidecar(&format!("{NO_FEED}{GATED}")));
-    let writes = ["DEL K", "PING; UNLINK other K", "MULTI; DEL K; EXEC", "EVAL return(redis.call('del',KEYS[1])) 1 K", "SELECT 1; MULTI; SELECT 0; DEL K; EXEC", "DEL product:999; DEL K"];
+    let writes = [
+        "DEL K",
+        "PING; UNLINK other K",
+        "MULTI; DEL K; EXEC",
+        "EVAL return(redis.call('del',KEYS[1])) 1 K",
+        "SELECT 1; MULTI; SELECT 0; DEL K; EXEC",
+        "DEL product:999; DEL K",
+    ];
     for (id, write) in (1..).zip(writes) {
         let (key, gate) = (format!("product:{id}"), world.pg.close_gate());
         let mut early = reader.client().sent(&format!("GET {key}"));
@@ -143,7 +207,11 @@ fn every_kind_of_write_takes_the_lease_from_a_slow_load() {
         writer.client().call(&write.replace(" K", &format!(" {key}")));
         let mut late = reader.client().sent(&format!("GET {key}"));
         drop(gate);
-        assert_eq!((early.read(), late.read(), world.redis.call(&format!("GET {key}"))), (format!("p{id}"), "new".into(), "new".into()), "{write}");
+        assert_eq!(
+            (early.read(), late.read(), world.redis.call(&format!("GET {key}"))),
+            (format!("p{id}"), "new".into(), "new".into()),
+            "{write}"
+        );
     }
 }
 
@@ -161,23 +229,35 @@ fn a_fill_does_not_overwrite_what_was_written_straight_to_redis() {
 #[test]
 fn a_dead_lease_holder_does_not_wedge_its_key() {
     let world = World::new();
-    let [mut doomed, survivor] = [(); 2].map(|()| world.sidecar(&format!("changes = 'off'\n{GATED}")));
+    let [mut doomed, survivor] =
+        [(); 2].map(|()| world.sidecar(&format!("changes = 'off'\n{GATED}")));
     let (gate, _client) = (world.pg.close_gate(), doomed.client().sent("GET product:1"));
     eventually(|| world.redis.list("KEYS snowshed:1:lease:*").len(), 1);
     doomed.process.stop("KILL");
     drop(gate);
-    eventually(|| Some(survivor.call("GET product:1")).filter(|reply| !reply.starts_with("-TRYAGAIN")), Some("p1".into()));
+    eventually(
+        || Some(survivor.call("GET product:1")).filter(|reply| !reply.starts_with("-TRYAGAIN")),
+        Some("p1".into()),
+    );
 }
 
 #[test]
 fn one_bad_key_fails_alone_and_is_not_remembered() {
     let world = World::new();
     world.pg.sql("create table twins as select id, name from products; insert into twins values (9, 'again')");
-    let sidecar = world.sidecar(&format!("{NO_FEED}[[route]]\nkey = 'product:{{id}}'\ntable = 'twins'\nvalue = '10 / (id - 5)'"));
+    let sidecar = world.sidecar(&format!(
+        "{NO_FEED}[[route]]\nkey = 'product:{{id}}'\ntable = 'twins'\nvalue = '10 / (id - 5)'"
+    ));
     let replies = sidecar.client().call(&gets(1..=10));
-    let failed: Vec<_> = (1..).zip(replies.split("; GET").flat_map(|all| all.split("; "))).filter(|(_, reply)| reply.starts_with("-TRYAGAIN")).collect();
+    let failed: Vec<_> = (1..)
+        .zip(replies.split("; GET").flat_map(|all| all.split("; ")))
+        .filter(|(_, reply)| reply.starts_with("-TRYAGAIN"))
+        .collect();
     assert_eq!(failed.iter().map(|(id, _)| *id).collect::<Vec<_>>(), [5, 9], "{replies}");
-    assert_has(sidecar.call("MGET product:1 product:5"), "-TRYAGAIN snowshed: Postgres said: division by zero");
+    assert_has(
+        sidecar.call("MGET product:1 product:5"),
+        "-TRYAGAIN snowshed: Postgres said: division by zero",
+    );
 }
 
 #[test]
@@ -198,17 +278,31 @@ fn bad_sql_is_refused_with_its_route_and_remedy() {
     world.pg.sql("create table odd (at date primary key, id int); create table hidden (id int primary key); alter table hidden enable row level security, force row level security");
     let routes = [
         ("table = 'nothing'", "there is no table \"nothing\""),
-        ("table = 'products'\nvalue = 'nme'", "column \"nme\" does not exist; correct the route's SQL"),
+        (
+            "table = 'products'\nvalue = 'nme'",
+            "column \"nme\" does not exist; correct the route's SQL",
+        ),
         ("table = 'hidden'", "BYPASSRLS"),
         ("query = 'select 1'", "the key has 1 placeholders but the query has 0"),
         ("query = 'select id, name from products where id = $1'", "must be one column"),
         ("query = 'select 1 from odd where at = $1'", "$1 is date"),
         ("query = 'delete from products where id = $1 returning name'", "correct the route's SQL"),
     ];
-    let text: String = routes.iter().zip(0..).map(|((source, _), n)| format!("[[route]]\nkey = 'r{n}:{{id}}'\n{source}\n")).collect();
-    let refusal = world.settings(&format!("{text}[[route]]\nkey = 'd:{{at}}'\ntable = 'odd'")).refusal();
+    let text: String = routes
+        .iter()
+        .zip(0..)
+        .map(|((source, _), n)| format!("[[route]]\nkey = 'r{n}:{{id}}'\n{source}\n"))
+        .collect();
+    let refusal =
+        world.settings(&format!("{text}[[route]]\nkey = 'd:{{at}}'\ntable = 'odd'")).refusal();
     for ((_, remedy), n) in routes.iter().zip(0..) {
-        assert_has(refusal.lines().find(|line| line.contains(&format!("route \"r{n}:{{id}}\""))).expect(&refusal), remedy);
+        assert_has(
+            refusal
+                .lines()
+                .find(|line| line.contains(&format!("route \"r{n}:{{id}}\"")))
+                .expect(&refusal),
+            remedy,
+        );
     }
     assert_has(refusal, "the column \"at\" is date");
 }

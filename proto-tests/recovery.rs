@@ -30,7 +30,13 @@ fn a_durable_slot_passes_from_leader_to_leader_with_no_purge() {
     }
     retired[2].process.signal("CONT");
     eventually(|| retired[2].leads(), false);
-    assert_eq!((world.redis.call("GET product:99"), world.pg.sql("select count(*) from pg_replication_slots")), ("canary".into(), "1".into()));
+    assert_eq!(
+        (
+            world.redis.call("GET product:99"),
+            world.pg.sql("select count(*) from pg_replication_slots")
+        ),
+        ("canary".into(), "1".into())
+    );
 }
 
 #[test]
@@ -70,7 +76,10 @@ fn a_slot_that_was_remade_lost_or_stranded_is_noticed() {
         rename(&world.pg, 1);
         mishap.split("; ").for_each(|sql| drop(world.pg.as_superuser(sql)));
         let sidecar = world.sidecar(PRODUCTS);
-        eventually(|| (stale_keys(&world.redis, &world.pg), sidecar.status("/feed/durable")), (vec![], true.into()));
+        eventually(
+            || (stale_keys(&world.redis, &world.pg), sidecar.status("/feed/durable")),
+            (vec![], true.into()),
+        );
     }
 }
 
@@ -80,7 +89,9 @@ fn a_restart_or_a_silent_connection_of_postgres_is_survived() {
     world.setup(PRODUCTS);
     let relay = Relay::to(world.pg.port);
     let url = format!("postgres://app@127.0.0.1:{}/shop", relay.port);
-    let sidecar = Settings::new(&world.redis.url()).postgres(&url, &format!("max_lag = '1s'\n{PRODUCTS}")).start();
+    let sidecar = Settings::new(&world.redis.url())
+        .postgres(&url, &format!("max_lag = '1s'\n{PRODUCTS}"))
+        .start();
     fill(&sidecar);
     relay.silence();
     rename(&world.pg, 1);
@@ -155,9 +166,14 @@ fn a_full_redis_still_gets_invalidations_and_readers_still_get_rows() {
     let sidecar = world.sidecar(PRODUCTS);
     fill(&sidecar);
     world.redis.call("CONFIG SET maxmemory 1 maxmemory-policy noeviction");
-    world.pg.sql("update products set name = 'new' where id = 1; insert into products values (5000, 'born')");
+    world.pg.sql(
+        "update products set name = 'new' where id = 1; insert into products values (5000, 'born')",
+    );
     sidecar.soon("MGET product:1 product:5000", "[new, born]");
-    assert_eq!((world.redis.call("EXISTS product:1"), sidecar.status("/feed/state")), ("0".into(), "live".into()));
+    assert_eq!(
+        (world.redis.call("EXISTS product:1"), sidecar.status("/feed/state")),
+        ("0".into(), "live".into())
+    );
 }
 
 #[test]
@@ -170,8 +186,37 @@ fn a_rollout_that_changes_a_route_trusts_nothing_until_it_has_purged() {
     eventually(|| new.status("/feed/lag_seconds").is_number(), true);
     new.soon("GET product:4", "P4");
     assert!(world.redis.call("PTTL product:4").parse::<i32>().unwrap() <= 1000);
-    assert_eq!((new.status("/routes/0/coverage"), new.status("/routes/0/filter")), ("uncovered".into(), "building".into()));
+    assert_eq!(
+        (new.status("/routes/0/coverage"), new.status("/routes/0/filter")),
+        ("uncovered".into(), "building".into())
+    );
     old.process.stop("TERM");
     new.settle();
     assert_eq!(new.call("GET product:1"), "P1");
+}
+
+#[test]
+fn postgres_going_back_in_time_on_one_timeline_purges() {
+    let mut world = World::new();
+    world.setup(PRODUCTS);
+    let swap_data = |pg: &mut Postgres, script: &str| {
+        pg.process.stop("INT");
+        assert!(
+            std::process::Command::new("sh")
+                .args(["-c", script])
+                .current_dir(pg.process.home())
+                .status()
+                .unwrap()
+                .success()
+        );
+        pg.launch();
+    };
+    swap_data(&mut world.pg, "cp -a data snapshot");
+    let mut sidecar = world.sidecar(PRODUCTS);
+    world.pg.sql("update products set name = 'lost'");
+    eventually(|| sidecar.metric("invalidations_total"), 1000.0);
+    sidecar.soon("GET product:1", "lost");
+    sidecar.process.stop("TERM");
+    swap_data(&mut world.pg, "rm -r data && mv snapshot data");
+    world.sidecar(PRODUCTS).soon("GET product:1", "p1");
 }

@@ -20,7 +20,11 @@ fn authority(folder: &Path, name: &str, holders: &[(&str, &str)]) {
     std::fs::write(folder.join(format!("{name}.crt")), issuer.pem()).unwrap();
     for (holder, host) in holders {
         let (key, path) = (KeyPair::generate().unwrap(), folder.join(format!("{holder}.key")));
-        std::fs::write(folder.join(format!("{holder}.crt")), named(holder, host).signed_by(&key, &issuer).unwrap().pem()).unwrap();
+        std::fs::write(
+            folder.join(format!("{holder}.crt")),
+            named(holder, host).signed_by(&key, &issuer).unwrap().pem(),
+        )
+        .unwrap();
         std::fs::write(&path, key.serialize_pem()).unwrap();
         std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600)).unwrap();
     }
@@ -32,13 +36,30 @@ fn redis_is_verified_and_given_a_client_certificate() {
     authority(files.home(), "ours", &[("server", "127.0.0.1"), ("app", "app")]);
     authority(files.home(), "theirs", &[]);
     let at = files.home().display();
-    let _redis = Redis::configured(&format!("tls-port {port}\ntls-cert-file {at}/server.crt\ntls-key-file {at}/server.key\ntls-ca-cert-file {at}/ours.crt\n"), &[]);
-    let start = |lines: &str| Settings::new(&format!("rediss://127.0.0.1:{port}")).redis(lines).start();
+    let _redis = Redis::configured(
+        &format!(
+            "tls-port {port}\ntls-cert-file {at}/server.crt\ntls-key-file {at}/server.key\ntls-ca-cert-file {at}/ours.crt\n"
+        ),
+        &[],
+    );
+    let start =
+        |lines: &str| Settings::new(&format!("rediss://127.0.0.1:{port}")).redis(lines).start();
     let identity = format!("tls_cert_file = '{at}/app.crt'\ntls_key_file = '{at}/app.key'\n");
-    let (sidecar, large) = (start(&format!("{identity}tls_ca_file = '{at}/ours.crt'")), "x".repeat(5 << 20));
-    assert!(sidecar.client().call(&format!("INCR n; SET k {large}; GET k")) == format!("1; OK; {large}"));
-    assert_has(start(&format!("{identity}tls_ca_file = '{at}/theirs.crt'")).call("PING"), "invalid peer certificate");
-    assert_has(start(&format!("{identity}tls_ca_file = '{at}/ours.crt'\ntls_server_name = 'other'")).call("PING"), "not valid for name");
+    let (sidecar, large) =
+        (start(&format!("{identity}tls_ca_file = '{at}/ours.crt'")), "x".repeat(5 << 20));
+    assert!(
+        sidecar.client().call(&format!("INCR n; SET k {large}; GET k"))
+            == format!("1; OK; {large}")
+    );
+    assert_has(
+        start(&format!("{identity}tls_ca_file = '{at}/theirs.crt'")).call("PING"),
+        "invalid peer certificate",
+    );
+    assert_has(
+        start(&format!("{identity}tls_ca_file = '{at}/ours.crt'\ntls_server_name = 'other'"))
+            .call("PING"),
+        "not valid for name",
+    );
     assert_has(start(&format!("tls_ca_file = '{at}/ours.crt'")).call("PING"), "-ERR snowshed");
 }
 
@@ -49,23 +70,35 @@ fn postgres_is_verified_for_loads_and_for_the_feed_with_scram_and_a_client_certi
     authority(&home, "ours", &[("server", "127.0.0.1"), ("app", "app")]);
     authority(&home, "theirs", &[]);
     let at = home.display();
-    let tls = format!("ssl = on\nssl_cert_file = '{at}/server.crt'\nssl_key_file = '{at}/server.key'\nssl_ca_file = '{at}/ours.crt'\n");
+    let tls = format!(
+        "ssl = on\nssl_cert_file = '{at}/server.crt'\nssl_key_file = '{at}/server.key'\nssl_ca_file = '{at}/ours.crt'\n"
+    );
     let rules = "hostssl all app 127.0.0.1/32 scram-sha-256 clientcert=verify-full\nhost all postgres 127.0.0.1/32 trust\n";
     world.pg.process.stop("INT");
     std::fs::write(home.join("data/postgresql.auto.conf"), tls).unwrap();
     std::fs::write(home.join("data/pg_hba.conf"), rules).unwrap();
     world.pg.launch();
     let settings = |password: &str, options: &str| {
-        let url = format!("postgres://app:{password}@127.0.0.1:{}/shop?sslcert={at}/app.crt&sslkey={at}/app.key&{options}", world.pg.port);
-        Settings::new(&world.redis.url()).postgres(&url, &format!("changes = 'logical'\n{PRODUCTS}"))
+        let url = format!(
+            "postgres://app:{password}@127.0.0.1:{}/shop?sslcert={at}/app.crt&sslkey={at}/app.key&{options}",
+            world.pg.port
+        );
+        Settings::new(&world.redis.url())
+            .postgres(&url, &format!("changes = 'logical'\n{PRODUCTS}"))
     };
     let sidecar = settings("se%2Fsa:me", &format!("sslrootcert={at}/ours.crt")).start();
     sidecar.soon("GET product:1", "p1");
     world.pg.as_superuser("update products set name = 'new' where id = 1");
     sidecar.soon("GET product:1", "new");
-    assert_has(settings("wrong", &format!("sslrootcert={at}/ours.crt")).refusal(), "password authentication failed");
+    assert_has(
+        settings("wrong", &format!("sslrootcert={at}/ours.crt")).refusal(),
+        "password authentication failed",
+    );
     for mode in ["", "&sslmode=require"] {
-        assert_has(settings("se%2Fsa:me", &format!("sslrootcert={at}/theirs.crt{mode}")).refusal(), "certificate");
+        assert_has(
+            settings("se%2Fsa:me", &format!("sslrootcert={at}/theirs.crt{mode}")).refusal(),
+            "certificate",
+        );
     }
 }
 
@@ -82,11 +115,18 @@ fn loads_go_through_a_transaction_pooler_and_the_feed_goes_around_it() {
     let program = std::env::var("PGBOUNCER").unwrap_or(debian.unwrap_or("pgbouncer").into());
     pooler.spawn(unprivileged(program, pooler.home()).arg("pgbouncer.ini"));
     eventually(|| Client::connect(port).is_ok(), true);
-    let routes = format!("{SLOW}{PRODUCTS}[[route]]\nkey = 'mode:{{n}}'\nquery = \"select current_setting('transaction_read_only') || $1::int\"");
-    let settings = |rest: &str| Settings::new(&world.redis.url()).postgres(&format!("postgres://app@127.0.0.1:{port}/shop"), rest);
+    let routes = format!(
+        "{SLOW}{PRODUCTS}[[route]]\nkey = 'mode:{{n}}'\nquery = \"select current_setting('transaction_read_only') || $1::int\""
+    );
+    let settings = |rest: &str| {
+        Settings::new(&world.redis.url())
+            .postgres(&format!("postgres://app@127.0.0.1:{port}/shop"), rest)
+    };
     assert_has(settings(&routes).refusal(), "set `direct_url`");
     let sidecar = settings(&format!("direct_url = '{}'\n{routes}", world.pg.url())).start();
-    (1..=40).for_each(|n| assert_eq!(sidecar.call(&format!("MGET product:{n} mode:{n}")), format!("[p{n}, on{n}]")));
+    (1..=40).for_each(|n| {
+        assert_eq!(sidecar.call(&format!("MGET product:{n} mode:{n}")), format!("[p{n}, on{n}]"))
+    });
     world.pg.sql("update products set name = 'new' where id = 1");
     sidecar.soon("GET product:1", "new");
 }

@@ -6,13 +6,24 @@ use crate::rig::*;
 fn a_client_rides_out_failovers_with_passwords_on_both() {
     let locked = "requirepass data\nmasterauth data\n";
     let (mut first, pg) = (Redis::configured(locked, &[]), Postgres::start(&[]));
-    let second = Redis::configured(locked, &["--replicaof", "127.0.0.1", &first.port().to_string()]);
+    let second =
+        Redis::configured(locked, &["--replicaof", "127.0.0.1", &first.port().to_string()]);
     let ask = |redis: &Redis, line: &str| redis.client().call(&format!("AUTH data; {line}"));
     eventually(|| ask(&second, "ROLE").contains("connected"), true);
-    let watch = format!("requirepass watch\nsentinel monitor main 127.0.0.1 {} 1\nsentinel auth-pass main data\nsentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 3000\n", first.port());
+    let watch = format!(
+        "requirepass watch\nsentinel monitor main 127.0.0.1 {} 1\nsentinel auth-pass main data\nsentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 3000\n",
+        first.port()
+    );
     let sentinel = Redis::configured(&watch, &["--sentinel"]);
-    let url = format!("redis+sentinel://:data@127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port());
-    let sidecar = Settings::new(&url).after("export SNOWSHED_SENTINEL_PASSWORD=watch").postgres(&pg.url(), PRODUCTS).start();
+    let url = format!(
+        "redis+sentinel://:data@127.0.0.1:{},127.0.0.1:{}/main",
+        free_port(),
+        sentinel.port()
+    );
+    let sidecar = Settings::new(&url)
+        .after("export SNOWSHED_SENTINEL_PASSWORD=watch")
+        .postgres(&pg.url(), PRODUCTS)
+        .start();
     let mut client = sidecar.client();
     eventually(|| client.call("AUTH data; GET product:1"), "OK; p1");
 
@@ -28,7 +39,8 @@ fn a_client_rides_out_failovers_with_passwords_on_both() {
 #[test]
 fn a_sentinel_that_does_not_know_the_name_is_reported() {
     let sentinel = Redis::configured("", &["--sentinel"]);
-    let sidecar = Settings::new(&format!("redis+sentinel://127.0.0.1:{}/mian", sentinel.port())).start();
+    let sidecar =
+        Settings::new(&format!("redis+sentinel://127.0.0.1:{}/mian", sentinel.port())).start();
     assert_has(sidecar.call("PING"), "does not know \"mian\"");
 }
 

@@ -56,19 +56,33 @@ impl Arena {
     fn read(&self, sidecar: usize, mut random: fastrand::Rng) {
         let (_ending, mut client) = (Ending(self), None);
         while !self.is_over.load(SeqCst) {
-            let Some(mut connected) = client.take().or_else(|| Client::connect(self.ports[sidecar].load(SeqCst)).ok()) else {
+            let Some(mut connected) =
+                client.take().or_else(|| Client::connect(self.ports[sidecar].load(SeqCst)).ok())
+            else {
                 std::thread::sleep(Duration::from_millis(10));
                 continue;
             };
-            let asked = [(); PIPELINE].map(|()| (random.bool(), random.usize(..ROWS))).map(|(strict, id)| (strict, id, self.acknowledged[id].load(SeqCst)));
-            connected.send(&asked.map(|(strict, id, _)| format!("GET {}:{id}", if strict { "strict" } else { "product" })).join("; "));
+            let asked = [(); PIPELINE]
+                .map(|()| (random.bool(), random.usize(..ROWS)))
+                .map(|(strict, id)| (strict, id, self.acknowledged[id].load(SeqCst)));
+            connected.send(
+                &asked
+                    .map(|(strict, id, _)| {
+                        format!("GET {}:{id}", if strict { "strict" } else { "product" })
+                    })
+                    .join("; "),
+            );
             let replies = asked.map(|_| connected.read());
             for ((strict, id, floor), reply) in asked.into_iter().zip(&replies) {
-                let Some(version) = reply.parse::<u64>().ok().or((reply == NIL).then_some(0)) else {
+                let Some(version) = reply.parse::<u64>().ok().or((reply == NIL).then_some(0))
+                else {
                     self.errors.fetch_add(1, SeqCst);
                     continue;
                 };
-                assert!(!strict || version >= floor, "strict:{id} gave {reply} after {floor} was committed");
+                assert!(
+                    !strict || version >= floor,
+                    "strict:{id} gave {reply} after {floor} was committed"
+                );
                 if strict { &self.strict_reads } else { &self.eventual_reads }.fetch_add(1, SeqCst);
             }
             client = (replies[PIPELINE - 1] != "(closed)").then_some(connected);
@@ -86,16 +100,26 @@ impl Arena {
 
 #[test]
 fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
-    let (seed, reads, faults) = (setting("SEED", 1), setting("READS", 20_000), setting("FAULTS", 9));
+    let (seed, reads, faults) =
+        (setting("SEED", 1), setting("READS", 20_000), setting("FAULTS", 9));
     let (mut world, mut random) = (World::new(), fastrand::Rng::with_seed(seed));
     world.pg.sql("truncate products");
     world.setup(ROUTES);
     let (to_redis, to_postgres) = (Relay::to(world.redis.port()), Relay::to(world.pg.port));
-    let settings = Settings::new(&format!("redis://127.0.0.1:{}", to_redis.port)).redis("timeout = '2s'");
-    let settings = settings.postgres(&format!("postgres://app@127.0.0.1:{}/shop", to_postgres.port), ROUTES);
+    let settings =
+        Settings::new(&format!("redis://127.0.0.1:{}", to_redis.port)).redis("timeout = '2s'");
+    let settings =
+        settings.postgres(&format!("postgres://app@127.0.0.1:{}/shop", to_postgres.port), ROUTES);
     let mut fleet = [(); 3].map(|()| settings.start());
     let (strict_reads, eventual_reads, errors, is_over) = Default::default();
-    let arena = &Arena { acknowledged: [const { AtomicU64::new(0) }; ROWS], ports: fleet.each_ref().map(|it| it.port().into()), strict_reads, eventual_reads, errors, is_over };
+    let arena = &Arena {
+        acknowledged: [const { AtomicU64::new(0) }; ROWS],
+        ports: fleet.each_ref().map(|it| it.port().into()),
+        strict_reads,
+        eventual_reads,
+        errors,
+        is_over,
+    };
 
     std::thread::scope(|scope| {
         let _ending = Ending(arena);
@@ -110,7 +134,11 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
         for kind in kinds {
             world.redis.call("SAVE");
             arena.await_reads(reads / faults / 2);
-            let victim = fleet.iter().position(Sidecar::leads).filter(|_| random.u8(..4) > 0).unwrap_or(random.usize(..3));
+            let victim = fleet
+                .iter()
+                .position(Sidecar::leads)
+                .filter(|_| random.u8(..4) > 0)
+                .unwrap_or(random.usize(..3));
             let pause = Duration::from_millis(random.u64(100..3000));
             let freeze = |process: &Process| {
                 process.signal("STOP");
@@ -143,9 +171,14 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
     for (sidecar, id) in fleet.iter().flat_map(|sidecar| (0..ROWS).map(move |id| (sidecar, id))) {
         let version = arena.acknowledged[id].load(SeqCst);
-        sidecar.soon(&format!("GET product:{id}"), &if version == 0 { NIL.into() } else { version.to_string() });
+        sidecar.soon(
+            &format!("GET product:{id}"),
+            &if version == 0 { NIL.into() } else { version.to_string() },
+        );
     }
     let commits: u64 = arena.acknowledged.iter().map(|version| version.load(SeqCst)).sum();
     let Arena { strict_reads, eventual_reads, errors, .. } = arena;
-    println!("seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {errors:?} errors, none stale");
+    println!(
+        "seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {errors:?} errors, none stale"
+    );
 }

@@ -9,7 +9,8 @@ pub const CLOSED: &str = "(closed)";
 
 /// Words are split at spaces.
 pub fn encode(line: &str) -> Vec<u8> {
-    let words: Vec<_> = line.split(' ').map(|word| format!("${}\r\n{word}\r\n", word.len())).collect();
+    let words: Vec<_> =
+        line.split(' ').map(|word| format!("${}\r\n{word}\r\n", word.len())).collect();
     format!("*{}\r\n{}", words.len(), words.concat()).into_bytes()
 }
 
@@ -26,7 +27,12 @@ pub trait Server {
 
     /// A reply that is a flat list.
     fn list(&self, line: &str) -> Vec<String> {
-        self.call(line).trim_matches(['[', ']']).split(", ").filter(|item| !item.is_empty()).map(String::from).collect()
+        self.call(line)
+            .trim_matches(['[', ']'])
+            .split(", ")
+            .filter(|item| !item.is_empty())
+            .map(String::from)
+            .collect()
     }
 }
 
@@ -75,10 +81,13 @@ impl Client {
         match (kind, rest.parse::<usize>()) {
             ("$" | "=", Ok(length)) => {
                 let mut body = vec![0; length + 2];
-                self.stream.read_exact(&mut body).map_or(CLOSED.into(), |()| String::from_utf8_lossy(&body[..length]).into_owned())
+                self.stream.read_exact(&mut body).map_or(CLOSED.into(), |()| {
+                    String::from_utf8_lossy(&body[..length]).into_owned()
+                })
             }
             ("*" | "~" | ">" | "%", Ok(length)) => {
-                let items: Vec<_> = (0..length * if kind == "%" { 2 } else { 1 }).map(|_| self.read()).collect();
+                let items: Vec<_> =
+                    (0..length * if kind == "%" { 2 } else { 1 }).map(|_| self.read()).collect();
                 format!("{}[{}]", if kind == ">" { ">" } else { "" }, items.join(", "))
             }
             ("$" | "*" | "_", _) => NIL.into(),
@@ -91,7 +100,11 @@ impl Client {
     pub fn read_to_end(&mut self) -> String {
         let mut bytes = Vec::new();
         let outcome = self.stream.read_to_end(&mut bytes);
-        assert!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock), "still open after {}", bytes.escape_ascii());
+        assert!(
+            !outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
+            "still open after {}",
+            bytes.escape_ascii()
+        );
         bytes.escape_ascii().to_string()
     }
 

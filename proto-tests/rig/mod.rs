@@ -22,7 +22,8 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const NIL: &str = "(nil)";
 pub const PRODUCTS: &str = "[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'name'\n";
 /// Its loads read the row, then wait while `Postgres::close_gate` is held.
-pub const GATED: &str = "[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'gated(name)'\n";
+pub const GATED: &str =
+    "[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'gated(name)'\n";
 /// For loads that a test holds up.
 pub const SLOW: &str = "timeout = '60s'\n";
 pub const NO_FEED: &str = "changes = 'off'\ntimeout = '60s'\n";
@@ -73,7 +74,10 @@ impl World {
 /// The keys in `redis` whose value is not their row's.
 pub fn stale_keys(redis: &impl Server, pg: &Postgres) -> Vec<String> {
     let (mut client, keys) = (redis.client(), redis.list("KEYS product:*"));
-    let rows = pg.column("select 'product:' || id || '=' || name from products").into_iter().collect::<std::collections::HashSet<_>>();
+    let rows = pg
+        .column("select 'product:' || id || '=' || name from products")
+        .into_iter()
+        .collect::<std::collections::HashSet<_>>();
     let held = keys.into_iter().map(|key| format!("{key}={}", client.call(&format!("GET {key}"))));
     held.filter(|pair| !pair.ends_with(NIL) && !rows.contains(pair)).collect()
 }

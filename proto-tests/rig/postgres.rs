@@ -19,21 +19,51 @@ pub struct Postgres {
 }
 
 fn program(name: &str) -> PathBuf {
-    let debian = || std::fs::read_dir("/usr/lib/postgresql").ok()?.flatten().map(|version| version.path().join("bin")).max();
+    let debian = || {
+        std::fs::read_dir("/usr/lib/postgresql")
+            .ok()?
+            .flatten()
+            .map(|version| version.path().join("bin"))
+            .max()
+    };
     std::env::var_os("PG_BIN").map(PathBuf::from).or_else(debian).unwrap_or_default().join(name)
 }
 
 fn column(client: &mut Client, sql: &str) -> Vec<String> {
     let messages = client.simple_query(sql).unwrap_or_else(|error| panic!("{sql}: {error:?}"));
-    let first = |message: &SimpleQueryMessage| if let SimpleQueryMessage::Row(row) = message { Some(row.get(0).unwrap_or_default().into()) } else { None };
+    let first = |message: &SimpleQueryMessage| {
+        if let SimpleQueryMessage::Row(row) = message {
+            Some(row.get(0).unwrap_or_default().into())
+        } else {
+            None
+        }
+    };
     messages.iter().filter_map(first).collect()
 }
 
 impl Postgres {
     pub fn start(settings: &[&str]) -> Self {
-        let this = Self::from_tool("initdb", &["-N", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--wal-segsize=1"], settings);
+        let this = Self::from_tool(
+            "initdb",
+            &[
+                "-N",
+                "-A",
+                "trust",
+                "-U",
+                "postgres",
+                "-E",
+                "UTF8",
+                "--no-locale",
+                "--wal-segsize=1",
+            ],
+            settings,
+        );
         let mut root = this.connect_as("postgres", "postgres").unwrap();
-        for sql in ["create role app login replication password 'se/sa:me'", "create database shop owner app", "create extension pg_stat_statements"] {
+        for sql in [
+            "create role app login replication password 'se/sa:me'",
+            "create database shop owner app",
+            "create extension pg_stat_statements",
+        ] {
             column(&mut root, sql);
         }
         this.sql(SCHEMA);
@@ -41,13 +71,37 @@ impl Postgres {
     }
 
     pub fn standby(&self) -> Self {
-        Self::from_tool("pg_basebackup", &["-R", "-N", "-c", "fast", "-U", "postgres", "-h", "127.0.0.1", "-p", &self.port.to_string()], &[])
+        Self::from_tool(
+            "pg_basebackup",
+            &[
+                "-R",
+                "-N",
+                "-c",
+                "fast",
+                "-U",
+                "postgres",
+                "-h",
+                "127.0.0.1",
+                "-p",
+                &self.port.to_string(),
+            ],
+            &[],
+        )
     }
 
     fn from_tool(tool: &str, flags: &[&str], settings: &[&str]) -> Self {
-        let mut this = Self { process: Process::new(), port: free_port(), settings: settings.iter().map(|it| format!("--{it}")).collect() };
-        let made = unprivileged(program(tool), this.process.home()).args(flags).args(["-D", "data"]).output();
-        let made = made.unwrap_or_else(|error| panic!("cannot run {tool}: {error}; scripts/test installs Postgres"));
+        let mut this = Self {
+            process: Process::new(),
+            port: free_port(),
+            settings: settings.iter().map(|it| format!("--{it}")).collect(),
+        };
+        let made = unprivileged(program(tool), this.process.home())
+            .args(flags)
+            .args(["-D", "data"])
+            .output();
+        let made = made.unwrap_or_else(|error| {
+            panic!("cannot run {tool}: {error}; scripts/test installs Postgres")
+        });
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         this.launch();
         this
@@ -55,8 +109,22 @@ impl Postgres {
 
     pub fn launch(&mut self) {
         let mut command = unprivileged(program("postgres"), self.process.home());
-        command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-F", "-p", &self.port.to_string()]);
-        command.args(["--wal_level=logical", "--shared_buffers=16MB", "--shared_preload_libraries=pg_stat_statements"]);
+        command.args([
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-k",
+            "",
+            "-F",
+            "-p",
+            &self.port.to_string(),
+        ]);
+        command.args([
+            "--wal_level=logical",
+            "--shared_buffers=16MB",
+            "--shared_preload_libraries=pg_stat_statements",
+        ]);
         self.process.spawn(command.args(&self.settings));
         eventually(|| self.connect_as("postgres", "postgres").is_ok(), true);
     }
@@ -66,7 +134,10 @@ impl Postgres {
     }
 
     fn connect_as(&self, user: &str, database: &str) -> Result<Client, ::postgres::Error> {
-        Client::connect(&format!("host=127.0.0.1 port={} user={user} dbname={database}", self.port), NoTls)
+        Client::connect(
+            &format!("host=127.0.0.1 port={} user={user} dbname={database}", self.port),
+            NoTls,
+        )
     }
 
     pub fn connect(&self) -> Client {
@@ -90,7 +161,10 @@ impl Postgres {
     }
 
     pub fn as_superuser(&self, sql: &str) -> String {
-        column(&mut self.connect_as("postgres", "shop").unwrap(), sql).into_iter().next().unwrap_or_default()
+        column(&mut self.connect_as("postgres", "shop").unwrap(), sql)
+            .into_iter()
+            .next()
+            .unwrap_or_default()
     }
 
     pub fn set(&self, name: &str, value: &str) {
@@ -111,7 +185,9 @@ impl Postgres {
     }
 
     pub fn waiting_for(&self, event: &str) -> String {
-        self.as_superuser(&format!("select count(*) from pg_stat_activity where wait_event ilike '{event}'"))
+        self.as_superuser(&format!(
+            "select count(*) from pg_stat_activity where wait_event ilike '{event}'"
+        ))
     }
 
     pub fn await_gated_loads(&self, count: usize) {

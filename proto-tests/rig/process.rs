@@ -32,7 +32,9 @@ pub fn unprivileged(program: impl AsRef<std::ffi::OsStr>, home: &Path) -> Comman
     let mut command = Command::new(program);
     command.current_dir(home);
     if tempfile::tempfile().unwrap().metadata().unwrap().uid() == 0 {
-        assert!(Command::new("chown").args(["-R", "65534:65534"]).arg(home).status().unwrap().success());
+        assert!(
+            Command::new("chown").args(["-R", "65534:65534"]).arg(home).status().unwrap().success()
+        );
         command.uid(NOBODY).gid(NOBODY);
     }
     command
@@ -60,8 +62,11 @@ impl Process {
 
     pub fn spawn(&mut self, command: &mut Command) {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
-        self.child = Some(child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}; scripts/test installs the servers")));
+        let child =
+            command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
+        self.child = Some(child.unwrap_or_else(|error| {
+            panic!("cannot start {command:?}: {error}; scripts/test installs the servers")
+        }));
     }
 
     pub fn log(&self) -> String {
@@ -70,7 +75,14 @@ impl Process {
 
     pub fn signal(&self, name: &str) {
         let id = self.child.as_ref().unwrap().id();
-        assert!(Command::new("sh").arg("-c").arg(format!("kill -s {name} {id}")).status().unwrap().success());
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -s {name} {id}"))
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     pub fn has_ended(&mut self) -> bool {

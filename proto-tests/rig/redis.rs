@@ -23,18 +23,31 @@ impl Redis {
     }
 
     pub fn configured(config: &str, flags: &[&str]) -> Self {
-        let mut redis = Self { process: Process::new(), port: free_port(), flags: flags.iter().map(|flag| flag.to_string()).collect() };
+        let mut redis = Self {
+            process: Process::new(),
+            port: free_port(),
+            flags: flags.iter().map(|flag| flag.to_string()).collect(),
+        };
         let basics = format!("bind 127.0.0.1\nport {}\n", redis.port);
-        let storage = if flags.contains(&"--sentinel") { "" } else { "save \"\"\nenable-debug-command yes\nrepl-diskless-sync-delay 0\n" };
+        let storage = if flags.contains(&"--sentinel") {
+            ""
+        } else {
+            "save \"\"\nenable-debug-command yes\nrepl-diskless-sync-delay 0\n"
+        };
         std::fs::write(redis.process.path("redis.conf"), basics + storage + config).unwrap();
         redis.launch();
         redis
     }
 
     pub fn launch(&mut self) {
-        let mut command = Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
-        self.process.spawn(command.current_dir(self.process.home()).arg("redis.conf").args(&self.flags));
-        eventually(|| matches!(&*self.call("PING"), reply if reply != CLOSED && !reply.starts_with("-LOADING")), true);
+        let mut command =
+            Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
+        self.process
+            .spawn(command.current_dir(self.process.home()).arg("redis.conf").args(&self.flags));
+        eventually(
+            || matches!(&*self.call("PING"), reply if reply != CLOSED && !reply.starts_with("-LOADING")),
+            true,
+        );
     }
 
     pub fn kill(&mut self) {
@@ -46,7 +59,11 @@ impl Redis {
     }
 
     pub fn info(&self, field: &str) -> String {
-        self.call("INFO all").lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().into()
+        self.call("INFO all")
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+            .unwrap_or_default()
+            .into()
     }
 
     pub fn replica(&self) -> Self {

@@ -24,14 +24,18 @@ impl Relay {
     pub fn to(target: u16) -> Self {
         let relay = Self { port: free_port(), shared: Arc::default() };
         relay.redirect(target);
-        let (listener, shared) = (TcpListener::bind(("127.0.0.1", relay.port)).unwrap(), relay.shared.clone());
+        let (listener, shared) =
+            (TcpListener::bind(("127.0.0.1", relay.port)).unwrap(), relay.shared.clone());
         std::thread::spawn(move || {
             for near in listener.incoming().flatten().take_while(|_| !shared.ended.load(SeqCst)) {
-                let Ok(far) = TcpStream::connect(("127.0.0.1", shared.target.load(SeqCst))) else { continue };
+                let Ok(far) = TcpStream::connect(("127.0.0.1", shared.target.load(SeqCst))) else {
+                    continue;
+                };
                 for (from, to) in [(&near, &far), (&far, &near)] {
                     from.set_nodelay(true).unwrap();
                     shared.sockets.lock().unwrap().push(from.try_clone().unwrap());
-                    let (from, to, shared) = (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
+                    let (from, to, shared) =
+                        (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
                     let era = shared.era.load(SeqCst);
                     std::thread::spawn(move || pump(from, to, || shared.era.load(SeqCst) == era));
                 }
@@ -51,7 +55,12 @@ impl Relay {
     }
 
     pub fn cut(&self) {
-        self.shared.sockets.lock().unwrap().drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        self.shared
+            .sockets
+            .lock()
+            .unwrap()
+            .drain(..)
+            .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 }
 

@@ -28,7 +28,11 @@ impl Settings {
     }
 
     pub fn redis(self, lines: &str) -> Self {
-        let earlier = if lines.starts_with("timeout") { self.redis.replace("timeout = '30s'", "") } else { self.redis };
+        let earlier = if lines.starts_with("timeout") {
+            self.redis.replace("timeout = '30s'", "")
+        } else {
+            self.redis
+        };
         Self { redis: format!("{earlier}{lines}\n"), ..self }
     }
 
@@ -46,7 +50,8 @@ impl Settings {
 
     /// Runs a subcommand. Gives its exit code, and its stdout followed by its stderr.
     pub fn command(&self, arguments: &[&str]) -> (i32, String) {
-        let output = self.prepare(&Process::new(), arguments, |mut command| command.output().unwrap());
+        let output =
+            self.prepare(&Process::new(), arguments, |mut command| command.output().unwrap());
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(!text.contains("panicked"), "{text}");
         (output.status.code().unwrap(), text)
@@ -66,11 +71,19 @@ impl Settings {
         text
     }
 
-    fn prepare<T>(&self, process: &Process, arguments: &[&str], run: impl FnOnce(Command) -> T) -> T {
+    fn prepare<T>(
+        &self,
+        process: &Process,
+        arguments: &[&str],
+        run: impl FnOnce(Command) -> T,
+    ) -> T {
         let path = process.path("snowshed.toml");
         std::fs::write(&path, format!("{}[redis]\n{}{}", self.top, self.redis, self.rest)).unwrap();
         let mut command = Command::new("sh");
-        command.arg("-c").arg(format!("{}\nexec \"$0\" \"$@\"", self.prelude)).arg(env!("CARGO_BIN_EXE_snowshed"));
+        command
+            .arg("-c")
+            .arg(format!("{}\nexec \"$0\" \"$@\"", self.prelude))
+            .arg(env!("CARGO_BIN_EXE_snowshed"));
         command.args(arguments).arg("--config").arg(path);
         run(command)
     }
@@ -80,7 +93,8 @@ impl Settings {
         let (mut process, port, admin) = (Process::new(), free_port(), free_port());
         let [listen, admin_address] = [port, admin].map(|port| format!("127.0.0.1:{port}"));
         let listen = ["--listen", &listen].into_iter().filter(|_| !self.top.contains("listen"));
-        let arguments: Vec<_> = ["run", "--admin", &admin_address].into_iter().chain(listen).collect();
+        let arguments: Vec<_> =
+            ["run", "--admin", &admin_address].into_iter().chain(listen).collect();
         let mut command = self.prepare(&process, &arguments, |command| command);
         process.spawn(&mut command);
         Sidecar { process, port, admin }
@@ -125,14 +139,21 @@ impl Sidecar {
     pub fn http(&self, path: &str) -> String {
         let mut response = String::new();
         if let Ok(mut stream) = TcpStream::connect(("127.0.0.1", self.admin)) {
-            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).and_then(|()| stream.read_to_string(&mut response)).ok();
+            stream
+                .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+                .and_then(|()| stream.read_to_string(&mut response))
+                .ok();
         }
         response.split_once("\r\n\r\n").unwrap_or_default().1.into()
     }
 
     /// The part of `/status` at a JSON pointer.
     pub fn status(&self, pointer: &str) -> Value {
-        serde_json::from_str::<Value>(&self.http("/status")).unwrap_or_default().pointer(pointer).cloned().unwrap_or_default()
+        serde_json::from_str::<Value>(&self.http("/status"))
+            .unwrap_or_default()
+            .pointer(pointer)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// How many of the first route's reads were served this way.
@@ -143,8 +164,14 @@ impl Sidecar {
     /// The sum of a metric's samples.
     pub fn metric(&self, name: &str) -> f64 {
         let page = self.http("/metrics");
-        let samples = page.lines().filter_map(|line| line.strip_prefix("snowshed_")?.strip_prefix(name)).filter(|rest| rest.starts_with([' ', '{']));
-        samples.map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b).expect(name)
+        let samples = page
+            .lines()
+            .filter_map(|line| line.strip_prefix("snowshed_")?.strip_prefix(name))
+            .filter(|rest| rest.starts_with([' ', '{']));
+        samples
+            .map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .reduce(|a, b| a + b)
+            .expect(name)
     }
 
     pub fn leads(&self) -> bool {
@@ -155,9 +182,17 @@ impl Sidecar {
     pub fn settle(&self) {
         let is_settled = |status: &Value| {
             let is_built = |route: &Value| route["filter"] == "off" || route["filter"] == "ready";
-            (status["feed"]["state"] == "off" || status["feed"]["state"] == "live") && status["routes"].as_array().unwrap().iter().all(is_built)
+            (status["feed"]["state"] == "off" || status["feed"]["state"] == "live")
+                && status["routes"].as_array().unwrap().iter().all(is_built)
         };
-        eventually(|| Some(self.status("")).filter(|status| !is_settled(status)).map(|status| status.to_string()), None);
+        eventually(
+            || {
+                Some(self.status(""))
+                    .filter(|status| !is_settled(status))
+                    .map(|status| status.to_string())
+            },
+            None,
+        );
     }
 
     #[track_caller]

@@ -91,7 +91,7 @@ fn changes(page: &mut Page, feed: &Feed) {
     let lag = standing.lag.map_or(f64::NAN, |lag| lag.as_secs_f64());
     page.family("feed_lag_seconds", "The leader's lag plus the age of its last heartbeat.")
         .only(lag);
-    page.family("feed_retained_wal_bytes", "WAL that the slot holds back, by the last heartbeat.")
+    page.family("feed_retained_wal_bytes", "WAL that the slot holds back.")
         .only(standing.retained_wal.unwrap_or(0));
     page.family("feed_gaps_total", "Times that this sidecar lost its place in the stream.")
         .only(metrics.feed_gaps.get());

@@ -3,7 +3,7 @@
 //! Invariant: a connection that owes a write is never held, because on a multiplexing client
 //! that write is queued behind the wait.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -29,6 +29,16 @@ pub struct Holds {
     /// The keys that it was told to build, and until when.
     owed: RefCell<Vec<(Bytes, Instant)>>,
     released: Notify,
+    is_hurried: Cell<bool>,
+}
+
+/// While it lives, the connection's reads are not held: something else waits behind them.
+pub struct Hurry(Rc<Holds>);
+
+impl Drop for Hurry {
+    fn drop(&mut self) {
+        self.0.is_hurried.set(false);
+    }
 }
 
 impl Holds {
@@ -44,16 +54,17 @@ impl Holds {
             owed.remove(0);
         }
         owed.push((key, until));
-        self.release();
+        self.released.notify_waiters();
     }
 
     pub fn wrote(&self, key: &[u8]) {
         self.owed.borrow_mut().retain(|(owed, _)| owed != key);
     }
 
-    /// Lets the connection's held reads go with nil.
-    pub fn release(&self) {
+    pub fn hurry(self: &Rc<Self>) -> Hurry {
+        self.is_hurried.set(true);
         self.released.notify_waiters();
+        Hurry(self.clone())
     }
 }
 
@@ -70,7 +81,7 @@ impl Reader {
             return unheld;
         }
         let mut released = pin!(holds.released.notified());
-        let mut may_wait = !holds.owes_a_write();
+        let mut may_wait = !holds.owes_a_write() && !holds.is_hurried.get();
         let mut pause = Pause::default();
         loop {
             // Each flight is one look, shared by all of this sidecar's waiters.

@@ -3,7 +3,7 @@
 //! Invariant: all of it happens behind the reader's back. A hit costs one table cell.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -32,8 +32,12 @@ impl Reader {
         let (spot, hits) = self.count(route, key, Served::Redis);
         let is_worth_keeping = hits >= HITS_TO_COPY && size <= memory.largest_value;
         if config.local && is_worth_keeping && memory.tracking().is_some() && permit.stood(route) {
-            self.run_errand(route, key, spot, Some(permit.id));
-        } else if (config.refresh_ahead && hits % HITS_TO_REFRESH == 0
+            // MGET, and a client with state, ask Redis even for a key that has a copy.
+            if self.cache.local_value(route, key, permit, Instant::now()).is_none() {
+                return self.run_errand(route, key, spot, Some(permit.id));
+            }
+        }
+        if (config.refresh_ahead && hits % HITS_TO_REFRESH == 0
             || config.stale_for.is_some() && is_worth_keeping)
             && !self.heat.borrow().is_quiet(spot)
         {

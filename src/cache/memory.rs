@@ -91,6 +91,8 @@ pub struct Memory {
     entries: Cache<Key, Stored, Footprint, RandomState>,
     versions: Vec<Mutex<u64>>,
     generations: Vec<AtomicU64>,
+    /// For each route, the oldest generation that is not known to have been invalidated.
+    last_resorts: Vec<AtomicU64>,
     hasher: RandomState,
     /// Odd while Redis reports every write to a local route; changes whenever one may be missed.
     tracking: AtomicU64,
@@ -114,6 +116,7 @@ impl Memory {
             ),
             versions: (0..STRIPES).map(|_| Mutex::new(0)).collect(),
             generations: (0..routes).map(|_| AtomicU64::new(0)).collect(),
+            last_resorts: (0..routes).map(|_| AtomicU64::new(0)).collect(),
             hasher: RandomState::default(),
             tracking: AtomicU64::new(0),
             largest_value: bytes / SHARDS / 4,
@@ -164,7 +167,20 @@ impl Memory {
     }
 
     pub fn forget_route(&self, route: RouteId) {
+        self.last_resorts[route]
+            .fetch_max(self.generations[route].fetch_add(1, SeqCst) + 1, SeqCst);
+    }
+
+    /// The route's entries are good only as a last resort from now on.
+    pub fn doubt_route(&self, route: RouteId) {
         self.generations[route].fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn last_known(&self, route: RouteId, key: &[u8]) -> Option<Bytes> {
+        let (generation, entry) = self.entries.get(&Lookup(route, key))?;
+        let stands = generation >= self.last_resorts[route].load(SeqCst)
+            && Instant::now() < entry.usable_until;
+        entry.fact.value().filter(|_| stands).cloned()
     }
 
     #[inline]

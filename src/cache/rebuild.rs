@@ -58,7 +58,7 @@ async fn build(route: &RouteState, plan: &Plan, database: &Database) -> Result<u
     connection.wait_for_turn(&database.names).await?;
     let rows = connection.count_keys(plan).await?;
     let bloom = route.filter.begin(rows, route.config.false_positive_rate);
-    connection.scan_keys(plan, &route.config.key, async |key| bloom.add(key)).await?;
+    connection.scan_keys(plan, &route.config.key, |key| bloom.add(key)).await?;
     connection.close().await;
     Ok(rows)
 }

@@ -150,15 +150,12 @@ impl Cache {
                 (config.absent.as_deref().map_or_else(|| protocol.nil(), resp::bulk), served)
             }
             Answer::Failed(refusal) => {
-                let entry = self.memory.get(route, key).filter(|entry| {
-                    config.stale_for.is_some() && Instant::now() < entry.usable_until
-                });
                 match (
-                    entry.as_ref().and_then(|entry| entry.fact.value()),
+                    config.stale_for.and_then(|_| self.memory.last_known(route, key)),
                     &config.fallback,
                     &refusal,
                 ) {
-                    (Some(value), ..) => (value.clone(), Served::Stale),
+                    (Some(value), ..) => (value, Served::Stale),
                     (None, Some(fallback), _) => (resp::bulk(fallback), Served::Fallback),
                     (None, None, Refusal::Shed(_)) => {
                         (resp::error("TRYAGAIN", refusal), Served::Shed)

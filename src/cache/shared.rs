@@ -58,6 +58,12 @@ impl Cache {
         self.memory.forget_route(route);
     }
 
+    /// Changes to a route may have gone unheard.
+    pub fn doubt_route(&self, route: RouteId) {
+        self.routes[route].filter.doubt();
+        self.memory.doubt_route(route);
+    }
+
     /// Whether snowshed stores this key for this route, and so may delete it.
     pub fn owns(&self, route: RouteId, key: &[u8]) -> bool {
         self.router.find(self.routes[route].config.db, key) == Some(route)

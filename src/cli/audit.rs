@@ -13,6 +13,7 @@ use super::wiring::Parts;
 use crate::cache::{Coverage, Lane, RoutedKey};
 use crate::config::Config;
 use crate::feed::Announcer;
+use crate::postgres::Purpose;
 use crate::redis::Failure;
 use crate::resp::Value;
 use crate::route::RouteId;
@@ -89,15 +90,29 @@ impl Audit<'_> {
         let (feed, began) = (&self.parts.feed, Instant::now());
         let route = &feed.cache.routes[self.route];
         tokio::time::sleep(SETTLE + route.config.delete_again_after.unwrap_or_default()).await;
-        while matches!(route.coverage(), Coverage::Live | Coverage::Lagging)
-            && !feed.has_caught_up().await
-        {
+        while self.is_being_followed().await? && !feed.has_caught_up().await {
+            tokio::time::sleep(SETTLE / 10).await;
             anyhow::ensure!(
                 began.elapsed() < FEED_PATIENCE,
                 "the feed is too far behind to tell stale keys from changes in flight; try again later"
             );
         }
         Ok(())
+    }
+
+    /// A leader that has frozen sends no heartbeat, but still holds the slot.
+    async fn is_being_followed(&self) -> Result<bool> {
+        let (feed, database) = (&self.parts.feed, self.parts.database()?);
+        Ok(match feed.cache.routes[self.route].coverage() {
+            Coverage::Live | Coverage::Lagging => true,
+            Coverage::Uncovered if feed.standing().lag.is_none() => {
+                let mut connection = database.connect(Purpose::Control).await?;
+                let slots = connection.slots(&database.names).await?;
+                connection.close().await;
+                slots.iter().any(|slot| slot.active)
+            }
+            Coverage::Uncovered | Coverage::Unfollowed => false,
+        })
     }
 
     async fn differing(&self, keys: Vec<RoutedKey>) -> Result<Vec<Suspect>> {

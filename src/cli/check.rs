@@ -88,9 +88,6 @@ async fn check_postgres(
     }
     let findings = inspect(&parts.feed, database).await?;
     findings.faults.iter().chain(&findings.warnings).for_each(|fault| report.fault(fault));
-    if server.standby && parts.feed.method.is_none() {
-        report.fault("the server is a standby, and a lagging one would refill old values; point `url` at the primary");
-    }
     let mut loads = database.connect(Purpose::Load).await?;
     for (id, route) in config.routes.iter().enumerate().filter(|(_, route)| route.has_sql()) {
         let (name, faults_before) = (route.name(), report.faults);

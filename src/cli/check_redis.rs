@@ -98,7 +98,8 @@ async fn check_node(
 }
 
 /// Each command that snowshed or its scripts send, with `K` where a key goes.
-const NEEDED: [&str; 26] = [
+const NEEDED: &[&str] = &[
+    "hgetall K",
     "get K",
     "set K v",
     "del K",
@@ -123,7 +124,7 @@ const NEEDED: [&str; 26] = [
     "zscore K m",
     "zrem K m",
     "asking",
-    "cluster slots",
+    "cluster shards",
     "client tracking on",
 ];
 

@@ -85,10 +85,9 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
         * if plan.batches { 64 } else { 1 };
     let at_once = at_once.min(MOST_AT_ONCE);
     let (turns, tally) = (Arc::new(Semaphore::new(at_once)), Rc::new(Tally::default()));
-    let visit = async |key: &[u8]| {
+    let visit = async |key: Vec<u8>| {
         let turn = turns.clone().acquire_owned().await;
-        let (reader, tally, bar, key) =
-            (parts.reader.clone(), tally.clone(), bar.clone(), key.to_vec());
+        let (reader, tally, bar) = (parts.reader.clone(), tally.clone(), bar.clone());
         tokio::task::spawn_local(async move {
             let mut outcome = reader.warm(route, &key).await;
             for _ in 1..TRIES {
@@ -103,7 +102,12 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
             drop(turn);
         });
     };
-    connection.scan_keys(&plan, &state.config.key, visit).await?;
+    connection.open_keys(&plan).await?;
+    while let Some(keys) = connection.next_keys(&state.config.key).await? {
+        for key in keys {
+            visit(key).await;
+        }
+    }
     connection.close().await;
     drop(turns.acquire_many(at_once as u32).await);
     bar.finish_and_clear();

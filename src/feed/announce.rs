@@ -1,12 +1,14 @@
 //! Tells the other sidecars of clients' writes, and deletes a second time where a route asks.
 //!
-//! Invariant: a second delete is owed in Redis before the first is sent, and is struck off only
-//! once done, so any sidecar can finish it. Each is stored as `db:key`, in format 1.
+//! Invariant: a second delete is owed in Redis before the first is acknowledged, and struck off
+//! only once done, so any sidecar can finish it. Each is stored as `db:key`, in format 1.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::sync::SetOnce;
 
 use super::Journal;
 use super::journal::Head;
@@ -16,6 +18,7 @@ use crate::resp::{self, Value};
 
 const POLL: Duration = Duration::from_millis(100);
 const MEMBERS_PER_CALL: usize = 512;
+const LONGEST_UNCHECKED: usize = 1024;
 
 pub struct Announcer {
     reader: Rc<Reader>,
@@ -23,29 +26,69 @@ pub struct Announcer {
     journal: Journal,
     owed: Vec<u8>,
     script: Script,
+    next_round: RefCell<Option<Round>>,
+}
+
+/// The writes of one wake-up, which are told together.
+#[derive(Default)]
+struct Round {
+    news: Vec<RoutedKey>,
+    debts: Vec<RoutedKey>,
+    told: Rc<SetOnce<()>>,
 }
 
 impl Announcer {
-    pub fn new(reader: &Rc<Reader>, redis: &Client) -> Self {
-        Self {
+    pub fn new(reader: &Rc<Reader>, redis: &Client) -> Rc<Self> {
+        Rc::new(Self {
             journal: Journal::new(&reader.cache, redis),
             owed: reader.cache.keyspace.feed("again"),
             script: Script::new(include_str!("lua/again.lua")),
             reader: reader.clone(),
             redis: redis.clone(),
-        }
+            next_round: RefCell::default(),
+        })
     }
 
-    /// Announces those of `keys` that other sidecars would not otherwise hear of.
-    pub async fn written(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+    /// Passes on what the fleet would not otherwise hear of. Gives what to wait on, if anything.
+    pub fn tell(
+        self: &Rc<Self>,
+        written: &[RoutedKey],
+        deleted: &[RoutedKey],
+    ) -> Option<Rc<SetOnce<()>>> {
+        let cache = &self.reader.cache;
         let is_news = |it: &&RoutedKey| {
-            let route = &self.reader.cache.routes[it.route];
+            let route = &cache.routes[it.route];
             let remembers_more_than_rows =
                 route.config.filter_first || route.config.stale_for.is_some();
             route.config.has_sql()
                 && (route.coverage() != Coverage::Live || remembers_more_than_rows)
         };
-        self.announce(&keys.iter().filter(is_news).cloned().collect::<Vec<_>>()).await
+        let is_debt = |it: &&RoutedKey| cache.routes[it.route].config.delete_again_after.is_some();
+        // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
+        let could_be_held = |it: &&RoutedKey| match cache.routes[it.route].plan() {
+            Ok(_) => cache.is_loadable(it.route, &it.key),
+            Err(_) => it.key.len() <= LONGEST_UNCHECKED,
+        };
+        let mut news = written.iter().filter(is_news).filter(could_be_held).cloned().peekable();
+        let mut debts = deleted.iter().filter(is_debt).filter(could_be_held).cloned().peekable();
+        news.peek().or(debts.peek())?;
+        let mut next_round = self.next_round.borrow_mut();
+        let round = next_round.get_or_insert_with(|| {
+            tokio::task::spawn_local(self.clone().send_round());
+            Round::default()
+        });
+        round.news.extend(news);
+        round.debts.extend(debts);
+        Some(round.told.clone())
+    }
+
+    async fn send_round(self: Rc<Self>) {
+        let Some(Round { news, debts, told }) = self.next_round.take() else { return };
+        let (announced, owed) = tokio::join!(self.announce(&news), self.owe(&debts));
+        if let Err(failure) = announced.and(owed) {
+            self.reader.complain(&failure);
+        }
+        told.set(()).ok();
     }
 
     pub async fn announce(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
@@ -56,7 +99,7 @@ impl Announcer {
         }
     }
 
-    pub async fn deleted(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+    async fn owe(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let debt = |it: &RoutedKey| {
             let route = &self.reader.cache.routes[it.route].config;
             let delay = route.delete_again_after?.as_millis().to_string().into_bytes();
@@ -68,7 +111,7 @@ impl Announcer {
         Ok(())
     }
 
-    pub(super) async fn keep_deleting_again(self) {
+    pub(super) async fn keep_deleting_again(self: Rc<Self>) {
         while self.reader.cache.routes.iter().any(|route| route.config.delete_again_after.is_some())
         {
             if !matches!(self.delete_again().await, Ok(true)) {

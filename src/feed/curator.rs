@@ -3,13 +3,14 @@
 //! Invariant: a survey that lists a table as published was taken after it was.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Feed;
 use crate::postgres::{
-    Connection, Database, Error, Method, Purpose, Survey, create_publication, publish_table,
+    Connection, Database, Error, Method, Names, Purpose, Survey, create_publication,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -23,19 +24,42 @@ pub async fn curate(
 ) -> Result<Survey, Error> {
     let routes = || feed.cache.routes.iter().map(|route| &route.config);
     let survey = connection.survey(database, method, routes()).await?;
-    let followable = (0..survey.routes.len()).filter(|route| survey.can_follow(*route));
-    let mut tables: Vec<_> =
-        followable.flat_map(|route| &survey.routes[route].unpublished).collect();
-    if tables.is_empty() {
+    if method == Method::Outbox || !survey.obstacles.is_empty() {
         return Ok(survey);
     }
-    if survey.server.publication.is_none() {
-        connection.try_change(&create_publication(&database.names)).await?;
+    match mend_publication(feed, &database.names, &survey, connection).await {
+        Ok(false) => return Ok(survey),
+        Ok(true) => {}
+        Err(error @ Error::Unreachable(_)) => return Err(error),
+        Err(error) => {
+            feed.report_trouble(format!("cannot keep the publication up to date: {error}"))
+        }
     }
-    tables.sort();
-    tables.dedup();
-    for table in tables {
-        if connection.try_change(&publish_table(&database.names, table)).await? {
+    connection.survey(database, method, routes()).await
+}
+
+/// Whether it had anything to do.
+async fn mend_publication(
+    feed: &Feed,
+    names: &Names,
+    survey: &Survey,
+    connection: &mut Connection,
+) -> Result<bool, Error> {
+    let unfit = connection.unpublish_the_unfit(names).await?;
+    for table in &unfit {
+        tracing::warn!(
+            table,
+            "removing a table with no replica identity from the publication, so that it can be updated"
+        );
+    }
+    let followable = (0..survey.routes.len()).filter(|route| survey.can_follow(*route));
+    let tables: BTreeSet<_> =
+        followable.flat_map(|route| &survey.routes[route].unpublished).collect();
+    if !tables.is_empty() && survey.server.publication.is_none() {
+        connection.try_change(&create_publication(names)).await?;
+    }
+    for table in &tables {
+        if connection.try_to_publish(names, table).await? {
             tracing::info!(table, "added a table to the publication");
         } else {
             feed.report_trouble(format!(
@@ -43,7 +67,7 @@ pub async fn curate(
             ));
         }
     }
-    connection.survey(database, method, routes()).await
+    Ok(!unfit.is_empty() || !tables.is_empty())
 }
 
 /// Puts each new survey in `latest`. Returns only on a failure.
@@ -59,15 +83,13 @@ pub async fn keep_curating(
         loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
-            match curate(&feed, &database, method, &mut connection).await {
-                Ok(survey) => latest.set(Some(survey)),
-                Err(error @ Error::Unreachable(_)) => {
-                    return Err::<std::convert::Infallible, _>(error);
-                }
-                Err(error) => {
-                    feed.report_trouble(format!("cannot keep the publication up to date: {error}"))
-                }
+            let survey = curate(&feed, &database, method, &mut connection).await?;
+            // One obstacle is that commits would wait for this very feed.
+            if let Some(obstacle) = survey.obstacles.first() {
+                feed.replan.notify_one();
+                return Err::<std::convert::Infallible, _>(Error::unfit(obstacle.as_str()));
             }
+            latest.set(Some(survey));
             // A large catalog, or a lock that keeps timing out, is tried less often.
             pause = (began.elapsed() * 10).clamp(LOOK_EVERY, LOOK_EVERY * 10);
         }

@@ -115,7 +115,7 @@ impl Follower {
             "the stream of changes has a gap; dropping what is remembered, and rebuilding filters"
         );
         cache.metrics.feed_gaps.add(1);
-        (0..cache.routes.len()).for_each(|route| cache.forget_route(route));
+        (0..cache.routes.len()).for_each(|route| cache.doubt_route(route));
         barrier.withdraw();
         self.beats_wanted = BEATS_TO_VOUCH;
     }

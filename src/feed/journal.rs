@@ -19,6 +19,7 @@ use crate::resp::{self, Request, Value};
 
 const KEYS_PER_ENTRY: usize = 128;
 const PAGE: usize = 128;
+const UNFOLLOWED: &str = "unfollowed:";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -51,6 +52,13 @@ pub struct Ledger {
     pub covers: BTreeMap<String, Cover>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
+}
+
+/// What a new leader finds in Redis. With no ledger, it is the very first.
+pub struct Inheritance {
+    pub ledger: Option<Ledger>,
+    /// The routes that have been served with no feed.
+    pub unfollowed: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -113,12 +121,32 @@ impl Journal {
         }
     }
 
-    /// Starts a term, and gives the last leader's ledger.
-    pub async fn claim(&self, term: &str) -> Result<Option<Ledger>, Failure> {
-        let ledger = self.redis.eval(&self.claim, &[&self.state], &[term.as_bytes()]).await?;
-        // One that cannot be read covers nothing, but still shows an earlier run.
-        Ok((ledger != Value::Nil)
-            .then(|| serde_json::from_slice(ledger.text()).unwrap_or_default()))
+    pub async fn claim(&self, term: &str) -> Result<Inheritance, Failure> {
+        let state = self.redis.eval(&self.claim, &[&self.state], &[term.as_bytes()]).await?;
+        let unfollowed = state
+            .items()
+            .iter()
+            .step_by(2)
+            .filter_map(|field| field.text().strip_prefix(UNFOLLOWED.as_bytes()));
+        let ledger = Some(state.field("ledger")).filter(|ledger| **ledger != Value::Nil);
+        Ok(Inheritance {
+            // One that cannot be read covers nothing, but still shows an earlier run.
+            ledger: ledger.map(|ledger| serde_json::from_slice(ledger.text()).unwrap_or_default()),
+            unfollowed: unfollowed.map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
+        })
+    }
+
+    pub async fn is_deposed(&self, term: &str) -> Result<bool, Failure> {
+        let latest = self.redis.call(&[b"HGET", &self.state, b"term"]).await?;
+        Ok(latest != Value::Nil && latest.text() != term.as_bytes())
+    }
+
+    /// Records that a route is being filled with no feed, so that the first feed purges it.
+    pub async fn note_unfollowed(&self, name: &str) -> Result<(), Failure> {
+        self.redis
+            .call(&[b"HSET", &self.state, format!("{UNFOLLOWED}{name}").as_bytes(), b""])
+            .await
+            .map(drop)
     }
 
     /// Appends `keys`, with `head` on the last entry. Without a term, it is an announcement.

@@ -42,7 +42,7 @@ pub struct Leader<'a> {
     term: String,
     lineage: String,
     durable: bool,
-    accounts: Accounts,
+    accounts: Accounts<'a>,
     history: History,
     /// Everything up to here has left Redis.
     position: u64,
@@ -88,16 +88,18 @@ impl<'a> Leader<'a> {
     }
 
     async fn take_office(candidate: &'a Candidate, source: &ChangeSource) -> Result<Self, Setback> {
-        let Candidate { feed, redis, reader, .. } = candidate;
+        let Candidate { feed, redis, .. } = candidate;
         let (journal, marks) = (Journal::new(&feed.cache, redis), Marks::new(&feed.cache, redis));
         let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
         let has_heard_a_leader = feed.view.lock().beat.is_some();
-        let mut earlier =
-            journal.claim(&term).await?.or_else(|| has_heard_a_leader.then(Ledger::default));
-        if let Some(ledger) = &mut earlier {
+        let mut inheritance = journal.claim(&term).await?;
+        inheritance.ledger =
+            inheritance.ledger.or_else(|| has_heard_a_leader.then(Ledger::default));
+        if let Some(ledger) = &mut inheritance.ledger {
             let found = marks.read(&ledger.marks).await?;
-            let nothing_missed =
-                found.is_some_and(|marks| marks.iter().all(|mark| mark.position >= source.start));
+            let nothing_missed = found.is_some_and(|marks| {
+                marks.iter().all(|mark| (source.start..=source.end).contains(&mark.position))
+            });
             if !nothing_missed || ledger.lineage != source.lineage {
                 tracing::info!(
                     "purging every followed route, because changes may have been missed since the last leader"
@@ -106,11 +108,7 @@ impl<'a> Leader<'a> {
             }
         }
         Ok(Self {
-            accounts: Accounts::new(
-                feed,
-                reader.clone(),
-                earlier.as_ref().map(|ledger| &ledger.covers),
-            ),
+            accounts: Accounts::new(candidate, &inheritance),
             lineage: source.lineage.clone(),
             durable: source.durable,
             position: source.start,
@@ -138,8 +136,9 @@ impl<'a> Leader<'a> {
         loop {
             let mut covers_changed = false;
             if let Some(survey) = latest.take() {
-                let followed = (0..routes.len()).filter(|route| survey.is_following(*route));
-                watches = followed.flat_map(|route| survey.routes[route].watches.clone()).collect();
+                // What does arrive for a route that is not wholly followed is still worth acting on.
+                watches =
+                    survey.routes.iter().flat_map(|footing| footing.watches.clone()).collect();
                 self.accounts.reconcile(&survey);
                 covers_changed = true;
             }
@@ -199,6 +198,9 @@ impl<'a> Leader<'a> {
 
     async fn checkpoint(&mut self, keys: &[RoutedKey], health: &Health) -> Result<(), Setback> {
         let feed = &self.candidate.feed;
+        if self.journal.is_deposed(&self.term).await? {
+            return Err(Setback::Deposed);
+        }
         self.repair().await?;
         for route in self.accounts.collect() {
             self.history.record(self.checkpoint, Change::Everything(route));
@@ -215,7 +217,7 @@ impl<'a> Leader<'a> {
         }
         let ledger = Ledger {
             lineage: self.lineage.clone(),
-            covers: self.accounts.covers(feed),
+            covers: self.accounts.covers(),
             marks: self.marked_slots.clone(),
         };
         let lag_ms = health.lag.map(|lag| lag.as_millis() as u64);
@@ -225,7 +227,9 @@ impl<'a> Leader<'a> {
             keys,
             &Head { position: Some(self.position), beat: Some(beat), resigned: false },
         )
-        .await
+        .await?;
+        self.accounts.heartbeats.send_replace(());
+        Ok(())
     }
 
     /// Does again whatever Redis may have lost by going back in time.

@@ -4,24 +4,24 @@
 //! An owed purge is simply a missing cover, so it survives the leader.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::task::JoinHandle;
+use tokio::sync::watch;
 
-use super::Feed;
-use super::journal::Cover;
-use crate::cache::Reader;
+use super::election::Candidate;
+use super::journal::{Cover, Inheritance};
+use super::purge::{Purge, Start};
 use crate::postgres::Survey;
 use crate::route::RouteId;
 
-const RETRY: Duration = Duration::from_millis(500);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 enum Account {
     Unfollowed,
-    /// `again` is set when a new reason comes up while the purge runs.
+    /// With no `catalog`, the route has just stopped being followed. `again` is set when a new
+    /// reason comes up while the purge runs.
     Purging {
-        catalog: String,
+        catalog: Option<String>,
         purge: Purge,
         again: bool,
     },
@@ -31,58 +31,59 @@ enum Account {
     },
 }
 
-struct Purge(JoinHandle<()>);
-
-impl Drop for Purge {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-pub struct Accounts {
-    reader: Rc<Reader>,
+pub struct Accounts<'a> {
+    candidate: &'a Candidate,
     accounts: Vec<Account>,
     /// Routes that may be covered with no purge, as snowshed has never stored a lasting value.
     untouched: Vec<bool>,
+    pub heartbeats: watch::Sender<()>,
 }
 
-impl Accounts {
-    /// Keeps those of `inherited` whose settings are ours. With none, this is the very first run.
-    pub fn new(
-        feed: &Feed,
-        reader: Rc<Reader>,
-        inherited: Option<&BTreeMap<String, Cover>>,
-    ) -> Self {
-        let account = |(name, fingerprint): &(String, String)| match inherited
-            .and_then(|covers| covers.get(name))
+impl<'a> Accounts<'a> {
+    /// Keeps the inherited covers whose settings are ours.
+    pub fn new(candidate: &'a Candidate, Inheritance { ledger, unfollowed }: &Inheritance) -> Self {
+        let identities = &candidate.feed.identities;
+        let account = |(name, fingerprint): &(String, String)| match ledger
+            .as_ref()
+            .and_then(|ledger| ledger.covers.get(name))
         {
             Some(cover) if cover.route == *fingerprint => {
                 Account::Covered { catalog: cover.catalog.clone(), epoch: cover.epoch }
             }
             _ => Account::Unfollowed,
         };
+        let untouched = identities
+            .iter()
+            .map(|(name, _)| ledger.is_none() && !unfollowed.contains(name))
+            .collect();
         Self {
-            reader,
-            accounts: feed.identities.iter().map(account).collect(),
-            untouched: vec![inherited.is_none(); feed.identities.len()],
+            candidate,
+            accounts: identities.iter().map(account).collect(),
+            untouched,
+            heartbeats: watch::Sender::new(()),
         }
     }
 
     pub fn reconcile(&mut self, survey: &Survey) {
-        for route in 0..self.accounts.len() {
-            let catalog = survey.routes[route].fingerprint.clone();
-            self.accounts[route] = match &self.accounts[route] {
-                _ if !survey.is_following(route) => Account::Unfollowed,
-                Account::Purging { catalog: known, .. }
-                | Account::Covered { catalog: known, .. }
-                    if *known == catalog =>
-                {
+        for (route, footing) in survey.routes.iter().enumerate() {
+            let catalog = survey.is_following(route).then(|| footing.fingerprint.clone());
+            self.untouched[route] &= survey.can_follow(route);
+            self.accounts[route] = match (&self.accounts[route], catalog) {
+                (Account::Unfollowed, None) => continue,
+                (Account::Covered { catalog: known, .. }, Some(catalog)) if *known == catalog => {
                     continue;
                 }
-                _ if std::mem::take(&mut self.untouched[route]) => {
+                (Account::Purging { catalog: known, .. }, catalog) if *known == catalog => continue,
+                (_, Some(catalog)) if std::mem::take(&mut self.untouched[route]) => {
                     Account::Covered { catalog, epoch: fastrand::u32(..) }
                 }
-                _ => self.purge(route, catalog),
+                (_, catalog) => {
+                    let tables =
+                        footing.families.iter().flatten().map(|table| table.name.clone()).collect();
+                    let (heartbeats, database) =
+                        (self.heartbeats.subscribe(), self.candidate.database.clone());
+                    self.purge(route, catalog, Start::OnceSettled { heartbeats, database, tables })
+                }
             };
         }
     }
@@ -92,8 +93,8 @@ impl Accounts {
             Account::Unfollowed => self.untouched[route] = false,
             Account::Purging { again, .. } => *again = true,
             Account::Covered { catalog, .. } => {
-                let catalog = std::mem::take(catalog);
-                self.accounts[route] = self.purge(route, catalog);
+                let catalog = Some(std::mem::take(catalog));
+                self.accounts[route] = self.purge(route, catalog, Start::After(Duration::ZERO));
             }
         }
     }
@@ -123,19 +124,25 @@ impl Accounts {
             let Account::Purging { catalog, purge, again } = &self.accounts[route] else {
                 continue;
             };
-            self.accounts[route] = match (purge.0.is_finished(), again) {
-                (false, _) => continue,
-                (true, true) => self.purge(route, catalog.clone()),
-                (true, false) => {
+            self.accounts[route] = match catalog.clone() {
+                _ if !purge.is_done() => continue,
+                // A route that changes all the time must not keep Redis scanning all the time.
+                catalog if *again => self.purge(
+                    route,
+                    catalog,
+                    Start::After(purge.began.elapsed().min(LONGEST_REST)),
+                ),
+                None => Account::Unfollowed,
+                Some(catalog) => {
                     purged.push(route);
-                    Account::Covered { catalog: catalog.clone(), epoch: fastrand::u32(..) }
+                    Account::Covered { catalog, epoch: fastrand::u32(..) }
                 }
             };
         }
         purged
     }
 
-    pub fn covers(&self, feed: &Feed) -> BTreeMap<String, Cover> {
+    pub fn covers(&self) -> BTreeMap<String, Cover> {
         let cover = |((name, route), account): (&(String, String), &Account)| match account {
             Account::Covered { catalog, epoch } => Some((
                 name.clone(),
@@ -143,24 +150,14 @@ impl Accounts {
             )),
             _ => None,
         };
-        feed.identities.iter().zip(&self.accounts).filter_map(cover).collect()
+        self.candidate.feed.identities.iter().zip(&self.accounts).filter_map(cover).collect()
     }
 
-    fn purge(&self, route: RouteId, catalog: String) -> Account {
-        let reader = self.reader.clone();
-        let purge = tokio::task::spawn_local(async move {
-            let (name, mut has_complained) = (reader.cache.routes[route].config.name(), false);
-            while let Err(failure) = reader.purge(route).await {
-                if !std::mem::replace(&mut has_complained, true) {
-                    tracing::warn!(
-                        route = name,
-                        "a purge failed, and will be tried until it succeeds: {failure}"
-                    );
-                }
-                tokio::time::sleep(RETRY).await;
-            }
-            tracing::debug!(route = name, "purged");
-        });
-        Account::Purging { catalog, purge: Purge(purge), again: false }
+    fn purge(&self, route: RouteId, catalog: Option<String>, start: Start) -> Account {
+        Account::Purging {
+            catalog,
+            purge: Purge::spawn(self.candidate.reader.clone(), route, start),
+            again: false,
+        }
     }
 }

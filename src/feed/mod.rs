@@ -12,6 +12,7 @@ mod leader;
 mod ledger;
 mod marks;
 mod planner;
+mod purge;
 mod shared;
 
 pub use announce::Announcer;

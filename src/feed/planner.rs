@@ -6,7 +6,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Feed;
+use super::{Feed, Journal};
+use crate::cache::Coverage;
 use crate::config::Changes;
 use crate::postgres::{Database, Error, Purpose, Survey};
 
@@ -76,6 +77,7 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
         }
         feed.view.lock().followable =
             (0..routes.len()).map(|route| survey.can_follow(route)).collect();
+        feed.view.lock().retained_wal = survey.retained_wal;
         feed.reassess();
         findings.survey = Some(survey);
     }
@@ -95,9 +97,14 @@ impl Feed {
     }
 }
 
-pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>) {
+pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, journal: Journal) {
     let mut has_failed = false;
     loop {
+        let routes =
+            feed.cache.routes.iter().filter(|route| !route.config.dependencies().is_empty());
+        for route in routes.filter(|route| route.coverage() == Coverage::Unfollowed) {
+            journal.note_unfollowed(&route.config.name()).await.ok();
+        }
         let lacks_a_plan =
             feed.cache.routes.iter().any(|route| route.config.has_sql() && route.plan().is_err());
         let pause = if has_failed || lacks_a_plan {

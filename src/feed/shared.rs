@@ -13,7 +13,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::barrier::Barrier;
 use super::journal::Beat;
-use super::{Announcer, election, follower, planner};
+use super::{Announcer, Journal, election, follower, planner};
 use crate::cache::{Cache, Coverage, Reader};
 use crate::config::{Route, Source};
 use crate::postgres::{Database, Method};
@@ -76,6 +76,7 @@ pub(super) struct View {
     pub trouble: Option<String>,
     /// By this sidecar's own look at the catalog.
     pub followable: Vec<bool>,
+    pub retained_wal: Option<u64>,
     pub warned_of: Vec<String>,
     epochs: Vec<Option<u32>>,
     state: State,
@@ -104,6 +105,7 @@ impl Feed {
                 leader: false,
                 trouble: None,
                 followable,
+                retained_wal: None,
                 warned_of: Vec::new(),
                 epochs,
                 state,
@@ -142,7 +144,11 @@ impl Feed {
         self.follow().await;
         spawn_local(Announcer::new(reader, redis).keep_deleting_again());
         let database = self.database.clone()?;
-        spawn_local(planner::keep_planning(self.clone(), database.clone()));
+        spawn_local(planner::keep_planning(
+            self.clone(),
+            database.clone(),
+            Journal::new(&self.cache, redis),
+        ));
         let candidate = election::Candidate {
             feed: self.clone(),
             database,
@@ -161,7 +167,10 @@ impl Feed {
             state: view.state,
             leader: view.leader,
             lag: view.lag(),
-            retained_wal: beat.map(|beat| beat.retained_wal),
+            retained_wal: beat
+                .filter(|_| view.state == State::Live)
+                .map(|beat| beat.retained_wal)
+                .or(view.retained_wal),
             durable: beat.map(|beat| beat.durable),
             warnings: view.warned_of.clone(),
             trouble: view.trouble.clone().filter(|_| view.state != State::Live),

@@ -47,7 +47,10 @@ impl Tls {
         verify: Verify,
         server_name: Option<String>,
     ) -> Result<Self, String> {
-        #[allow(deprecated, reason = "the Postgres driver uses ring too, and it builds with only a C compiler")]
+        #[allow(
+            deprecated,
+            reason = "the Postgres driver uses ring too, and it builds with only a C compiler"
+        )]
         let provider = Arc::new(crypto::ring::default_provider());
         let chain = (verify != Verify::Nothing).then(|| {
             let mut roots = RootCertStore::empty();

@@ -40,6 +40,7 @@ pub struct Slot {
     pub ours: bool,
     pub lost: bool,
     pub confirmed: Option<u64>,
+    pub retained_wal: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -66,13 +67,14 @@ pub struct Relation {
     pub published: Option<Published>,
     /// Changes when the table leaves the publication and joins again.
     pub memberships: Vec<u32>,
-    /// The outbox trigger's identity, and its arguments in hex.
-    pub trigger: Option<(u32, String)>,
+    /// The outbox trigger's revision, and its arguments in hex.
+    pub trigger: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Column {
     pub name: String,
+    pub number: i16,
     pub declared: String,
     /// The type under any domains.
     pub base: String,
@@ -115,7 +117,9 @@ impl Connection {
     pub async fn slots(&mut self, names: &Names) -> Result<Vec<Slot>, Error> {
         let sql = "select slot_name as name, active, temporary, confirmed_flush_lsn - '0/0' as confirmed,
                           coalesce(database = current_database() and plugin = 'pgoutput', false) as ours,
-                          coalesce(wal_status = 'lost', false) as lost
+                          coalesce(wal_status = 'lost', false) as lost,
+                          case when not pg_is_in_recovery() and restart_lsn is not null
+                               then pg_current_wal_lsn() - restart_lsn else 0 end as retained_wal
                    from pg_replication_slots where slot_name in ($1, $2)";
         self.rows(sql, &[&names.slot, &names.trial_slot]).await
     }

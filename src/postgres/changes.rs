@@ -83,6 +83,8 @@ pub struct ChangeSource {
     pub lineage: String,
     /// How far the last leader confirmed.
     pub start: u64,
+    /// No leader can have come further than this, unless Postgres has gone back in time.
+    pub end: u64,
     pub durable: bool,
     pub(super) kind: Kind,
 }

@@ -63,6 +63,12 @@ impl Connection {
         Ok(self.row::<Cell<T>>(&format!("select {expression} as value"), parameters).await?.value)
     }
 
+    /// With no prepared statement, so that it works through a pooler.
+    pub(super) async fn is_standby(&mut self) -> Result<bool, Error> {
+        let asking = sqlx::raw_sql("select 1 where pg_is_in_recovery()").execute(&mut self.inner);
+        Ok(timeout(self.patience, asking).await??.rows_affected() > 0)
+    }
+
     /// Takes a lock that lasts as long as the connection, unless someone else has it.
     pub(super) async fn try_lock(&mut self, name: &str) -> Result<bool, Error> {
         self.value("pg_try_advisory_lock(hashtextextended($1, 0))", &[name]).await

@@ -91,7 +91,17 @@ impl Database {
                     "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
                 ))
             }
-            inner => Ok(Connection { inner: inner?, patience: timeout + GRACE, begin }),
+            inner => {
+                let mut connection = Connection { inner: inner?, patience: timeout + GRACE, begin };
+                if matches!(purpose, Purpose::Load | Purpose::Scan)
+                    && connection.is_standby().await?
+                {
+                    return Err(Error::unfit(
+                        "the server is a standby, which could refill old values; point `url` at the primary",
+                    ));
+                }
+                Ok(connection)
+            }
         }
     }
 }

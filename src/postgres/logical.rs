@@ -85,7 +85,14 @@ impl Logical {
             samples: VecDeque::new(),
             has_caught_up: false,
         };
-        Ok(Some(ChangeSource { lineage, start, durable, kind: Kind::Logical(Box::new(logical)) }))
+        let end = control.flushed_position().await?;
+        Ok(Some(ChangeSource {
+            lineage,
+            start,
+            end,
+            durable,
+            kind: Kind::Logical(Box::new(logical)),
+        }))
     }
 
     pub async fn next(

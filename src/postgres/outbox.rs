@@ -53,7 +53,8 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
         let columns = Vec::from_iter(columns).join(", ");
         briefly_locking(&format!(
             "\ncreate or replace trigger {name} after insert or update or delete on {table} for each row execute function {outbox}({columns});\n\
-             create or replace trigger {name}_truncate after truncate on {table} execute function {outbox}();\n"
+             create or replace trigger {name}_truncate after truncate on {table} execute function {outbox}();\n\
+             alter table {table} enable always trigger {name}, enable always trigger {name}_truncate;\n"
         ))
     });
     let objects = include_str!("sql/outbox.sql").replace("OUTBOX", &outbox);
@@ -101,7 +102,13 @@ impl Outbox {
             emptied_at: Instant::now(),
             was_full: false,
         };
-        Ok(Some(ChangeSource { lineage, start, durable: true, kind: Kind::Outbox(outbox) }))
+        Ok(Some(ChangeSource {
+            lineage,
+            start,
+            end: start + 1,
+            durable: true,
+            kind: Kind::Outbox(outbox),
+        }))
     }
 
     pub async fn next(

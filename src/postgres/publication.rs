@@ -10,6 +10,7 @@ use super::{Connection, Error, Names};
 const LOCK_TIMEOUT: &str = "150ms";
 pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
 const LOCK_TRIES: u32 = 30;
+const MOMENT: Duration = Duration::from_millis(100);
 
 pub fn create_publication(names: &Names) -> String {
     format!("create publication {};", identifier(&names.publication))
@@ -43,6 +44,54 @@ impl Names {
 }
 
 impl Connection {
+    /// The open transactions that hold a lock on any of `tables` which would keep ours waiting.
+    pub async fn writers(&mut self, tables: &[&str]) -> Result<Vec<String>, Error> {
+        let holders = "array(select virtualtransaction from pg_locks
+                             where granted and mode not in ('AccessShareLock', 'RowShareLock', 'ShareLock')
+                               and database = (select oid from pg_database where datname = current_database())
+                               and relation in (select to_regclass(name) from json_array_elements_text($1::json) name))";
+        self.value(holders, &[&serde_json::json!(tables).to_string()]).await
+    }
+
+    /// Those of `writers` that are still open after a moment.
+    pub async fn lingering(
+        &mut self,
+        tables: &[&str],
+        mut writers: Vec<String>,
+    ) -> Result<Vec<String>, Error> {
+        if !writers.is_empty() {
+            tokio::time::sleep(MOMENT).await;
+            let later = self.writers(tables).await?;
+            writers.retain(|writer| later.contains(writer));
+        }
+        Ok(writers)
+    }
+
+    /// Asks for the lock only if it looks likely to be had, as writers queue behind the request.
+    pub async fn try_to_publish(&mut self, names: &Names, table: &str) -> Result<bool, Error> {
+        let writers = self.writers(&[table]).await?;
+        Ok(self.lingering(&[table], writers).await?.is_empty()
+            && self.try_change(&publish_table(names, table)).await?)
+    }
+
+    /// Removes the tables that have lost their replica identity, whose updates would fail.
+    pub async fn unpublish_the_unfit(&mut self, names: &Names) -> Result<Vec<String>, Error> {
+        let unfit = "array(select prrelid::regclass::text from pg_publication_rel
+                           join pg_publication p on p.oid = prpubid join pg_class c on c.oid = prrelid
+                           where pubname = $1 and pg_has_role(pubowner, 'usage') and relkind = 'r' and relreplident <> 'f'
+                             and not exists (select from pg_index where indrelid = c.oid and indimmediate and
+                                 (relreplident = 'd' and indisprimary or relreplident = 'i' and indisreplident)))";
+        let tables: Vec<String> = self.value(unfit, &[&names.publication]).await?;
+        for table in &tables {
+            self.try_change(&briefly_locking(&format!(
+                "alter publication {} drop table only {table};",
+                identifier(&names.publication)
+            )))
+            .await?;
+        }
+        Ok(tables)
+    }
+
     /// Runs one of this module's statements. It is no error that another sidecar got there first.
     /// Returns false if a table was too busy to lock.
     pub async fn try_change(&mut self, sql: &str) -> Result<bool, Error> {

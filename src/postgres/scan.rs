@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
 use smallvec::SmallVec;
+use sqlx::postgres::PgRow;
 use sqlx::{AssertSqlSafe, Row as _};
 
 use super::{Connection, Error, Names, Plan};
@@ -36,22 +37,19 @@ impl Connection {
         self.value(&format!("(select count(*) from ({}) as counted)", plan.keys_sql()?), &[]).await
     }
 
-    /// Hands `visit` every key. Rows with a NULL in a key column have none.
+    /// Hands `visit` every key, as fast as Postgres sends them.
     pub async fn scan_keys(
         &mut self,
         plan: &Plan,
         template: &Template,
-        mut visit: impl AsyncFnMut(&[u8]),
+        mut visit: impl FnMut(&[u8]),
     ) -> Result<(), Error> {
         let mut rows = sqlx::query(AssertSqlSafe(plan.keys_sql()?)).fetch(&mut self.inner);
         let scanning = async {
             let (mut key, mut count) = (Vec::new(), 0_u64);
             while let Some(row) = rows.try_next().await? {
-                let values = (0..row.len()).map(|at| row.try_get_raw(at).ok()?.as_bytes().ok());
-                if let Some(values) = values.collect::<Option<SmallVec<[_; 4]>>>() {
-                    key.clear();
-                    template.render(values, &mut key);
-                    visit(&key).await;
+                if render(&row, template, &mut key) {
+                    visit(&key);
                 }
                 count += 1;
                 if count % ROWS_BETWEEN_YIELDS == 0 {
@@ -62,4 +60,34 @@ impl Connection {
         };
         tokio::time::timeout(self.patience, scanning).await?
     }
+
+    /// For a slow reader: Postgres sets the keys aside, and so holds no lock or snapshot.
+    pub async fn open_keys(&mut self, plan: &Plan) -> Result<(), Error> {
+        self.execute(&format!("declare keys no scroll cursor with hold for {}", plan.keys_sql()?))
+            .await
+    }
+
+    /// The next of the opened keys, or nothing at their end.
+    pub async fn next_keys(&mut self, template: &Template) -> Result<Option<Vec<Vec<u8>>>, Error> {
+        let rows = tokio::time::timeout(
+            self.patience,
+            sqlx::raw_sql("fetch 4096 from keys").fetch_all(&mut self.inner),
+        )
+        .await??;
+        let key = |row: &PgRow| {
+            let mut key = Vec::new();
+            render(row, template, &mut key).then_some(key)
+        };
+        Ok((!rows.is_empty()).then(|| rows.iter().filter_map(key).collect()))
+    }
+}
+
+/// False for a row with a NULL in a key column, which has no key.
+fn render(row: &PgRow, template: &Template, key: &mut Vec<u8>) -> bool {
+    let values = (0..row.len()).map(|at| row.try_get_raw(at).ok()?.as_bytes().ok());
+    key.clear();
+    values
+        .collect::<Option<SmallVec<[_; 4]>>>()
+        .map(|values| template.render(values, key))
+        .is_some()
 }

@@ -5,6 +5,7 @@
 
 use serde_json::json;
 
+use super::catalog::Slot;
 use super::connection::identifier;
 use super::{APPLICATION, Connection, Database, Error, Relation, Server, Watch};
 use crate::config::{Changes, Route};
@@ -30,6 +31,8 @@ pub struct Survey {
     pub server: Server,
     /// What stands in the way of every route, each with its remedy.
     pub obstacles: Vec<String>,
+    /// What our slot holds back, if there is one.
+    pub retained_wal: Option<u64>,
     /// Indexed like the routes.
     pub routes: Vec<Footing>,
 }
@@ -82,12 +85,12 @@ impl Connection {
         routes: impl IntoIterator<Item = &'a Route>,
     ) -> Result<Survey, Error> {
         let server = self.server(&database.names).await?;
-        let mut obstacles = Vec::new();
+        let (slots, mut obstacles) = (self.slots(&database.names).await?, Vec::new());
         if server.standby {
             obstacles.push("the server is a standby; point `url` at the primary".into());
         }
         if method == Method::Logical {
-            obstacles.extend(self.logical_obstacles(database, &server).await?);
+            obstacles.extend(server_obstacles(database, &server, &slots));
         }
         let mut footings = Vec::new();
         for (id, route) in routes.into_iter().enumerate() {
@@ -98,38 +101,12 @@ impl Connection {
                 footing => footing?,
             });
         }
-        Ok(Survey { server, obstacles, routes: footings })
-    }
-
-    async fn logical_obstacles(
-        &mut self,
-        database: &Database,
-        server: &Server,
-    ) -> Result<Vec<String>, Error> {
-        let Server { role, wal_level, .. } = server;
-        let (slots, publication) =
-            (self.slots(&database.names).await?, identifier(&database.names.publication));
-        let application = database.direct.get_application_name().unwrap_or(APPLICATION);
-        let mut standbys = server.synchronous_standby_names.split([' ', ',', '(', ')', '"']);
-        let checks = [
-            (wal_level != "logical", format!(
-                "wal_level is {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use changes = \"outbox\""
-            )),
-            (!server.can_replicate, format!("the role cannot replicate; run ALTER ROLE {role} REPLICATION")),
-            (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
-                "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
-            )),
-            (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
-            (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
-            (server.publication.is_none() && !server.can_create, format!(
-                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows",
-                server.database
-            )),
-            (server.publication.as_ref().is_some_and(|found| !found.complete), format!(
-                "the publication leaves some changes out; run ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate')"
-            )),
-        ];
-        Ok(checks.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect())
+        Ok(Survey {
+            server,
+            obstacles,
+            retained_wal: slots.iter().filter(|slot| slot.ours).map(|slot| slot.retained_wal).max(),
+            routes: footings,
+        })
     }
 
     async fn footing(
@@ -155,8 +132,11 @@ impl Connection {
             });
             let columns = columns.collect::<Result<Vec<_>, _>>()?;
             for table in &family {
-                let types: Vec<_> =
-                    table.columns.iter().map(|column| (&column.name, &column.declared)).collect();
+                let types: Vec<_> = table
+                    .columns
+                    .iter()
+                    .map(|column| (column.number, &column.name, &column.declared))
+                    .collect();
                 facts.push(json!([table.oid, table.file, types]));
                 match method {
                     _ if !matches!(table.kind, 'r' | 'p') => footing.obstacles.push(format!(
@@ -166,7 +146,7 @@ impl Connection {
                     Method::Logical if table.kind == 'p' => {}
                     Method::Logical => {
                         facts.push(json!(table.memberships));
-                        match logical_obstacle(table, &columns, &database.names.publication) {
+                        match table_obstacle(table, &columns, &database.names.publication) {
                             Some(obstacle) => footing.obstacles.push(obstacle),
                             None if table.published.is_some() => {}
                             None if table.owned && server.publication.as_ref().is_none_or(|found| found.owned) => footing.unpublished.push(table.name.clone()),
@@ -204,7 +184,33 @@ impl Connection {
     }
 }
 
-fn logical_obstacle(table: &Relation, columns: &[String], publication: &str) -> Option<String> {
+fn server_obstacles(database: &Database, server: &Server, slots: &[Slot]) -> Vec<String> {
+    let Server { role, wal_level, .. } = server;
+    let publication = identifier(&database.names.publication);
+    let application = database.direct.get_application_name().unwrap_or(APPLICATION);
+    let mut standbys = server.synchronous_standby_names.split([' ', ',', '(', ')', '"']);
+    let checks = [
+            (wal_level != "logical", format!(
+                "wal_level is {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use changes = \"outbox\""
+            )),
+            (!server.can_replicate, format!("the role cannot replicate; run ALTER ROLE {role} REPLICATION")),
+            (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
+                "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
+            )),
+            (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
+            (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
+            (server.publication.is_none() && !server.can_create, format!(
+                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows",
+                server.database
+            )),
+            (server.publication.as_ref().is_some_and(|found| !found.complete), format!(
+                "the publication leaves some changes out; run ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate')"
+            )),
+        ];
+    checks.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect()
+}
+
+fn table_obstacle(table: &Relation, columns: &[String], publication: &str) -> Option<String> {
     let (name, publication) = (&table.name, identifier(publication));
     let missing_from = |list: &[String]| columns.iter().find(|column| !list.contains(column));
     let generated =

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::redis::{Credentials, Failure, Link, Profile, Reply, Topology};
 use crate::resp::{self, Protocol, Request};
@@ -16,6 +17,8 @@ use crate::resp::{self, Protocol, Request};
 /// Redis hangs up on a larger request from a connection that has not logged in.
 const MOST_WORDS: usize = 10;
 const MOST_BYTES: usize = 16 * 1024;
+/// It also hangs up once such a connection has about a kilobyte of replies unsent.
+const MOST_AT_ONCE: usize = 4;
 
 /// What Redis has answered before, for clients that arrive while it is down.
 #[derive(Default)]
@@ -46,12 +49,13 @@ impl Precedents {
 pub struct Doorman {
     topology: Arc<Topology>,
     link: RefCell<Option<Rc<Link>>>,
+    turns: Semaphore,
     pub precedents: Arc<Precedents>,
 }
 
 impl Doorman {
     pub fn new(topology: Arc<Topology>, precedents: Arc<Precedents>) -> Self {
-        Self { topology, link: RefCell::default(), precedents }
+        Self { topology, link: RefCell::default(), turns: Semaphore::new(MOST_AT_ONCE), precedents }
     }
 
     pub fn can_rehearse(request: &Request) -> bool {
@@ -60,6 +64,7 @@ impl Doorman {
 
     /// The reply that a connection logged in with `credentials` would get.
     pub async fn rehearse(&self, credentials: Option<&Credentials>, request: Request) -> Reply {
+        let _turn = self.turns.acquire().await;
         match self.try_once(credentials, request.clone()).await {
             // Redis may have closed the connection for being idle, and nothing here has effects.
             Err(Failure::Lost(_)) => self.try_once(credentials, request).await,
@@ -78,7 +83,7 @@ impl Doorman {
                     return Err(Failure::Lost(resp::error_text(&frame).into()));
                 }
                 frame if frame.starts_with(b"-ERR unknown command") => {
-                    return Err(Failure::Error("it has no RESET, which shared connections need; set pooling = \"dedicated\"".into()));
+                    return Err(Failure::Unfit("this Redis has no RESET, which shared connections need; set pooling = \"dedicated\"".into()));
                 }
                 frame if resp::is_error(&frame) => {
                     return Err(Failure::Refused(resp::error_text(&frame).into()));

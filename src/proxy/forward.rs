@@ -48,13 +48,15 @@ impl Session {
     /// Any command that is not read through and does not change the client's profile or mode.
     pub async fn command(&mut self, verb: Verb, mut request: Request) -> Step {
         let mut commands = self.worker.commands();
-        if commands.find(&request).is_none() {
-            if let Err(failure) = Box::pin(self.worker.learn_commands(&self.profile)).await {
-                if commands.is_empty() {
+        // On the client's own connection, with no routes, an unknown command needs no looking up.
+        let matters = self.private.is_none() || !self.worker.cache.router.is_empty();
+        if commands.is_empty() || matters && commands.find(&request).is_none() {
+            match Box::pin(self.worker.learn_commands(&self.profile)).await {
+                Err(failure) if commands.is_empty() && verb != Verb::Solitary => {
                     return self.refuse(verb, &failure);
                 }
+                _ => commands = self.worker.commands(),
             }
-            commands = self.worker.commands();
         }
         let spec = commands.find(&request);
         let mut to: Rc<dyn Recipient> = self.replies.clone();

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::doorman::Doorman;
 use super::session::{Closed, Session, Step};
 use super::verb::{Identity, NameBuffer, lowered};
-use crate::redis::{Credentials, Failure, Profile, Reply};
+use crate::redis::{Credentials, Profile, Reply};
 use crate::resp::{self, Protocol, Request};
 
 const OK: Bytes = Bytes::from_static(b"+OK\r\n");
@@ -304,9 +304,10 @@ impl Session {
 
     async fn identify_in_transaction(&mut self, identity: Identity, request: Request) -> Step {
         if self.cluster.is_some() {
-            return self.spoil_transaction(
-                Failure::Error("this command cannot be in a transaction on Cluster".into()).reply(),
-            );
+            return self.spoil_transaction(resp::error(
+                "ERR",
+                "this command cannot be in a transaction on Cluster",
+            ));
         }
         if matches!(identity, Identity::Auth | Identity::Hello | Identity::Reply) {
             return self.tunnel(request).await;

@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
 
 use crate::net::Reader;
@@ -17,6 +17,8 @@ const SMALLEST_READ: usize = 1024;
 const LARGEST_READ: usize = 64 * 1024;
 /// How much is read while earlier requests are held up.
 const READ_AHEAD: usize = 256 * 1024;
+/// And while one is blocked, when only the end of the input shows that the client has left.
+const BLOCKED_READ_AHEAD: usize = 16 << 20;
 const LOOK_AHEAD: usize = 256;
 
 pub struct Intake {
@@ -90,8 +92,12 @@ impl Intake {
         self.input.len() >= READ_AHEAD
     }
 
-    pub fn discard(&mut self) {
-        self.input.clear();
+    pub fn is_overflowing(&self) -> bool {
+        self.input.len() >= BLOCKED_READ_AHEAD
+    }
+
+    pub fn take_rest(&mut self) -> Bytes {
+        self.input.split().freeze()
     }
 
     /// Reads once. An error ends the input, as the client's leaving does.

@@ -17,5 +17,6 @@ mod stateful;
 mod verb;
 mod worker;
 mod writes;
+mod written;
 
 pub use server::Server;

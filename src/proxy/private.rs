@@ -122,7 +122,7 @@ impl State {
         let Verb::Subscription { kind, .. } = Verb::of(request) else { return None };
         let mut parts = resp::elements(frame)?;
         resp::bulk_body(parts.next()?).filter(|name| name.eq_ignore_ascii_case(request.word(0)))?;
-        let total = resp::integer(parts.nth(1)?.get(1..)?.trim_ascii_end())?;
+        let total = count(parts.nth(1)?)?;
         // Redis counts channels and patterns together, and shard channels apart.
         let mut counts = self.subscriptions.get();
         counts[kind as usize] = match kind {
@@ -141,30 +141,43 @@ impl State {
         Some(is_last)
     }
 
-    fn is_unasked(&self, frame: &[u8]) -> bool {
-        match frame {
+    /// Whether `frame` is something that Redis sent unasked.
+    fn take_unasked(&self, frame: &[u8]) -> bool {
+        let is_push = match frame {
             [b'>', ..] => true,
-            [b'+', b'0'..=b'9', ..] => self.monitoring.get(),
-            [b'*', ..] if self.protocol.get() == Protocol::Resp2 && self.is_subscribed() => {
-                let kind =
-                    resp::elements(frame).and_then(|mut parts| resp::bulk_body(parts.next()?));
-                matches!(kind, Some(b"message" | b"pmessage" | b"smessage" | b"sunsubscribe"))
+            [b'*', ..] if self.protocol.get() == Protocol::Resp2 && self.is_subscribed() => false,
+            [b'+', b'0'..=b'9', ..] => return self.monitoring.get(),
+            _ => return false,
+        };
+        let mut parts = resp::elements(frame).into_iter().flatten();
+        match parts.next().and_then(resp::bulk_body) {
+            Some(b"message" | b"pmessage" | b"smessage") => true,
+            // The channel's slot has moved.
+            Some(b"sunsubscribe") => {
+                let left = parts.nth(1).and_then(count).unwrap_or(0);
+                self.subscriptions.update(|[channels, patterns, _]| [channels, patterns, left]);
+                true
             }
-            _ => false,
+            _ => is_push,
         }
     }
+}
+
+fn count(frame: &[u8]) -> Option<i64> {
+    resp::integer(frame.get(1..)?.trim_ascii_end())
 }
 
 impl Observer for State {
     #[inline]
     fn claim(&self, frame: &Bytes, next: Option<&Ticket>) -> bool {
-        let is_reply = next.is_some_and(|ticket| {
-            let is_list = matches!(frame.first(), Some(b'*' | b'>'));
-            is_list
-                .then(|| self.confirms(frame, &ticket.request))
-                .flatten()
-                .unwrap_or_else(|| !self.is_unasked(frame))
-        });
+        let confirms = next
+            .filter(|_| matches!(frame.first(), Some(b'*' | b'>')))
+            .and_then(|ticket| self.confirms(frame, &ticket.request));
+        let is_reply = confirms.unwrap_or_else(|| !self.take_unasked(frame) && next.is_some());
+        let is_refusal = resp::is_error(frame) && !frame.starts_with(b"-ERR MULTI calls");
+        if is_refusal && next.is_some_and(|ticket| Verb::of(&ticket.request) == Verb::Multi) {
+            self.in_transaction.set(false);
+        }
         if !is_reply {
             self.replies.push(next.map(|ticket| ticket.tag), frame);
         }
@@ -190,6 +203,8 @@ impl Observer for State {
     fn closed(&self, why: &Failure) {
         let (replies, Some(node)) = (self.replies.clone(), self.node.take()) else { return };
         match why {
+            // The command that it was opened for closes the client, and says why.
+            Failure::Refused(_) => {}
             _ if self.holds_anything() => replies.close(),
             Failure::Lost(_) if !node.is_retired() => {
                 // A Redis that is still there hung up on purpose, as after CLIENT KILL.

@@ -34,6 +34,8 @@ use crate::resp::{Request, RequestLimits};
 const STALL: Duration = Duration::from_millis(100);
 /// Closing with input unread resets the connection, which can destroy the last reply.
 const LINGER: Duration = Duration::from_millis(200);
+/// A command that has not answered this long after its client left is taken to be blocking.
+const PARTING_GRACE: Duration = Duration::from_millis(100);
 const LAST_WRITE: Duration = Duration::from_secs(30);
 
 /// The session is over.
@@ -59,6 +61,7 @@ pub struct Session {
     pub reads: Option<Rc<Reads>>,
     pub passage: Option<Passage>,
     pub writing: Writing,
+    has_dispatched_all: bool,
 }
 
 impl Session {
@@ -85,11 +88,13 @@ impl Session {
             reads,
             passage,
             writing,
+            has_dispatched_all: false,
         }
     }
 
     pub async fn run(&mut self) {
         if Box::pin(self.greet()).await.is_ok() && self.serve().await.is_ok() {
+            self.has_dispatched_all = true;
             self.drain().await.ok();
         }
         Box::pin(self.hang_up()).await;
@@ -117,7 +122,12 @@ impl Session {
                 }
                 Err(violation) => {
                     self.worker.cache.metrics.protocol_errors.add(1);
-                    self.replies.say(violation.reply());
+                    match self.private.as_ref().and_then(Private::link).filter(|_| self.is_tunnel())
+                    {
+                        // Only Redis knows where among its bytes the error belongs.
+                        Some(link) => link.send_unticketed(&self.intake.take_rest()),
+                        None => self.replies.say(violation.reply()),
+                    }
                     return Ok(());
                 }
             }
@@ -170,7 +180,7 @@ impl Session {
                 return Poll::Ready(Err(Closed));
             }
             let may_leave =
-                self.worker.draining.get() && self.intake.is_empty() && !self.is_in_transaction();
+                self.worker.draining.get() && self.intake.is_empty() && !self.is_transacting();
             if self.intake.has_ended || may_leave && self.replies.is_answered() {
                 return Poll::Ready(Ok(false));
             }
@@ -182,6 +192,7 @@ impl Session {
 
     /// Reads ahead meanwhile, which is how a blocked client is seen to leave.
     pub async fn wait_until(&mut self, is_ready: impl Fn(&Self) -> bool) -> Step {
+        let mut grace = None;
         poll_fn(|context| {
             self.replies.flush();
             if self.replies.is_closed() {
@@ -192,11 +203,21 @@ impl Session {
             }
             self.replies.listen(context, true);
             while !self.intake.has_ended
-                && !self.intake.is_full()
+                && (!self.intake.is_full() || !self.intake.is_overflowing() && self.is_blocked())
                 && self.intake.poll_read(context).is_ready()
             {}
-            if self.intake.has_ended {
-                self.stop_blocking();
+            if self.intake.has_ended && self.is_blocked() {
+                // With nothing left to send, Redis can be told at once and still answer the rest.
+                let is_all_sent = self.has_dispatched_all && self.cluster.is_none();
+                if is_all_sent
+                    || grace
+                        .get_or_insert_with(|| Box::pin(tokio::time::sleep(PARTING_GRACE)))
+                        .as_mut()
+                        .poll(context)
+                        .is_ready()
+                {
+                    self.stop_blocking();
+                }
             }
             Poll::Pending
         })
@@ -205,7 +226,7 @@ impl Session {
 
     /// Waits until every request so far has its reply.
     pub async fn drain(&mut self) -> Step {
-        self.hazards.holds.release();
+        let _hurry = self.hazards.holds.hurry();
         self.wait_until(|this| this.replies.is_answered()).await
     }
 
@@ -246,7 +267,7 @@ impl Session {
         replies.end_output();
         let lingering = poll_fn(|context| {
             while !self.intake.has_ended {
-                self.intake.discard();
+                self.intake.take_rest();
                 std::task::ready!(self.intake.poll_read(context));
             }
             Poll::Ready(())

@@ -69,6 +69,18 @@ impl Session {
             || self.cluster.as_ref().is_some_and(|cluster| cluster.is_watching())
     }
 
+    /// Whether closing the client now would break off a transaction.
+    pub fn is_transacting(&self) -> bool {
+        self.is_in_transaction()
+            || self.state().is_some_and(|state| state.watching.get())
+            || self.cluster.as_ref().is_some_and(|cluster| cluster.is_watching())
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.private.as_ref().and_then(Private::link).is_some_and(|link| link.is_blocked())
+            || self.cluster.as_ref().is_some_and(|cluster| cluster.is_blocked())
+    }
+
     /// Moves the client to a connection of its own, at `node` or the usual one.
     pub async fn connect_privately(
         &mut self,
@@ -114,44 +126,63 @@ impl Session {
         if needs == Needs::Nothing && self.private.is_none() {
             return self.send(needs, to, request).await;
         }
-        let (is_shared, namespace) = (
-            self.worker.config.redis.pooling == Pooling::Shared,
-            self.worker.config.namespace.clone(),
-        );
-        let private = match self.own_connection().await? {
-            Ok(private) => private,
+        let state = match self.own_connection().await? {
+            Ok(private) => private.state.clone(),
             Err(failure) => return self.refuse(verb, &failure),
         };
-        let state = private.state.clone();
         let was_in_transaction = state.in_transaction.get();
         match verb {
             Verb::Multi => state.in_transaction.set(true),
             Verb::Watch => state.watching.set(true),
             Verb::Sticky => state.sticky.set(true),
-            Verb::Unwatch if !was_in_transaction => state.watching.set(false),
-            Verb::Exec | Verb::Discard if was_in_transaction => {
-                state.in_transaction.set(false);
-                state.watching.set(false);
-            }
-            // WAIT counts its own connection's writes. This one is replicated after the others.
-            Verb::Wait
-                if is_shared
-                    && !was_in_transaction
-                    && !std::mem::replace(&mut private.is_caught_up, true) =>
-            {
-                drop(private.link().map(|link| {
-                    link.call(Request::new(&["PUBLISH", &format!("{namespace}:wait"), ""]))
-                }));
+            Verb::Wait if !was_in_transaction => {
+                if let Err(failure) = self.catch_up_for_wait().await {
+                    return self.refuse(verb, &failure);
+                }
             }
             _ => {}
         }
-        if was_in_transaction
-            && matches!(verb, Verb::Exec | Verb::Discard)
-            && !self.writing.selects.is_empty()
-        {
-            return self.finish_selecting(to, request).await;
+        let ends_transaction = was_in_transaction && matches!(verb, Verb::Exec | Verb::Discard);
+        if ends_transaction && !self.writing.selects.is_empty() {
+            self.finish_selecting(to, request).await?;
+        } else {
+            self.send(needs, to, request).await?;
         }
-        self.send(needs, to, request).await
+        // Only now: a connection with no state may be passed over while its node is down.
+        if ends_transaction || verb == Verb::Unwatch && !was_in_transaction {
+            state.in_transaction.set(false);
+            state.watching.set(false);
+        }
+        Ok(())
+    }
+
+    /// `WAIT` counts its own connection's writes, so one is made that replicates after the rest.
+    async fn catch_up_for_wait(&mut self) -> Result<(), Failure> {
+        let config = &self.worker.config;
+        let Some(private) = self
+            .private
+            .as_mut()
+            .filter(|it| !it.is_caught_up && config.redis.pooling == Pooling::Shared)
+        else {
+            return Ok(());
+        };
+        let (Some(link), channel) = (private.link(), format!("{}:wait", config.namespace)) else {
+            return Ok(());
+        };
+        let reply = link.call(Request::new(&["PUBLISH", &channel, ""])).await?;
+        // Before 7.2, which brought WAITAOF, any command will do.
+        if reply.starts_with(b"-NOPERM")
+            && self.worker.commands().find(&Request::new(&["WAITAOF"])).is_some()
+        {
+            return Err(Failure::Unfit(
+                format!(
+                    "WAIT needs +publish and &{channel} for this user, or pooling = \"dedicated\""
+                )
+                .into(),
+            ));
+        }
+        private.is_caught_up = true;
+        Ok(())
     }
 
     /// A `SELECT` inside a transaction counts only if it was carried out.

@@ -28,7 +28,7 @@ pub struct Worker {
     pub cache: Arc<Cache>,
     pub topology: Arc<Topology>,
     pub reader: Rc<Reader>,
-    pub announcer: Announcer,
+    pub announcer: Rc<Announcer>,
     /// For snowshed's own commands.
     pub redis: Client,
     /// For the clients' commands.

@@ -10,14 +10,14 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 
-use super::hazards::Hazards;
 use super::jitter;
-use super::replies::Replies;
+
 use super::session::{Closed, Session};
 use super::verb::Verb;
 use super::worker::Worker;
+use super::written::{Touched, Written};
 use crate::cache::RoutedKey;
-use crate::redis::{Failure, Key, Profile, Recipient, Reply, Spec};
+use crate::redis::{Failure, Key, Profile, Recipient, Spec};
 use crate::resp::Request;
 
 /// Past this, a transaction's keys are dealt with only as they are queued.
@@ -39,21 +39,6 @@ impl Writing {
     #[inline]
     pub fn advance(&mut self) {
         self.prepared = self.prepared.saturating_sub(1);
-    }
-}
-
-#[derive(Clone, Default)]
-struct Touched {
-    written: Vec<RoutedKey>,
-    deleted: Vec<RoutedKey>,
-    flushes: bool,
-}
-
-impl Touched {
-    fn absorb(&mut self, other: Self) {
-        self.written.extend(other.written);
-        self.deleted.extend(other.deleted);
-        self.flushes |= other.flushes;
     }
 }
 
@@ -90,7 +75,7 @@ impl Session {
             keys.is_empty() || keys.iter().any(|key| self.hazards.may_be_reading(key.name))
         };
         if self.hazards.has_reads() && conflicts(&keys(spec, request)) {
-            self.hazards.holds.release();
+            let _hurry = self.hazards.holds.hurry();
             self.wait_until(|this| !this.hazards.has_reads()).await?;
         }
         let mut touched = self.touched(verb, spec, request);
@@ -120,32 +105,27 @@ impl Session {
             return Ok(Err(failure));
         }
         touched.written.iter().for_each(|it| self.hazards.holds.wrote(&it.key));
-        self.hazards.writes.update(|count| count + 1);
-        Ok(Ok(Rc::new(Write {
-            worker: self.worker.clone(),
-            replies: self.replies.clone(),
-            hazards: self.hazards.clone(),
-            touched,
-        })))
+        Ok(Ok(Rc::new(Written::new(self, touched))))
     }
 
     fn touched(&self, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
-        let routed = |key: &Key<'_>| {
-            Some(RoutedKey {
-                route: self.worker.cache.router.find(self.db(), key.name)?,
-                key: Bytes::copy_from_slice(key.name),
-            })
-        };
-        let written: Vec<_> =
-            keys(spec, request).iter().filter(|key| key.written).filter_map(routed).collect();
-        let deletes = ["del", "unlink", "getdel"]
-            .iter()
-            .any(|name| request.word(0).eq_ignore_ascii_case(name.as_bytes()));
-        Touched {
-            deleted: if deletes { written.clone() } else { Vec::new() },
-            written,
-            flushes: verb == Verb::Flush,
+        let (cache, mut touched) =
+            (&self.worker.cache, Touched { flushes: verb == Verb::Flush, ..Touched::default() });
+        for key in keys(spec, request).iter().filter(|key| key.written) {
+            let Some(route) = cache.router.find(self.db(), key.name) else { continue };
+            touched.written.push(RoutedKey { route, key: Bytes::copy_from_slice(key.name) });
+            if let Some(canonical) = cache.canonical_spelling(route, key.name) {
+                touched.respelt.push(RoutedKey { route, key: canonical.into() });
+            }
         }
+        touched.written.extend_from_slice(&touched.respelt);
+        if ["del", "unlink", "getdel"]
+            .iter()
+            .any(|name| request.word(0).eq_ignore_ascii_case(name.as_bytes()))
+        {
+            touched.deleted = touched.written.clone();
+        }
+        touched
     }
 
     /// One round trip serves a whole pipeline of writes.
@@ -166,84 +146,24 @@ impl Session {
         self.prepare(own.clone()).await
     }
 
-    async fn prepare(
-        &self,
-        Touched { mut written, mut deleted, .. }: Touched,
-    ) -> Result<(), Failure> {
-        let Worker { cache, reader, announcer, .. } = &*self.worker;
-        // A client-loaded key's lease stays until its value is there, or a second client would build it.
+    async fn prepare(&self, Touched { mut written, respelt, .. }: Touched) -> Result<(), Failure> {
+        let Worker { cache, reader, redis, .. } = &*self.worker;
+        // A client-loaded key keeps its lease until it has a value, or a second client would build it.
         written.retain(|it| cache.routes[it.route].config.has_sql());
-        let respelt = |it: &RoutedKey| {
-            Some(RoutedKey {
-                route: it.route,
-                key: cache.canonical_spelling(it.route, &it.key)?.into(),
-            })
-        };
-        let aliased: Vec<_> = written.iter().filter_map(respelt).collect();
-        deleted.extend(deleted.iter().filter_map(respelt).collect::<Vec<_>>());
-        written.extend_from_slice(&aliased);
-        written.iter().for_each(|it| cache.forget(it.route, &it.key));
-        let (revoked, owed, announced) = tokio::join!(
-            reader.revoke_leases(&written),
-            announcer.deleted(&deleted),
-            announcer.written(&written)
-        );
-        for failure in
-            [&revoked, &owed, &announced].into_iter().filter_map(|outcome| outcome.as_ref().err())
-        {
-            reader.complain(failure);
+        match reader.revoke_leases(&written).await {
+            Err(failure) if failure.is_outage() => return Err(failure),
+            // If Redis refuses us the leases, no load can have one either.
+            Err(failure) => reader.complain(&failure),
+            Ok(()) => {}
         }
-        // If Redis refuses us the leases, no load can have one either.
-        [revoked, owed]
-            .into_iter()
-            .filter_map(Result::err)
-            .find(Failure::is_outage)
-            .map_or(Ok(()), Err)?;
         // Another spelling is answered from the canonical key, so a write to it must remove that.
         let unlink = async |it: &RoutedKey| {
             let profile = Profile { db: cache.routes[it.route].config.db, ..self.profile.clone() };
-            self.worker
-                .redis
+            redis
                 .with_profile(profile)
                 .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
                 .await
         };
-        try_join_all(aliased.iter().map(unlink)).await.map(drop)
-    }
-}
-
-/// Takes the reply to a routed write.
-struct Write {
-    worker: Rc<Worker>,
-    replies: Rc<Replies>,
-    hazards: Rc<Hazards>,
-    touched: Touched,
-}
-
-impl Drop for Write {
-    fn drop(&mut self) {
-        self.hazards.writes.update(|count| count - 1);
-    }
-}
-
-impl Recipient for Write {
-    fn deliver(self: Rc<Self>, tag: u64, _: Request, reply: Reply) {
-        let (cache, Touched { written, flushes, .. }) = (&self.worker.cache, &self.touched);
-        // Again, because a reader may have copied the old value while the write was on its way.
-        written.iter().for_each(|it| cache.forget(it.route, &it.key));
-        if *flushes && !reply.as_ref().is_ok_and(|frame| crate::resp::is_error(frame)) {
-            (0..cache.routes.len()).for_each(|route| cache.memory.forget_route(route));
-        }
-        let built: Vec<_> =
-            written.iter().filter(|it| !cache.routes[it.route].config.has_sql()).cloned().collect();
-        if !built.is_empty() {
-            let reader = self.worker.reader.clone();
-            tokio::task::spawn_local(async move { reader.revoke_leases(&built).await.ok() });
-        }
-        self.replies.settle(tag, reply);
-    }
-
-    fn flush(&self) {
-        self.replies.flush();
+        try_join_all(respelt.iter().map(unlink)).await.map(drop)
     }
 }

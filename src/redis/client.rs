@@ -30,17 +30,21 @@ impl Redirect {
         let asking = match words.next()? {
             "MOVED" => false,
             "ASK" => true,
-            "TRYAGAIN" => return Some(Self::Later),
+            // A script may fail with a TRYAGAIN of its own, after it has run.
+            "TRYAGAIN" if reply.starts_with(b"-TRYAGAIN Multiple keys request") => {
+                return Some(Self::Later);
+            }
             _ => return None,
         };
         let (host, port) = words.nth(1)?.rsplit_once(':')?;
         // A node that does not know its own name means "the host that you reached me by".
         let map = topology.map();
         let host = if host.is_empty() { map.node(None).ok()?.address.host() } else { host };
-        if !asking {
+        let node = topology.redirect_target(&Address::tcp(host, port));
+        if !asking || node.is_none() {
             topology.recheck();
         }
-        Some(Self::To { node: topology.redirect_target(&Address::tcp(host, port)), asking })
+        Some(node.map_or(Self::Later, |node| Self::To { node, asking }))
     }
 
     pub fn exhausted() -> Failure {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, select_ok};
 
 use super::node::Common;
-use super::{Credentials, Failure, Link, Map, Node, Profile, SLOTS, Topology};
+use super::{Credentials, Failure, Link, Map, Node, Profile, Topology};
 use crate::config::Deployment;
 use crate::net::Address;
 use crate::resp::{Request, Value};
@@ -95,10 +95,8 @@ impl Scout {
 
     /// After a failover by DNS, old connections lead to a replica and new ones do not.
     async fn leave_if_demoted(&self, address: &Address) {
-        if !self.topology.node_at(address).take_refused_write() {
-            return;
-        }
-        if self.is_primary(address).await != Some(false) {
+        let Some(writer) = self.topology.node_at(address).take_refused_writer() else { return };
+        if self.is_primary(address, writer.credentials).await == Some(true) {
             let node = Node::new(address.clone(), self.topology.common.clone());
             self.topology.replace(Map { nodes: vec![node], ..Map::default() });
         }
@@ -106,8 +104,8 @@ impl Scout {
     }
 
     /// What a new connection says, if it is allowed to ask.
-    async fn is_primary(&self, address: &Address) -> Option<bool> {
-        let link = self.connect(address, self.topology.credentials());
+    async fn is_primary(&self, address: &Address, login: Option<Credentials>) -> Option<bool> {
+        let link = self.connect(address, login);
         let hello = ask(&link, &["HELLO", "2"]).await.ok()?;
         Some(hello.field("role").text() == b"master")
     }
@@ -122,7 +120,10 @@ impl Scout {
         let logins =
             if own.is_some() { vec![own] } else { vec![None, self.topology.credentials()] };
         let current = self.topology.map().nodes.first().cloned();
-        if current.as_ref().is_some_and(|node| node.check().is_err() || node.take_refused_write()) {
+        if current
+            .as_ref()
+            .is_some_and(|node| node.check().is_err() || node.take_refused_writer().is_some())
+        {
             // The informant may be cut off from the others, and so be behind.
             self.informant = None;
         }
@@ -132,7 +133,7 @@ impl Scout {
         let address =
             Address::tcp(&String::from_utf8_lossy(host.text()), port.integer().unwrap_or(0));
         let is_new = current.is_none_or(|node| node.address != address);
-        if is_new && self.is_primary(&address).await == Some(false) {
+        if is_new && self.is_primary(&address, self.topology.credentials()).await == Some(false) {
             self.informant = None;
             return Err(format!("a sentinel names {address}, which is a replica"));
         }
@@ -147,20 +148,10 @@ impl Scout {
         let candidates: Vec<_> =
             known.nodes.iter().map(|node| &node.address).chain(seeds).cloned().collect();
         let (informant, reply) = self
-            .ask_any(&candidates, &[self.topology.credentials()], &["CLUSTER", "SLOTS"])
+            .ask_any(&candidates, &[self.topology.credentials()], &["CLUSTER", "SHARDS"])
             .await?;
-        let mut ranges: Vec<_> =
-            reply.items().iter().filter_map(|range| slot_range(range, &informant)).collect();
-        // In a fixed order, so that every sidecar sends keyless commands to the same node.
-        ranges.sort_by_key(|(_, address)| address.to_string());
-        let mut map = Map { owners: vec![u16::MAX; SLOTS], ..Map::default() };
-        for (slots, address) in ranges {
-            if map.nodes.last().is_none_or(|node| node.address != address) {
-                map.nodes.push(self.topology.node_at(&address));
-            }
-            map.owners[slots].fill(map.nodes.len() as u16 - 1);
-        }
-        if map.nodes.is_empty() {
+        let map = super::shards::map(&reply, &informant, &self.topology);
+        if map.node(None).is_err() || map.owners.iter().all(|owner| *owner == u16::MAX) {
             self.informant = None;
             return Err(format!("the cluster node {informant} knows of no slots"));
         }
@@ -217,19 +208,4 @@ impl Scout {
 
 async fn ask(link: &Link, words: &[&str]) -> Result<Value, Failure> {
     super::client::decoded(link.call(Request::new(words)).await)
-}
-
-fn slot_range(
-    range: &Value,
-    informant: &Address,
-) -> Option<(std::ops::RangeInclusive<usize>, Address)> {
-    let [first, last, primary, ..] = range.items() else { return None };
-    let [host, port, ..] = primary.items() else { return None };
-    let slot = |value: &Value| usize::try_from(value.integer()?).ok().filter(|slot| *slot < SLOTS);
-    let host = str::from_utf8(host.text())
-        .ok()
-        .filter(|host| !host.is_empty())
-        .unwrap_or(informant.host());
-    Some((slot(first)?..=slot(last)?, Address::tcp(host, port.integer()?)))
-        .filter(|(slots, _)| !slots.is_empty())
 }

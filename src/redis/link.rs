@@ -64,6 +64,7 @@ pub trait Observer {
 /// What the handle and the task that drives the socket share.
 pub(super) struct State {
     pub node: Arc<Node>,
+    pub profile: Profile,
     pub observer: Option<Rc<dyn Observer>>,
     pub output: RefCell<WriteQueue>,
     pub tickets: RefCell<VecDeque<Ticket>>,
@@ -84,6 +85,7 @@ impl Link {
         let (output, tickets, waker, progress, finishing, abandoned, closed) = Default::default();
         let state = Rc::new(State {
             node,
+            profile: profile.clone(),
             observer,
             output,
             tickets,
@@ -93,7 +95,7 @@ impl Link {
             abandoned,
             closed,
         });
-        tokio::task::spawn_local(pump::run(state.clone(), profile.handshake()));
+        tokio::task::spawn_local(pump::run(state.clone()));
         Self(state)
     }
 

@@ -11,6 +11,7 @@ mod pool;
 mod profile;
 mod pump;
 mod script;
+mod shards;
 mod topology;
 
 pub use client::{Client, Redirect};

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use super::Profile;
 use crate::metrics::Metrics;
 use crate::net::{Address, Tls};
 use crate::resp;
@@ -28,6 +29,9 @@ pub enum Failure {
     /// Redis answered one of snowshed's own commands with this error.
     #[error("Redis said: {0}")]
     Error(Arc<str>),
+    /// snowshed cannot do this as it is set up; the text says what to change.
+    #[error("{0}")]
+    Unfit(Arc<str>),
 }
 
 impl Failure {
@@ -64,14 +68,15 @@ pub struct Node {
     pub(super) common: Arc<Common>,
     down: AtomicBool,
     cause: Mutex<Arc<str>>,
-    refused_a_write: AtomicBool,
+    /// Whose write it last refused.
+    refused_writer: Mutex<Option<Profile>>,
     retired: watch::Sender<bool>,
 }
 
 impl Node {
     pub(super) fn new(address: Address, common: Arc<Common>) -> Arc<Self> {
-        let (down, cause, refused_a_write, retired) = Default::default();
-        Arc::new(Self { address, common, down, cause, refused_a_write, retired })
+        let (down, cause, refused_writer, retired) = Default::default();
+        Arc::new(Self { address, common, down, cause, refused_writer, retired })
     }
 
     #[inline]
@@ -106,14 +111,14 @@ impl Node {
     }
 
     /// A `READONLY` error is how a demoted primary shows itself.
-    pub(super) fn note_refused_write(&self) {
-        if !self.refused_a_write.swap(true, SeqCst) {
+    pub(super) fn note_refused_write(&self, writer: &Profile) {
+        if self.refused_writer.lock().replace(writer.clone()).is_none() {
             self.common.recheck.notify_one();
         }
     }
 
-    pub(super) fn take_refused_write(&self) -> bool {
-        self.refused_a_write.swap(false, SeqCst)
+    pub(super) fn take_refused_writer(&self) -> Option<Profile> {
+        self.refused_writer.lock().take()
     }
 
     /// Ends every connection to this node, on every thread.

@@ -40,11 +40,17 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// What turns a new connection into one with this profile.
-    pub fn handshake(&self) -> Vec<Request> {
+    /// What turns a new connection into one with this profile. A user who may not `SELECT` can
+    /// still have logged in to a database that was chosen before.
+    pub fn handshake(&self, selects_first: bool) -> Vec<Request> {
         let auth = self.credentials.as_ref().map(Credentials::auth);
         let hello = (self.protocol == Protocol::Resp3).then(|| Request::new(&["HELLO", "3"]));
         let select = (self.db != 0).then(|| Request::new(&["SELECT", &self.db.to_string()]));
-        [auth, hello, select].into_iter().flatten().collect()
+        let steps = if selects_first {
+            [Some(Request::new(&["RESET"])), select, auth, hello]
+        } else {
+            [auth, hello, select, None]
+        };
+        steps.into_iter().flatten().collect()
     }
 }

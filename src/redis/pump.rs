@@ -22,7 +22,7 @@ const LARGEST_READ: usize = 128 * 1024;
 /// Silence is sampled this many times in a timeout.
 const TICKS: u32 = 8;
 
-pub async fn run(state: Rc<State>, handshake: Vec<Request>) {
+pub async fn run(state: Rc<State>) {
     let metrics = state.node.common.metrics.clone();
     metrics.redis_connections.raise();
     let (alarm, raised) = tokio::sync::oneshot::channel();
@@ -33,7 +33,7 @@ pub async fn run(state: Rc<State>, handshake: Vec<Request>) {
     });
     let failure = tokio::select! {
         biased;
-        failure = drive(&state, handshake) => failure,
+        failure = drive(&state) => failure,
         Ok(failure) = raised => failure,
     };
     sentry.abort();
@@ -65,7 +65,11 @@ async fn keep_guard(state: &State) -> Failure {
             () = &mut retirement => return Failure::Lost("its server is no longer the primary".into()),
             () = tokio::time::sleep(timeout / TICKS) => {}
         }
-        let owed = state.tickets.borrow().front().is_some_and(|ticket| !ticket.patient);
+        let owed = state
+            .tickets
+            .borrow()
+            .front()
+            .is_some_and(|ticket| !ticket.patient || node.check().is_err());
         let progress = state.progress.get();
         silent_ticks = if owed && progress == seen { silent_ticks + 1 } else { 0 };
         seen = progress;
@@ -73,9 +77,9 @@ async fn keep_guard(state: &State) -> Failure {
     node.mark_down(format_args!("no reply in {}", humantime::format_duration(timeout)))
 }
 
-async fn drive(state: &State, handshake: Vec<Request>) -> Failure {
+async fn drive(state: &State) -> Failure {
     let timeout = state.node.common.timeout;
-    let mut pump = match tokio::time::timeout(timeout, Pump::connect(state, handshake)).await {
+    let mut pump = match tokio::time::timeout(timeout, Pump::connect(state)).await {
         Ok(Ok(pump)) => pump,
         Ok(Err(failure)) => return failure,
         Err(_) => return state.node.mark_down("connecting timed out"),
@@ -102,7 +106,7 @@ struct Pump<'a> {
 }
 
 impl<'a> Pump<'a> {
-    async fn connect(state: &'a State, handshake: Vec<Request>) -> Result<Self, Failure> {
+    async fn connect(state: &'a State) -> Result<Self, Failure> {
         let node = &state.node;
         let dial = async {
             let stream = node.address.dial().await?;
@@ -130,18 +134,26 @@ impl<'a> Pump<'a> {
             recipients,
         };
         // Nothing queued may go out before Redis has accepted the profile that it was sent under.
-        for request in handshake {
-            let reply = pump.exchange(&request).await.map_err(lost)?;
-            let text = resp::error_text(&reply).into();
-            match &reply[..] {
-                reply if !resp::is_error(reply) => {}
-                reply if super::is_unavailable(reply) || reply.starts_with(b"-ERR max ") => {
-                    return Err(Failure::Lost(text));
-                }
-                _ => return Err(Failure::Refused(text)),
+        match pump.shake_hands(false).await {
+            Err(Failure::Refused(why)) if why.starts_with("NOPERM") => {
+                pump.shake_hands(true).await.map_err(|_| Failure::Refused(why))?
             }
+            outcome => outcome?,
         }
         Ok(pump)
+    }
+
+    async fn shake_hands(&mut self, selects_first: bool) -> Result<(), Failure> {
+        for request in self.state.profile.handshake(selects_first) {
+            let reply = self.exchange(&request).await.map_err(lost)?;
+            if resp::is_error(&reply) {
+                let is_passing = super::is_unavailable(&reply) || reply.starts_with(b"-ERR max ");
+                return Err(if is_passing { Failure::Lost } else { Failure::Refused }(
+                    resp::error_text(&reply).into(),
+                ));
+            }
+        }
+        Ok(())
     }
 
     async fn exchange(&mut self, request: &Request) -> io::Result<Bytes> {
@@ -246,8 +258,8 @@ impl<'a> Pump<'a> {
             let Some(ticket) = state.tickets.borrow_mut().pop_front() else {
                 break Err(io::Error::other(resp::error_text(&frame[..frame.len().min(200)])));
             };
-            if frame.starts_with(b"-READONLY ") {
-                state.node.note_refused_write();
+            if frame.starts_with(b"-READONLY You can't write") {
+                state.node.note_refused_write(&state.profile);
             }
             if !self.recipients.last().is_some_and(|last| Rc::ptr_eq(last, &ticket.to)) {
                 self.recipients.push(ticket.to.clone());

@@ -14,12 +14,16 @@ use crate::config::{self, Deployment};
 use crate::metrics::Metrics;
 use crate::net::Address;
 
-#[derive(Default)]
+const FAREWELL: std::time::Duration = std::time::Duration::from_millis(500);
+
+#[derive(Clone, Default)]
 pub struct Map {
-    /// The primaries. Without Cluster there is one, or none until it has been found.
+    /// The primaries, by their lowest slot. Without Cluster there is one, or none until it has been found.
     pub nodes: Vec<Arc<Node>>,
     /// On Cluster, each slot's index into `nodes`; out of range for a slot that nobody serves.
     pub(super) owners: Vec<u16>,
+    /// On Cluster, the replicas too. A redirect to anywhere else is not followed.
+    pub(super) members: Vec<Address>,
     /// Why there are no nodes.
     pub(super) trouble: String,
 }
@@ -119,16 +123,18 @@ impl Topology {
         known.unwrap_or_else(|| Node::new(address.clone(), self.common.clone()))
     }
 
-    /// The node that a redirect names. One that owns no slot yet joins the map without any.
-    pub fn redirect_target(&self, address: &Address) -> Arc<Node> {
+    /// The node that a redirect names. A replica that was just promoted joins the map at once.
+    pub fn redirect_target(&self, address: &Address) -> Option<Arc<Node>> {
         let mut map = self.map.write();
         if let Some(known) = map.nodes.iter().find(|node| node.address == *address) {
-            return known.clone();
+            return Some(known.clone());
         }
-        let node = Node::new(address.clone(), self.common.clone());
-        let nodes = map.nodes.iter().cloned().chain([node.clone()]).collect();
-        *map = Arc::new(Map { nodes, owners: map.owners.clone(), trouble: String::new() });
-        node
+        let node = map
+            .members
+            .contains(address)
+            .then(|| Node::new(address.clone(), self.common.clone()))?;
+        Arc::make_mut(&mut map).nodes.push(node.clone());
+        Some(node)
     }
 
     pub(super) fn replace(&self, new: Map) {
@@ -138,12 +144,21 @@ impl Topology {
         if !gone.is_empty() || map.nodes.len() != new.nodes.len() {
             let addresses: Vec<_> = new.nodes.iter().map(|node| node.address.to_string()).collect();
             tracing::info!("Redis is at {}", addresses.join(", "));
-        } else if map.owners == new.owners && map.trouble == new.trouble {
+        } else if map.owners == new.owners {
+            *map = Arc::new(Map { nodes: map.nodes.clone(), ..new });
             return;
         }
         for node in gone {
             node.lose_continuity();
-            node.retire();
+            if self.is_cluster() && node.check().is_ok() {
+                // It still answers what is in flight, with redirects.
+                tokio::task::spawn_local(async move {
+                    tokio::time::sleep(FAREWELL).await;
+                    node.retire();
+                });
+            } else {
+                node.retire();
+            }
         }
         *map = Arc::new(new);
         self.version.fetch_add(1, SeqCst);

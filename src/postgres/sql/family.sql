@@ -48,6 +48,7 @@ select
     array(
         select json_build_object(
             'name', attname,
+            'number', attnum,
             'declared', format_type(atttypid, atttypmod),
             'base', (
                 select typname from pg_type t
@@ -66,7 +67,7 @@ select
         where pubname = $2 and prrelid = any (c.oid || lineage) order by 1
     ) as memberships,
     (
-        select json_build_array(oid::int8, encode(tgargs, 'hex')) from pg_trigger
+        select json_build_array(xmin::text, encode(tgargs, 'hex')) from pg_trigger
         where tgrelid = c.oid and tgname = $3 and tgenabled in ('O', 'A')
     ) as trigger
 from tree

@@ -7,17 +7,24 @@ comment on table OUTBOX is 'snowshed outbox, format 1';
 create sequence if not exists OUTBOX_position;
 create or replace function OUTBOX() returns trigger
 language plpgsql security definer set search_path from current as $$
+declare
+    before text;
+    after text;
+    versions jsonb[];
 begin
     if tg_op = 'TRUNCATE' then
         insert into OUTBOX (relation) values (tg_relid);
     else
-        -- Columns are looked up by name, so dropping one cannot break the application's writes.
-        insert into OUTBOX (relation, key_columns)
-        select distinct tg_relid, coalesce((
-            select jsonb_object_agg(name, version ->> name) from unnest(tg_argv) name
-            where version ? name), '{}')
-        from (values (to_jsonb(old)), (to_jsonb(new))) versions (version)
-        where version is not null;
+        -- Only key columns that still exist are read, so no value or DDL can break a write.
+        select string_agg(format('%1$L, ($1).%1$I::text', attname), ', '),
+               string_agg(format('%1$L, ($2).%1$I::text', attname), ', ')
+        into before, after
+        from pg_attribute where attrelid = tg_relid and attname = any (tg_argv);
+        execute format('select array[jsonb_build_object(%s), jsonb_build_object(%s)]', before, after)
+        into versions
+        using case tg_op when 'INSERT' then new else old end,
+              case tg_op when 'DELETE' then old else new end;
+        insert into OUTBOX (relation, key_columns) select distinct tg_relid, unnest(versions);
     end if;
     return null;
 end $$;

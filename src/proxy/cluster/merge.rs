@@ -4,11 +4,30 @@
 use bytes::Bytes;
 
 use super::disguise::as_standalone_info;
-use crate::redis::Spread;
+use crate::redis::{self, Map, Spread};
 use crate::resp;
 
-/// A `SCAN` cursor is a node's cursor times this, plus the node's number.
-pub const SCAN_NODES: u64 = 1024;
+/// A `SCAN` cursor is a node's own, followed by bits for the node's name and its place in the map.
+const PLACES: u64 = 1 << 10;
+const NAMES: u64 = 1 << 8;
+
+/// Where a `SCAN` stands.
+#[derive(Clone, Copy)]
+pub struct ScanPlace {
+    pub node: usize,
+    nodes: usize,
+    name: u64,
+}
+
+impl ScanPlace {
+    /// Gives the node's own cursor too. Another node's would skip keys, so it starts again then.
+    pub fn find(map: &Map, cursor: u64) -> (Self, u64) {
+        let node = ((cursor % PLACES) as usize).min(map.nodes.len() - 1);
+        let name = u64::from(redis::slot(map.nodes[node].address.to_string().as_bytes())) % NAMES;
+        let own = if cursor / PLACES % NAMES == name { cursor / PLACES / NAMES } else { 0 };
+        (Self { node, nodes: map.nodes.len(), name }, own)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Merge {
@@ -17,10 +36,7 @@ pub enum Merge {
     Spread(Spread),
     AnyValue,
     Info,
-    Scan {
-        node: u64,
-        nodes: u64,
-    },
+    Scan(ScanPlace),
 }
 
 impl Merge {
@@ -52,8 +68,8 @@ impl Merge {
                     &parts.iter().map(|part| items(part)).reduce(and).unwrap_or_default(),
                 );
             }
-            (Self::Scan { node, nodes }, _) => {
-                return scan(&parts[0], node, nodes)
+            (Self::Scan(place), _) => {
+                return scan(&parts[0], place)
                     .unwrap_or_else(|| resp::error("ERR", "a node's cursor is too large"));
             }
         };
@@ -73,11 +89,11 @@ fn bit(number: i64) -> &'static [u8] {
     if number == 0 { b":0\r\n" } else { b":1\r\n" }
 }
 
-fn scan(reply: &[u8], node: u64, nodes: u64) -> Option<Bytes> {
+fn scan(reply: &[u8], ScanPlace { node, nodes, name }: ScanPlace) -> Option<Bytes> {
     let [cursor, keys] = items(reply)[..] else { return None };
     let next = match str::from_utf8(resp::bulk_body(cursor)?).ok()?.parse::<u64>().ok()? {
-        0 => (node + 1) % nodes,
-        cursor => cursor.checked_mul(SCAN_NODES)? + node,
+        0 => ((node + 1) % nodes) as u64,
+        cursor => cursor.checked_mul(PLACES * NAMES)? + name * PLACES + node as u64,
     };
     Some(resp::array(&[&resp::bulk(next.to_string().as_bytes())[..], keys]))
 }

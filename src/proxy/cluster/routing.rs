@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::disguise::NO_CLUSTER;
-use super::merge::{Merge, SCAN_NODES};
+use super::merge::{Merge, ScanPlace};
 use super::relay::{Part, Relay};
 use super::transaction::Transaction;
 use crate::proxy::forward::{LARGEST_SHARED, Needs};
@@ -75,6 +75,14 @@ pub(super) fn refusal(verb: Verb, request: &Request) -> Option<Bytes> {
     let [name, sub] =
         [0, 1].map(|index| lowered(request.word(index), &mut NameBuffer::default()).to_vec());
     match (verb, &name[..], &sub[..]) {
+        (Verb::Subscription { subscribe: true, .. }, ..)
+            if request.words().any(|channel| channel.starts_with(b"__key")) =>
+        {
+            Some(resp::error(
+                "ERR",
+                "each node of a Redis Cluster announces only its own keys; subscribe on each node",
+            ))
+        }
         (_, b"cluster" | b"readonly" | b"readwrite" | b"asking", _) => Some(NO_CLUSTER),
         (Verb::Wait | Verb::Monitor | Verb::Tunnel, ..)
         | (_, b"client", b"tracking" | b"caching" | b"no-touch")
@@ -83,6 +91,15 @@ pub(super) fn refusal(verb: Verb, request: &Request) -> Option<Bytes> {
             "this command speaks of one node, and cannot work on Redis Cluster; connect to that node",
         )),
         _ => None,
+    }
+}
+
+/// Whether the command, outside a transaction, would go to more than one node.
+pub(super) fn spans_nodes(spec: Option<&Spec>, request: &Request) -> bool {
+    match lowered(request.word(0), &mut NameBuffer::default()) {
+        b"ping" => false,
+        b"scan" => true,
+        _ => spec.is_some_and(|spec| spec.spread.is_some()),
     }
 }
 
@@ -184,21 +201,25 @@ fn plan(map: &Map, spec: Option<&Spec>, slots: &[u16], request: &Request) -> (Ve
         b"ping" => whole(Merge::Only),
         b"info" => whole(Merge::Info),
         b"randomkey" => everywhere(Merge::AnyValue),
+        // Redis 7.0 gives no tip for these.
+        b"acl"
+            if [&b"setuser"[..], b"deluser"]
+                .iter()
+                .any(|it| request.word(1).eq_ignore_ascii_case(it)) =>
+        {
+            everywhere(Merge::Spread(Spread::AllSucceeded))
+        }
         b"scan" => {
             let cursor =
                 str::from_utf8(request.word(1)).ok().and_then(|text| text.parse::<u64>().ok());
             let Some(cursor) = cursor else { return whole(Merge::Only) };
-            let nodes = map.nodes.len() as u64;
-            let (node, inner) =
-                ((cursor % SCAN_NODES).min(nodes - 1), (cursor / SCAN_NODES).to_string());
+            let (place, inner) = ScanPlace::find(map, cursor);
+            let inner = inner.to_string();
             let words: Vec<_> = [request.word(0), inner.as_bytes()]
                 .into_iter()
                 .chain(request.words().skip(2))
                 .collect();
-            (
-                vec![at_node(&map.nodes[node as usize], Request::new(&words))],
-                Merge::Scan { node, nodes },
-            )
+            (vec![at_node(&map.nodes[place.node], Request::new(&words))], Merge::Scan(place))
         }
         _ => spec
             .and_then(|spec| spec.spread)

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::relay::Relay;
-use super::routing::{refusal, slots};
+use super::routing::{refusal, slots, spans_nodes};
 use crate::proxy::session::{Closed, Session, Step};
 use crate::proxy::verb::Verb;
 use crate::redis::{Failure, Link, Recipient, Redirect, Reply, Spec, Ticket};
@@ -100,7 +100,10 @@ impl Session {
         if let Some(refusal) = refusal(verb, &request) {
             return self.spoil_transaction(refusal);
         }
-        if !spec.is_some_and(|spec| spec.accepts(&request)) {
+        if spans_nodes(spec, &request) {
+            return self.spoil_transaction(resp::error("ERR", "this command spans the cluster, and a transaction runs on one node; send it by itself"));
+        }
+        if !spec.map_or(self.worker.commands().is_empty(), |spec| spec.accepts(&request)) {
             let name = request.word(0).escape_ascii().take(64).map(char::from).collect::<String>();
             return self.spoil_transaction(resp::error(
                 "ERR",

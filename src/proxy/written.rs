@@ -1,0 +1,91 @@
+//! What follows a write to routed keys, once Redis has answered it.
+//!
+//! Invariant: nothing is done in snowshed's name for a write that Redis refused, and a delete is
+//! acknowledged only once the fleet has been told and any second delete is on record.
+
+use std::rc::Rc;
+
+use super::hazards::Hazards;
+use super::replies::Replies;
+use super::session::Session;
+use super::worker::Worker;
+use crate::cache::RoutedKey;
+use crate::redis::{Recipient, Reply};
+use crate::resp::{self, Request};
+
+#[derive(Clone, Default)]
+pub struct Touched {
+    pub written: Vec<RoutedKey>,
+    /// Those of `written` that stand in for another spelling, and those that are deleted.
+    pub respelt: Vec<RoutedKey>,
+    pub deleted: Vec<RoutedKey>,
+    pub flushes: bool,
+}
+
+impl Touched {
+    pub fn absorb(&mut self, other: Self) {
+        self.written.extend(other.written);
+        self.respelt.extend(other.respelt);
+        self.deleted.extend(other.deleted);
+        self.flushes |= other.flushes;
+    }
+}
+
+pub struct Written {
+    worker: Rc<Worker>,
+    replies: Rc<Replies>,
+    hazards: Rc<Hazards>,
+    touched: Touched,
+}
+
+impl Written {
+    pub fn new(Session { worker, replies, hazards, .. }: &Session, touched: Touched) -> Self {
+        hazards.writes.update(|count| count + 1);
+        Self { worker: worker.clone(), replies: replies.clone(), hazards: hazards.clone(), touched }
+    }
+}
+
+impl Drop for Written {
+    fn drop(&mut self) {
+        self.hazards.writes.update(|count| count - 1);
+    }
+}
+
+impl Recipient for Written {
+    fn deliver(self: Rc<Self>, tag: u64, _: Request, reply: Reply) {
+        let (Worker { cache, announcer, reader, .. }, Touched { written, deleted, flushes, .. }) =
+            (&*self.worker, &self.touched);
+        let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
+        // A script can fail after it has written, so only these two mean that nothing happened.
+        if refusal.is_some_and(|frame| {
+            *flushes || frame.starts_with(b"-NOPERM") || frame.starts_with(b"-EXECABORT")
+        }) {
+            return self.replies.settle(tag, reply);
+        }
+        written.iter().for_each(|it| cache.forget(it.route, &it.key));
+        if *flushes {
+            (0..cache.routes.len()).for_each(|route| cache.memory.forget_route(route));
+        }
+        let built: Vec<_> =
+            written.iter().filter(|it| !cache.routes[it.route].config.has_sql()).cloned().collect();
+        if !built.is_empty() {
+            let reader = reader.clone();
+            tokio::task::spawn_local(async move { reader.revoke_leases(&built).await.ok() });
+        }
+        let told = refusal.is_none().then(|| announcer.tell(written, deleted)).flatten();
+        let Some(told) = told.filter(|_| !deleted.is_empty()) else {
+            return self.replies.settle(tag, reply);
+        };
+        let replies = self.replies.clone();
+        tokio::task::spawn_local(async move {
+            told.wait().await;
+            replies.settle(tag, reply);
+            tokio::task::yield_now().await;
+            replies.flush();
+        });
+    }
+
+    fn flush(&self) {
+        self.replies.flush();
+    }
+}
