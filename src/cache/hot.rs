@@ -134,7 +134,7 @@ impl Reader {
     }
 
     /// Gives how long the key can be left alone.
-    async fn refresh_if_due(&self, route: RouteId, key: &[u8], left: Duration) -> Duration {
+    async fn refresh_if_due(&self, route: RouteId, key: &Bytes, left: Duration) -> Duration {
         let state = &self.cache.routes[route];
         let (Expiry::After { ttl, .. }, true) = (state.config.expiry, state.config.refresh_ahead)
         else {

@@ -3,47 +3,59 @@
 //! Invariant: a value is stored only if its lease has stood since before its query began. Every
 //! invalidation removes the lease, so a value from before a change cannot be stored after it.
 
+use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::Reader;
+use super::convoy::Depot;
 use crate::redis::{Failure, Script};
 use crate::resp::Value;
 use crate::route::RouteId;
 
-/// Long enough for the other sidecars' next look, and too short for a flood to fill Redis.
-const ABSENT_MARK: Duration = Duration::from_millis(200);
+/// In milliseconds: long enough for the other sidecars' next look, and too short for a flood to
+/// fill Redis.
+const ABSENT_MARK: &str = "200";
 
+/// One thread's dealings in leases.
 pub struct Leases {
-    acquire: Script,
+    acquire: Rc<Script>,
     renew: Script,
-    settle: Script,
-    process: u64,
-    issued: AtomicU64,
+    settle: Rc<Script>,
+    /// For each route.
+    acquiring: Vec<Depot>,
+    settling: Vec<Depot>,
+    holder: u64,
+    issued: Cell<u64>,
 }
 
 impl Leases {
-    pub fn new() -> Self {
+    pub fn new(routes: usize) -> Self {
+        let depots = || (0..routes).map(|_| Depot::default()).collect();
         Self {
-            acquire: Script::new(include_str!("lua/acquire.lua")),
+            acquire: Rc::new(Script::new(include_str!("lua/acquire.lua"))),
             renew: Script::new(include_str!("lua/renew.lua")),
-            settle: Script::new(include_str!("lua/settle.lua")),
-            process: RandomState::new().hash_one(0),
-            issued: AtomicU64::new(0),
+            settle: Rc::new(Script::new(include_str!("lua/settle.lua"))),
+            acquiring: depots(),
+            settling: depots(),
+            holder: RandomState::new().hash_one(0),
+            issued: Cell::new(0),
         }
     }
 
-    fn token(&self) -> String {
-        format!("{:x}.{:x}", self.process, self.issued.fetch_add(1, Relaxed))
+    /// One call grants a key once at most, so its keys can share a token.
+    fn token(&self) -> Bytes {
+        self.issued.update(|count| count + 1);
+        format!("{:x}.{:x}", self.holder, self.issued.get()).into()
     }
 }
 
 pub struct Lease {
-    name: Vec<u8>,
-    token: String,
+    name: Bytes,
+    token: Bytes,
     /// Of the value that a refresh replaces; empty for a miss.
     digest: Bytes,
 }
@@ -59,8 +71,8 @@ pub enum Claim {
     Occupied,
 }
 
-pub enum Settlement<'a> {
-    Value(&'a [u8], Option<Duration>),
+pub enum Settlement {
+    Value(Bytes, Option<Duration>),
     Absent,
     Release,
 }
@@ -73,35 +85,36 @@ pub enum Settled {
     Refused,
 }
 
-fn milliseconds(duration: Duration) -> String {
-    duration.as_millis().to_string()
+fn milliseconds(duration: Duration) -> Bytes {
+    Bytes::copy_from_slice(itoa::Buffer::new().format(duration.as_millis() as u64).as_bytes())
 }
 
 impl Reader {
     pub(super) async fn acquire(
         &self,
         route: RouteId,
-        key: &[u8],
+        key: &Bytes,
         life: Duration,
     ) -> Result<Claim, Failure> {
-        let (name, token, life) =
-            (self.cache.keyspace.lease(key), self.cache.leases.token(), milliseconds(life));
-        Ok(
-            match self.redis[route]
-                .eval(
-                    &self.cache.leases.acquire,
-                    &[key, &name],
-                    &[token.as_bytes(), life.as_bytes()],
-                )
-                .await?
-            {
-                Value::Text(value) => Claim::Value(value),
-                Value::Integer(1) => Claim::Granted(Lease { name, token, digest: Bytes::new() }),
-                Value::Integer(2) => Claim::Absent,
-                Value::Integer(3) => Claim::Occupied,
-                _ => Claim::HeldElsewhere,
-            },
-        )
+        let (leases, name) = (&self.leases, self.cache.keyspace.lease(key).into());
+        let opening = || vec![leases.token(), milliseconds(life)];
+        let seat = leases.acquiring[route].join(
+            &self.redis[route],
+            &leases.acquire,
+            key,
+            &name,
+            opening,
+            [],
+        );
+        Ok(match seat.answer().await? {
+            Value::Text(value) => Claim::Value(value),
+            Value::Integer(1) => {
+                Claim::Granted(Lease { name, token: seat.first_argument, digest: Bytes::new() })
+            }
+            Value::Integer(2) => Claim::Absent,
+            Value::Integer(3) => Claim::Occupied,
+            _ => Claim::HeldElsewhere,
+        })
     }
 
     /// The lease on a key that has at most `window` left, unless someone has seen to it.
@@ -112,10 +125,9 @@ impl Reader {
         life: Duration,
         window: Duration,
     ) -> Option<Lease> {
-        let (name, token) = (self.cache.keyspace.lease(key), self.cache.leases.token());
-        let [life, window] = [life, window].map(milliseconds);
-        let arguments = [&token, &life, &window].map(|text| text.as_bytes());
-        match self.redis[route].eval(&self.cache.leases.renew, &[key, &name], &arguments).await {
+        let (name, token) = (Bytes::from(self.cache.keyspace.lease(key)), self.leases.token());
+        let arguments = [&token[..], &milliseconds(life), &milliseconds(window)];
+        match self.redis[route].eval(&self.leases.renew, &[key, &name], &arguments).await {
             Ok(Value::Text(digest)) => {
                 Some(Lease { name, token, digest: Bytes::copy_from_slice(&digest) })
             }
@@ -127,27 +139,27 @@ impl Reader {
     pub(super) async fn settle(
         &self,
         route: RouteId,
-        key: &[u8],
-        lease: Lease,
-        settlement: Settlement<'_>,
+        key: &Bytes,
+        Lease { name, token, digest }: Lease,
+        settlement: Settlement,
     ) -> Result<Settled, Failure> {
-        let (kind, life, value) = match settlement {
-            Settlement::Value(value, life) => ("value", life.unwrap_or_default(), value),
-            Settlement::Absent => ("absent", ABSENT_MARK, &[][..]),
-            Settlement::Release => ("release", Duration::ZERO, &[][..]),
+        let (life, value) = match settlement {
+            Settlement::Value(value, life) => (life.map_or("forever".into(), milliseconds), value),
+            Settlement::Absent => ("absent".into(), ABSENT_MARK.into()),
+            Settlement::Release => ("release".into(), Bytes::new()),
         };
-        let life = milliseconds(life);
-        let arguments =
-            [lease.token.as_bytes(), &lease.digest, kind.as_bytes(), life.as_bytes(), value];
-        Ok(
-            match self.redis[route]
-                .eval(&self.cache.leases.settle, &[key, &lease.name], &arguments)
-                .await?
-            {
-                Value::Integer(1) => Settled::Stored,
-                Value::Integer(2) => Settled::NotStored,
-                _ => Settled::Refused,
-            },
-        )
+        let seat = self.leases.settling[route].join(
+            &self.redis[route],
+            &self.leases.settle,
+            key,
+            &name,
+            Vec::new,
+            [token, digest, life, value],
+        );
+        Ok(match seat.answer().await? {
+            Value::Integer(1) => Settled::Stored,
+            Value::Integer(2) => Settled::NotStored,
+            _ => Settled::Refused,
+        })
     }
 }

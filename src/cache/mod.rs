@@ -3,6 +3,7 @@
 
 mod breaker;
 mod budget;
+mod convoy;
 mod filter;
 mod flight;
 mod gate;

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::flight::{Answer, Destination, Landing};
 use super::gate::{Lane, Refusal};
 use super::heat::Heat;
-use super::lease::{Claim, Lease, Settled, Settlement};
+use super::lease::{Claim, Lease, Leases, Settled, Settlement};
 use super::memory::{Entry, Fact, Reservation};
 use super::route::BRIEFLY;
 use super::screen::Screened;
@@ -33,6 +33,7 @@ pub struct Reader {
     pub cache: Arc<Cache>,
     /// On snowshed's identity, in each route's database.
     pub(super) redis: Vec<Client>,
+    pub(super) leases: Leases,
     pub(super) heat: RefCell<Heat>,
     complained_at: Cell<Option<Instant>>,
 }
@@ -56,7 +57,13 @@ pub(super) struct Departure {
 impl Reader {
     pub fn new(cache: Arc<Cache>, own: &Client) -> Rc<Self> {
         let redis = cache.routes.iter().map(|route| own.in_db(route.config.db)).collect();
-        Rc::new(Self { cache, redis, heat: RefCell::default(), complained_at: Cell::new(None) })
+        Rc::new(Self {
+            leases: Leases::new(cache.routes.len()),
+            cache,
+            redis,
+            heat: RefCell::default(),
+            complained_at: Cell::new(None),
+        })
     }
 
     /// The reply for a key that Redis could not give. With `bypass`, only Postgres is believed.
@@ -64,11 +71,11 @@ impl Reader {
         self: &Rc<Self>,
         asker: &Asker,
         route: RouteId,
-        key: &[u8],
+        key: Bytes,
         bypass: bool,
     ) -> Bytes {
         let (cache, asked_at) = (&self.cache, Instant::now());
-        let mut destination = Destination { route, key: Bytes::copy_from_slice(key), bypass };
+        let mut destination = Destination { route, key, bypass };
         let (answer, served) = loop {
             let key = &destination.key;
             if let Source::Client { hold } = cache.routes[route].config.source {
@@ -150,7 +157,7 @@ impl Reader {
     pub(super) async fn load_and_fill(
         &self,
         route: RouteId,
-        key: &[u8],
+        key: &Bytes,
         lease: Option<Lease>,
         departure: Departure,
         lane: Lane,
@@ -163,7 +170,7 @@ impl Reader {
         let life =
             if uncovered { Some(life.map_or(BRIEFLY, |life| life.min(BRIEFLY))) } else { life };
         let settlement = match &found {
-            Ok(Some(value)) => Settlement::Value(value, life),
+            Ok(Some(value)) => Settlement::Value(value.clone(), life),
             Ok(None) => Settlement::Absent,
             Err(_) => Settlement::Release,
         };

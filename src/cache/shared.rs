@@ -6,7 +6,7 @@ use super::RouteState;
 use super::flight::Flights;
 use super::gate::Gate;
 use super::hottest::Hottest;
-use super::lease::Leases;
+
 use super::memory::Memory;
 use super::permit::Permits;
 use crate::config::Config;
@@ -24,7 +24,6 @@ pub struct Cache {
     pub memory: Memory,
     pub hottest: Hottest,
     pub(super) flights: Flights,
-    pub(super) leases: Leases,
 }
 
 impl Cache {
@@ -40,7 +39,7 @@ impl Cache {
             memory: Memory::new(config.memory, config.routes.len()),
             hottest: Hottest::default(),
             flights: Flights::default(),
-            leases: Leases::new(),
+
             metrics,
         })
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::Reader;
 use super::flight::Answer;
 use super::gate::Lane;
@@ -16,7 +18,7 @@ pub enum Warmed {
 }
 
 impl Reader {
-    pub async fn warm(&self, route: RouteId, key: &[u8]) -> Warmed {
+    pub async fn warm(&self, route: RouteId, key: &Bytes) -> Warmed {
         if !self.cache.is_loadable(route, key) {
             return Warmed::Skipped;
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::{Semaphore, watch};
 
@@ -85,7 +86,7 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
         * if plan.batches { 64 } else { 1 };
     let at_once = at_once.min(MOST_AT_ONCE);
     let (turns, tally) = (Arc::new(Semaphore::new(at_once)), Rc::new(Tally::default()));
-    let visit = async |key: Vec<u8>| {
+    let visit = async |key: Bytes| {
         let turn = turns.clone().acquire_owned().await;
         let (reader, tally, bar) = (parts.reader.clone(), tally.clone(), bar.clone());
         tokio::task::spawn_local(async move {
@@ -105,7 +106,7 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
     connection.open_keys(&plan).await?;
     while let Some(keys) = connection.next_keys(&state.config.key).await? {
         for key in keys {
-            visit(key).await;
+            visit(key.into()).await;
         }
     }
     connection.close().await;

@@ -81,9 +81,9 @@ impl Reads {
         if let Some(frame) = self.answer_at_once(route, key, bypass) {
             return self.finish(tag, Ok(frame));
         }
-        let (this, key) = (self.clone(), key.to_vec());
+        let (this, key) = (self.clone(), Bytes::copy_from_slice(key));
         tokio::task::spawn_local(async move {
-            let frame = this.worker.reader.read_through(&this.asker, route, &key, bypass).await;
+            let frame = this.worker.reader.read_through(&this.asker, route, key, bypass).await;
             this.finish_later(tag, frame).await;
         });
     }
@@ -126,7 +126,7 @@ impl Reads {
         tokio::task::spawn_local(async move {
             let (reader, asker) = (&self.worker.reader, &self.asker);
             let load = |(index, route, key, bypass): (usize, RouteId, Bytes, bool)| async move {
-                (index, reader.read_through(asker, route, &key, bypass).await)
+                (index, reader.read_through(asker, route, key, bypass).await)
             };
             let mut loads =
                 futures_util::stream::iter(misses).map(load).buffer_unordered(MGET_LOADS);

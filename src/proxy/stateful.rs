@@ -289,7 +289,9 @@ impl Session {
         if let Some(link) =
             self.private.as_ref().and_then(Private::link).filter(|_| self.is_tunnel())
         {
-            link.finish();
+            if self.intake.has_ended {
+                link.finish();
+            }
             tokio::time::timeout(self.worker.config.redis.timeout, self.wait_until(|_| false))
                 .await
                 .ok();

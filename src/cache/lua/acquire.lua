@@ -1,7 +1,13 @@
--- KEYS: the key, its lease. ARGV: a token, the lease's life in ms.
-local value = redis.pcall('GET', KEYS[1])
-if type(value) == 'table' then return 3 end
-if value then return value end
-local holder = redis.call('SET', KEYS[2], ARGV[1], 'NX', 'GET', 'PX', ARGV[2])
-if not holder then return 1 end
-return holder == 'absent' and 2 or 0
+-- KEYS: some keys, then the lease of each. ARGV: a token, the leases' life in ms.
+local count, claims = #KEYS / 2, {}
+local any_exist = redis.call('EXISTS', unpack(KEYS, 1, count)) > 0
+for at = 1, count do
+  local value = any_exist and redis.pcall('GET', KEYS[at])
+  if value then
+    claims[at] = type(value) == 'table' and 3 or value
+  else
+    local holder = redis.call('SET', KEYS[count + at], ARGV[1], 'NX', 'GET', 'PX', ARGV[2])
+    claims[at] = not holder and 1 or holder == 'absent' and 2 or 0
+  end
+end
+return claims

@@ -1,18 +1,30 @@
--- KEYS: the key, its lease. ARGV: the token, the digest of the value that may be replaced,
--- 'value', 'absent' or 'release', a life in ms or 0, the value.
-if redis.call('GET', KEYS[2]) ~= ARGV[1] then return 0 end
-local current = redis.pcall('GET', KEYS[1])
-local unchanged = type(current) ~= 'table' and (current and redis.sha1hex(current) or '') == ARGV[2]
-local stored
-if unchanged and ARGV[3] == 'absent' then
-  if current then redis.call('UNLINK', KEYS[1]) end
-  if redis.pcall('SET', KEYS[2], 'absent', 'PX', ARGV[4]).ok then return 1 end
-elseif unchanged and ARGV[3] == 'value' and ARGV[4] == '0' then
-  stored = redis.pcall('SET', KEYS[1], ARGV[5]).ok
-elseif unchanged and ARGV[3] == 'value' then
-  stored = redis.pcall('SET', KEYS[1], ARGV[5], 'PX', ARGV[4]).ok
+-- KEYS: some keys, then the lease of each. ARGV, for each key: its token; the digest of the value
+-- that may be replaced; a life in ms, 'forever', 'absent' or 'release'; the value, or for
+-- 'absent' the life of the mark.
+local count, outcomes, spent = #KEYS / 2, {}, {}
+local any_exist = redis.call('EXISTS', unpack(KEYS, 1, count)) > 0
+local holders = redis.call('MGET', unpack(KEYS, count + 1))
+for at = 1, count do
+  outcomes[at] = 0
+  if holders[at] == ARGV[4 * at - 3] then
+    local key, lease, life, value = KEYS[at], KEYS[count + at], ARGV[4 * at - 1], ARGV[4 * at]
+    local current = any_exist and redis.pcall('GET', key)
+    local digest = type(current) == 'string' and redis.sha1hex(current) or current or ''
+    if digest == ARGV[4 * at - 2] and life ~= 'release' then
+      local reply
+      if life == 'absent' then
+        if current then redis.call('UNLINK', key) end
+        reply = redis.pcall('SET', lease, 'absent', 'PX', value)
+      elseif life == 'forever' then
+        reply = redis.pcall('SET', key, value)
+      else
+        reply = redis.pcall('SET', key, value, 'PX', life)
+      end
+      outcomes[at] = reply.ok and 1 or 2
+    end
+    if life ~= 'absent' or outcomes[at] ~= 1 then spent[#spent + 1] = lease end
+  end
 end
 -- Last, because Redis lets a script that has already written go past maxmemory.
-redis.call('DEL', KEYS[2])
-if stored then return 1 end
-return unchanged and 2 or 0
+if #spent > 0 then redis.call('DEL', unpack(spent)) end
+return outcomes

@@ -126,7 +126,8 @@ impl Session {
             return Ok(());
         }
         let is_private = needs != Needs::Nothing || request.frame().len() > LARGEST_SHARED;
-        if !relay.is_ready() || is_private && !relay.is_idle() {
+        // One that visits every node must not arrive before an earlier one that was redirected.
+        if !relay.is_ready() || (is_private || spans_nodes(spec, &request)) && !relay.is_idle() {
             self.wait_until(|_| relay.is_idle()).await?;
         }
         let (map, slots) = (relay.map(), slots(verb, spec, &request));
