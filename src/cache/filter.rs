@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastbloom::AtomicBloomFilter;
+use foldhash::quality::RandomState;
 use parking_lot::RwLock;
 
 const SMALLEST: u64 = 1024;
@@ -22,7 +23,7 @@ struct Generations {
 }
 
 pub struct Bloom {
-    bits: AtomicBloomFilter,
+    bits: AtomicBloomFilter<RandomState>,
     capacity: u64,
     added: AtomicU64,
     doubts_at_birth: u64,
@@ -86,6 +87,7 @@ impl Filter {
     pub fn begin(&self, rows: u64, false_positive_rate: f64) -> Arc<Bloom> {
         let capacity = SMALLEST.max(rows + rows / 4);
         let bits = AtomicBloomFilter::with_false_pos(false_positive_rate)
+            .hasher(RandomState::default())
             .expected_items(capacity as usize);
         let mut all = self.0.write();
         let bloom = Arc::new(Bloom {

@@ -80,7 +80,7 @@ impl Cache {
     pub(super) fn board<F>(
         self: &Arc<Self>,
         destination: &Destination,
-        fly: impl FnOnce() -> F,
+        fly: impl FnOnce(Destination) -> F + 'static,
     ) -> Flight
     where
         F: Future<Output = Landing> + 'static,
@@ -95,10 +95,9 @@ impl Cache {
             Entry::Vacant(entry) => entry.insert(Flight::default()).clone(),
         };
         self.flights.airborne.fetch_add(1, SeqCst);
-        let (cache, destination, journey, own) =
-            (self.clone(), destination.clone(), fly(), flight.clone());
+        let (cache, destination, own) = (self.clone(), destination.clone(), flight.clone());
         tokio::task::spawn_local(async move {
-            let landing = journey.await;
+            let landing = fly(destination.clone()).await;
             cache.flights.joinable.remove_if(&destination, |_, listed| Arc::ptr_eq(listed, &own));
             cache.flights.airborne.fetch_sub(1, SeqCst);
             own.set(landing).ok();

@@ -7,11 +7,24 @@ use std::time::{Duration, Instant};
 
 use foldhash::fast::RandomState;
 
+use super::hottest;
 use crate::route::RouteId;
 
 const CELLS: usize = 1 << 16;
 const MAX_ERRANDS: usize = 1024;
 const TICK: Duration = Duration::from_millis(50);
+/// A cell is rarely in the processor's cache, so above about 30,000 hits a second only one hit in
+/// `BUSY_STRIDE` is counted.
+const BUSY_SAMPLE: Duration = Duration::from_millis(2);
+const BUSY_STRIDE: u32 = 13;
+
+#[derive(PartialEq)]
+pub enum Attention {
+    Skip,
+    Count,
+    /// Count it, and enter it among the hottest keys.
+    Sample,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Cell {
@@ -28,6 +41,8 @@ pub struct Heat {
     /// Keys about which Redis is being asked.
     errands: HashSet<u64, RandomState>,
     total: u32,
+    sampled_at: Instant,
+    is_busy: bool,
 }
 
 impl Default for Heat {
@@ -38,6 +53,8 @@ impl Default for Heat {
             born: Instant::now(),
             errands: HashSet::default(),
             total: 0,
+            sampled_at: Instant::now(),
+            is_busy: false,
         }
     }
 }
@@ -47,17 +64,32 @@ impl Default for Heat {
 pub struct Spot(u64);
 
 impl Heat {
-    /// Counts a hit. Gives the key's hits so far, and all keys' hits; both wrap around.
+    /// Counts a hit on any key, and says what more it deserves.
     #[inline]
-    pub fn touch(&mut self, route: RouteId, key: &[u8]) -> (Spot, u16, u32) {
+    pub fn tick(&mut self) -> Attention {
+        self.total = self.total.wrapping_add(1);
+        if self.total.is_multiple_of(hottest::SAMPLE) {
+            let earlier = std::mem::replace(&mut self.sampled_at, Instant::now());
+            self.is_busy = self.sampled_at - earlier < BUSY_SAMPLE;
+            return Attention::Sample;
+        }
+        if self.is_busy && !self.total.is_multiple_of(BUSY_STRIDE) {
+            Attention::Skip
+        } else {
+            Attention::Count
+        }
+    }
+
+    /// Counts a hit on this key, and gives its hits so far, which wrap around.
+    #[inline]
+    pub fn touch(&mut self, route: RouteId, key: &[u8]) -> (Spot, u16) {
         let hash = self.hasher.hash_one((route, key));
         let (cell, tag) = (&mut self.cells[hash as usize % CELLS], (hash >> 48) as u16);
         if cell.tag != tag {
             *cell = Cell { tag, hits: 0, quiet_until: 0 };
         }
         cell.hits = cell.hits.wrapping_add(1);
-        self.total = self.total.wrapping_add(1);
-        (Spot(hash), cell.hits, self.total)
+        (Spot(hash), cell.hits)
     }
 
     pub fn is_quiet(&self, spot: Spot) -> bool {

@@ -85,8 +85,9 @@ impl Reader {
         let mut pause = Pause::default();
         loop {
             // Each flight is one look, shared by all of this sidecar's waiters.
+            let reader = self.clone();
             let flight =
-                self.cache.board(destination, || self.clone().look(destination.clone(), hold));
+                self.cache.board(destination, move |destination| reader.look(destination, hold));
             let landing = flight.wait().await;
             match &landing.answer {
                 Answer::Value(_) if landing.as_of < asked_at => continue,

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::gate::Lane;
-use super::heat::Spot;
+use super::heat::{Attention, Spot};
 use super::memory::Fact;
-use super::{Coverage, Permit, Reader, hottest};
+use super::{Coverage, Permit, Reader};
 use crate::config::Expiry;
 use crate::metrics::Served;
 use crate::resp;
@@ -29,7 +29,9 @@ impl Reader {
     #[inline]
     pub fn hit(self: &Rc<Self>, route: RouteId, key: &[u8], size: usize, permit: &Permit) {
         let (config, memory) = (&self.cache.routes[route].config, &self.cache.memory);
-        let (spot, hits) = self.count(route, key, Served::Redis);
+        let Some((spot, hits)) = self.count(route, key, Served::Redis, config.local) else {
+            return;
+        };
         let is_worth_keeping = hits >= HITS_TO_COPY && size <= memory.largest_value;
         if config.local && is_worth_keeping && memory.tracking().is_some() && permit.stood(route) {
             // MGET, and a client with state, ask Redis even for a key that has a copy.
@@ -37,7 +39,7 @@ impl Reader {
                 return self.run_errand(route, key, spot, Some(permit.id));
             }
         }
-        if (config.refresh_ahead && hits % HITS_TO_REFRESH == 0
+        if (config.refresh_ahead && hits.is_multiple_of(HITS_TO_REFRESH)
             || config.stale_for.is_some() && is_worth_keeping)
             && !self.heat.borrow().is_quiet(spot)
         {
@@ -47,8 +49,8 @@ impl Reader {
 
     #[inline]
     pub fn local_hit(self: &Rc<Self>, route: RouteId, key: &[u8]) {
-        let (spot, hits) = self.count(route, key, Served::Local);
-        if hits % HITS_TO_REFRESH == 0
+        let Some((spot, hits)) = self.count(route, key, Served::Local, false) else { return };
+        if hits.is_multiple_of(HITS_TO_REFRESH)
             && self.cache.routes[route].config.refresh_ahead
             && !self.heat.borrow().is_quiet(spot)
         {
@@ -57,13 +59,21 @@ impl Reader {
     }
 
     #[inline]
-    fn count(&self, route: RouteId, key: &[u8], served: Served) -> (Spot, u16) {
+    fn count(
+        &self,
+        route: RouteId,
+        key: &[u8],
+        served: Served,
+        always: bool,
+    ) -> Option<(Spot, u16)> {
         self.cache.metrics.routes[route].served(served).add(1);
-        let (spot, hits, total) = self.heat.borrow_mut().touch(route, key);
-        if total % hottest::SAMPLE == 0 {
-            self.cache.hottest.record(key);
+        let mut heat = self.heat.borrow_mut();
+        match heat.tick() {
+            Attention::Skip if !always => return None,
+            Attention::Sample => self.cache.hottest.record(key),
+            Attention::Skip | Attention::Count => {}
         }
-        (spot, hits)
+        Some(heat.touch(route, key))
     }
 
     #[cold]
@@ -108,7 +118,7 @@ impl Reader {
             left => Some(Duration::from_millis(left.try_into().unwrap_or(0))),
         };
         if let Some(resp::Value::Text(value)) = value {
-            let value = resp::bulk(&value);
+            let value = resp::bulk(&value)[..].into();
             if let (Some(reader), Some(tracking)) = (reader, tracking) {
                 readers.retain(|known| *known != reader);
                 readers.truncate(MAX_READERS - 1);

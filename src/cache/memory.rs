@@ -22,6 +22,8 @@ const SHARDS: usize = 8;
 /// What an entry costs beside its key and value, allocator and table included.
 const OVERHEAD: usize = 384;
 
+/// Kept inline in the table, so that a lookup follows one pointer: the value's.
+#[derive(Clone)]
 pub struct Entry {
     pub fact: Fact,
     pub asked_at: Instant,
@@ -31,22 +33,23 @@ pub struct Entry {
 }
 
 /// Values are whole RESP frames.
+#[derive(Clone)]
 pub enum Fact {
     Absent,
     /// Loaded while Redis could not take it.
-    Unfilled(Bytes),
+    Unfilled(Arc<[u8]>),
     /// Good only as a last resort.
-    LastKnown(Bytes),
+    LastKnown(Arc<[u8]>),
     /// A copy of Redis's value, for those to whom Redis has given it.
     Local {
-        value: Bytes,
+        value: Arc<[u8]>,
         tracking: u64,
         readers: SmallVec<[u64; 2]>,
     },
 }
 
 impl Fact {
-    pub fn value(&self) -> Option<&Bytes> {
+    pub fn value(&self) -> Option<&[u8]> {
         match self {
             Self::Absent => None,
             Self::Unfilled(value) | Self::LastKnown(value) | Self::Local { value, .. } => {
@@ -64,7 +67,7 @@ pub struct Reservation {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Key(RouteId, Box<[u8]>);
+struct Key(RouteId, SmallVec<[u8; 32]>);
 
 #[derive(Hash)]
 struct Lookup<'a>(RouteId, &'a [u8]);
@@ -76,14 +79,14 @@ impl Equivalent<Key> for Lookup<'_> {
 }
 
 /// An entry, and its route's generation when it was reserved.
-type Stored = (u64, Arc<Entry>);
+type Stored = (u64, Entry);
 
 #[derive(Clone)]
 struct Footprint;
 
 impl Weighter<Key, Stored> for Footprint {
     fn weight(&self, key: &Key, (_, entry): &Stored) -> u64 {
-        (OVERHEAD + key.1.len() + entry.fact.value().map_or(0, Bytes::len)) as u64
+        (OVERHEAD + key.1.len() + entry.fact.value().map_or(0, <[u8]>::len)) as u64
     }
 }
 
@@ -128,7 +131,7 @@ impl Memory {
     }
 
     #[inline]
-    pub(super) fn get(&self, route: RouteId, key: &[u8]) -> Option<Arc<Entry>> {
+    pub(super) fn get(&self, route: RouteId, key: &[u8]) -> Option<Entry> {
         let (generation, entry) = self.entries.get(&Lookup(route, key))?;
         (generation == self.generations[route].load(SeqCst)).then_some(entry)
     }
@@ -147,7 +150,7 @@ impl Memory {
         if entry.fact.value().is_some_and(|value| value.len() > self.largest_value) {
             self.entries.remove(&Lookup(route, key));
         } else {
-            self.entries.insert(Key(route, key.into()), (reservation.generation, Arc::new(entry)));
+            self.entries.insert(Key(route, key.into()), (reservation.generation, entry));
         }
     }
 
@@ -180,7 +183,7 @@ impl Memory {
         let (generation, entry) = self.entries.get(&Lookup(route, key))?;
         let stands = generation >= self.last_resorts[route].load(SeqCst)
             && Instant::now() < entry.usable_until;
-        entry.fact.value().filter(|_| stands).cloned()
+        entry.fact.value().filter(|_| stands).map(Bytes::copy_from_slice)
     }
 
     #[inline]

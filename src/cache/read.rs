@@ -79,7 +79,7 @@ impl Reader {
         let (answer, served) = loop {
             let key = &destination.key;
             if let Source::Client { hold } = cache.routes[route].config.source {
-                break self.hold(&asker.holds, &destination, hold).await;
+                break Box::pin(self.hold(&asker.holds, &destination, hold)).await;
             }
             let screened = if bypass {
                 cache.validate(route, key).unwrap_or(Screened::Load(Lane::Normal))
@@ -91,13 +91,15 @@ impl Reader {
                 Screened::Load(lane) => lane,
                 Screened::Alias(canonical) => {
                     destination.key = canonical.into();
-                    match ask_again(asker, &destination).await {
+                    match Box::pin(ask_again(asker, &destination)).await {
                         Some(frame) => break (Answer::Value(frame), Served::Redis),
                         None => continue,
                     }
                 }
             };
-            let flight = cache.board(&destination, || self.clone().fly(destination.clone(), lane));
+            let reader = self.clone();
+            let flight =
+                cache.board(&destination, move |destination| reader.fly(destination, lane));
             let landing = flight.wait().await;
             if landing.as_of >= asked_at {
                 break (
@@ -114,18 +116,15 @@ impl Reader {
         Destination { route, key, bypass }: Destination,
         lane: Lane,
     ) -> Landing {
-        let deadline = Instant::now() + self.cache.gate.timeout;
-        if bypass {
-            return self.load_and_fill(route, &key, None, self.depart(route, &key), lane).await;
-        }
+        let mut departure = self.depart(route, &key);
         let mut pause = Pause::default();
-        loop {
-            let departure = Departure { deadline, ..self.depart(route, &key) };
+        let lease = loop {
+            if bypass {
+                break None;
+            }
             let found = |answer| Landing::new(answer, departure.reservation.made_at, false);
             match self.acquire(route, &key, self.lease_life()).await {
-                Ok(Claim::Granted(lease)) => {
-                    return self.load_and_fill(route, &key, Some(lease), departure, lane).await;
-                }
+                Ok(Claim::Granted(lease)) => break Some(lease),
                 Ok(Claim::Value(value)) => return found(Answer::Value(resp::bulk(&value))),
                 Ok(Claim::Occupied) => return found(Answer::Absent),
                 Ok(Claim::Absent) => {
@@ -138,7 +137,11 @@ impl Reader {
                     );
                     return found(Answer::Absent);
                 }
-                Ok(Claim::HeldElsewhere) if Instant::now() < deadline => pause.wait().await,
+                Ok(Claim::HeldElsewhere) if Instant::now() < departure.deadline => {
+                    pause.wait().await;
+                    departure =
+                        Departure { deadline: departure.deadline, ..self.depart(route, &key) };
+                }
                 Ok(Claim::HeldElsewhere) => {
                     return Landing::failed(Refusal::Failed(
                         "another sidecar's load is taking too long".into(),
@@ -146,12 +149,12 @@ impl Reader {
                 }
                 Err(failure) => {
                     self.complain(&failure);
-                    return self
-                        .load_and_fill(route, &key, None, self.depart(route, &key), lane)
-                        .await;
+                    departure = self.depart(route, &key);
+                    break None;
                 }
             }
-        }
+        };
+        self.load_and_fill(route, &key, lease, departure, lane).await
     }
 
     pub(super) async fn load_and_fill(
@@ -199,7 +202,7 @@ impl Reader {
                     route,
                     key,
                     departure,
-                    Fact::LastKnown(frame),
+                    Fact::LastKnown(frame[..].into()),
                     life.unwrap_or_default(),
                 );
             }
@@ -210,7 +213,7 @@ impl Reader {
                 self.remember(route, key, departure, Fact::Absent, negative_ttl.min(BRIEFLY))
             }
             (Some(frame), _) => {
-                self.remember(route, key, departure, Fact::Unfilled(frame), BRIEFLY)
+                self.remember(route, key, departure, Fact::Unfilled(frame[..].into()), BRIEFLY)
             }
         }
         let lease_stood = matches!(settled, Some(Settled::Stored | Settled::NotStored));
@@ -260,12 +263,16 @@ impl Reader {
     /// An outage is reported where it is noticed; a refusal would otherwise go unreported.
     pub fn complain(&self, failure: &Failure) {
         let is_due = self.complained_at.get().is_none_or(|at| at.elapsed() > COMPLAIN_EVERY);
-        if is_due && matches!(failure, Failure::Error(_) | Failure::Refused(_)) {
-            self.complained_at.set(Some(Instant::now()));
-            tracing::warn!(
+        match failure {
+            _ if !is_due || failure.is_outage() => return,
+            Failure::Error(said) if said.starts_with("OOM") => tracing::warn!(
+                "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
+            ),
+            _ => tracing::warn!(
                 "one of snowshed's own commands failed, so keys may go unfilled: {failure}; run `snowshed check`"
-            );
+            ),
         }
+        self.complained_at.set(Some(Instant::now()));
     }
 }
 

@@ -65,6 +65,11 @@ impl RouteState {
         self.plan.read().clone()
     }
 
+    #[inline]
+    pub(super) fn with_plan<T>(&self, read: impl FnOnce(&Plan) -> T) -> Result<T, Arc<str>> {
+        self.plan.read().as_deref().map(read).map_err(Arc::clone)
+    }
+
     /// A failure does not replace a plan that has worked.
     pub fn set_plan(&self, plan: Result<Plan, Arc<str>>) {
         let mut current = self.plan.write();

@@ -4,6 +4,7 @@
 //! remembered counts for a second at most.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -43,7 +44,7 @@ impl Cache {
         match entry.as_ref().map(|entry| &entry.fact) {
             Some(Fact::Absent) => Screened::Settled(Answer::Absent, Served::Negative),
             Some(Fact::Unfilled(value)) => {
-                Screened::Settled(Answer::Value(value.clone()), Served::Local)
+                Screened::Settled(Answer::Value(Bytes::copy_from_slice(value)), Served::Local)
             }
             _ => Screened::Load(lane),
         }
@@ -59,12 +60,9 @@ impl Cache {
             Ok(Cow::Owned(_)) => Some(self.reject(route, &Invalid::foreign())),
             Err(invalid) => Some(self.reject(route, &invalid)),
         };
-        match self.routes[route].plan() {
-            Ok(plan) => canonical(&plan),
-            Err(why) => {
-                Some(Screened::Settled(Answer::Failed(Refusal::Failed(why)), Served::Failed))
-            }
-        }
+        self.routes[route].with_plan(canonical).unwrap_or_else(|why| {
+            Some(Screened::Settled(Answer::Failed(Refusal::Failed(why)), Served::Failed))
+        })
     }
 
     /// Whether `key` is the route's, valid, and in the spelling that is stored.
@@ -126,12 +124,13 @@ impl Cache {
         key: &[u8],
         permit: &Permit,
         now: Instant,
-    ) -> Option<Bytes> {
-        let entry = self.memory.get(route, key)?;
-        let Fact::Local { value, tracking, readers } = &entry.fact else { return None };
-        let stands = self.memory.tracking() == Some(*tracking)
-            && is_fresh(&entry, self.routes[route].coverage(), now);
-        (stands && readers.contains(&permit.id)).then(|| value.clone())
+    ) -> Option<Arc<[u8]>> {
+        let entry = self
+            .memory
+            .get(route, key)
+            .filter(|entry| is_fresh(entry, self.routes[route].coverage(), now))?;
+        let Fact::Local { value, tracking, readers } = entry.fact else { return None };
+        (self.memory.tracking() == Some(tracking) && readers.contains(&permit.id)).then_some(value)
     }
 
     /// Turns an answer into the client's frame, degrading a failure, and counts it.

@@ -64,17 +64,18 @@ async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8])
     let mut cached = show_redis(redis, key).await;
     let plan = match cache.routes[route].plan() {
         Ok(plan) => plan,
-        Err(why) => return Ok(row("postgres", why)),
+        Err(why) => {
+            row("postgres", why);
+            return Ok(());
+        }
     };
     let params = match plan.codec.params(key) {
         Ok(params) => params,
         Err(invalid) => {
             let reply =
                 if settings.invalid_is_error { "an error".into() } else { absence(settings) };
-            return Ok(row(
-                "answer",
-                format_args!("{invalid}, so a miss gets {reply} and costs no query"),
-            ));
+            row("answer", format_args!("{invalid}, so a miss gets {reply} and costs no query"));
+            return Ok(());
         }
     };
     let named = settings

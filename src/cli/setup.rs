@@ -62,6 +62,11 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
             database.names.slot
         )),
     }
+    if method == Method::Logical && statements.contains(&database.names.create_slot()) {
+        say(
+            "A sidecar that is running moves to the new slot by itself, and purges its routes once.",
+        );
+    }
     say(
         "Postgres keeps changes for snowshed from now on, even while none runs. `snowshed teardown` ends that.",
     );

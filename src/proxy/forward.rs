@@ -96,11 +96,11 @@ impl Session {
     pub async fn send(&mut self, needs: Needs, to: Rc<dyn Recipient>, request: Request) -> Step {
         let is_shareable = needs == Needs::Nothing && request.frame().len() <= LARGEST_SHARED;
         if !is_shareable || self.private.is_some() {
-            if !self.private.as_ref().is_some_and(|private| private.is_connected()) {
+            let Some(private) = self.private.as_ref().filter(|private| private.is_connected())
+            else {
                 return Box::pin(self.connect_and_send(needs, to, request)).await;
-            }
-            let ticket = self.ticket(needs, to, request);
-            self.private.as_ref().map(|private| private.send(ticket));
+            };
+            private.send(self.ticket(needs, to, request));
             return Ok(());
         }
         let ticket = self.ticket(needs, to, request);

@@ -5,8 +5,6 @@
 
 use std::rc::Rc;
 
-use bytes::Bytes;
-
 use super::forward::Needs;
 use super::reads::Reads;
 use super::session::{Closed, Session, Step};
@@ -24,8 +22,7 @@ impl Session {
         };
         let bypass =
             self.worker.cache.routes[route].config.strict && !Box::pin(self.catch_up(route)).await;
-        if let Some(reply) = self.shortcut(route, key, bypass) {
-            self.replies.say(reply);
+        if self.may_skip_redis(route) && !bypass && self.answer_here(route, key) {
             return Ok(());
         }
         self.hazards.add(key);
@@ -36,13 +33,9 @@ impl Session {
     pub async fn mget(&mut self, request: Request) -> Step {
         let (worker, db) = (self.worker.clone(), self.profile.db);
         let (mut is_routed, mut bypass) = (false, false);
-        for (route, key) in request
-            .words()
-            .skip(1)
-            .filter_map(|key| Some((worker.cache.router.find(db, key)?, key)))
-        {
+        for route in request.words().skip(1).filter_map(|key| worker.cache.router.find(db, key)) {
             bypass |= worker.cache.routes[route].config.strict && !self.catch_up(route).await;
-            self.shortcut(route, key, true);
+            self.keep_proof(route);
             is_routed = true;
         }
         if !is_routed {
@@ -53,41 +46,52 @@ impl Session {
         self.send_read(Verb::Mget, reads, request).await
     }
 
-    /// The reply, if this process may give it without asking Redis.
+    /// Whether Redis has lately let this client read the route. Asking keeps that up to date.
     #[inline]
-    fn shortcut(&self, route: RouteId, key: &[u8], bypass: bool) -> Option<Bytes> {
-        let (permit, now, cache) =
-            (self.permit.as_ref()?, self.intake.arrived_at, &self.worker.cache);
+    fn keep_proof(&self, route: RouteId) -> bool {
+        let (Some(permit), now) = (&self.permit, self.intake.arrived_at) else { return false };
         let is_allowed = permit.allows(route, now);
         self.worker.reader.renew(permit, now);
+        is_allowed
+    }
+
+    #[inline]
+    fn may_skip_redis(&self, route: RouteId) -> bool {
+        let config = &self.worker.cache.routes[route].config;
+        // Behind a blocked command, an answer from here would be old by the time that it was due.
+        let is_queueing = || {
+            self.private
+                .as_ref()
+                .and_then(|private| private.link())
+                .is_some_and(|link| !link.is_idle())
+        };
+        self.keep_proof(route)
+            && (config.local || config.filter_first)
+            && self.hazards.writes.get() == 0
+            && !self.holds_state()
+            && !is_queueing()
+    }
+
+    /// Whether this process knew the answer, and has given it.
+    #[inline]
+    fn answer_here(&self, route: RouteId, key: &[u8]) -> bool {
+        let (cache, now) = (&self.worker.cache, self.intake.arrived_at);
         let config = &cache.routes[route].config;
-        if !(config.local || config.filter_first)
-            || !is_allowed
-            || bypass
-            || self.hazards.writes.get() > 0
-            || self.holds_state()
-        {
-            return None;
-        }
-        // Behind a blocked command, the answer would be old by the time that it was due.
-        if self
-            .private
+        if let Some(value) = self
+            .permit
             .as_ref()
-            .and_then(|private| private.link())
-            .is_some_and(|link| !link.is_idle())
-        {
-            return None;
-        }
-        if let Some(value) =
-            config.local.then(|| cache.local_value(route, key, permit, now)).flatten()
+            .filter(|_| config.local)
+            .and_then(|permit| cache.local_value(route, key, permit, now))
         {
             self.worker.reader.local_hit(route, key);
-            return Some(value);
+            self.replies.say_copy(&value);
+            return true;
         }
-        config
+        let absence = config
             .filter_first
             .then(|| cache.rule_out(route, key, self.profile.protocol, now))
-            .flatten()
+            .flatten();
+        absence.map(|reply| self.replies.say_copy(&reply)).is_some()
     }
 
     /// Whether Redis reflects every commit made before the request arrived.

@@ -283,7 +283,9 @@ impl Session {
             Identity::Reset => {
                 (self.labels.name, self.silence, self.permit, self.writing) = Default::default();
                 self.private.as_ref().inspect(|private| private.state.reset());
-                self.cluster.as_mut().map(|cluster| cluster.reset());
+                if let Some(cluster) = &mut self.cluster {
+                    cluster.reset();
+                }
                 self.set_profile(Profile::default());
             }
             _ => {}

@@ -148,6 +148,16 @@ impl Replies {
         self.fill(self.reserve(0), frame);
     }
 
+    /// The same for a frame that is only borrowed.
+    #[inline]
+    pub fn say_copy(&self, frame: &[u8]) {
+        if self.is_answered() && !self.muted.get() {
+            self.queue.borrow_mut().output.copy(frame);
+        } else {
+            self.say(Bytes::copy_from_slice(frame));
+        }
+    }
+
     /// Passes on what Redis sent unasked: before the reply with `tag`, or after all so far.
     pub fn push(&self, before: Option<u64>, frame: &Bytes) {
         let mut queue = self.queue.borrow_mut();

@@ -82,7 +82,8 @@ pub struct Link(Rc<State>);
 impl Link {
     /// Starts to connect. Requests can be sent at once.
     pub fn open(node: Arc<Node>, profile: &Profile, observer: Option<Rc<dyn Observer>>) -> Self {
-        let (output, tickets, waker, progress, finishing, abandoned, closed) = Default::default();
+        let output = RefCell::new(WriteQueue::new(observer.is_none()));
+        let (tickets, waker, progress, finishing, abandoned, closed) = Default::default();
         let state = Rc::new(State {
             node,
             profile: profile.clone(),

@@ -18,23 +18,38 @@ pub struct WriteQueue {
     tail: Vec<u8>,
     tail_written: usize,
     len: usize,
+    /// Whether it keeps a whole chunk's room when empty, as befits one that many clients fill.
+    is_roomy: bool,
 }
 
 impl WriteQueue {
+    pub fn new(is_roomy: bool) -> Self {
+        Self { is_roomy, ..Self::default() }
+    }
+
     #[inline]
     pub fn push(&mut self, frame: &Bytes) {
+        if frame.len() < LARGE {
+            return self.copy(frame);
+        }
+        self.seal();
         self.len += frame.len();
-        if frame.len() >= LARGE || self.tail.len() >= CHUNK {
+        self.chunks.push_back(frame.clone());
+    }
+
+    #[inline]
+    pub fn copy(&mut self, frame: &[u8]) {
+        if self.tail.len() >= CHUNK {
             self.seal();
         }
-        if frame.len() >= LARGE {
-            self.chunks.push_back(frame.clone());
-        } else {
-            self.tail.extend_from_slice(frame);
-        }
+        self.len += frame.len();
+        self.tail.extend_from_slice(frame);
     }
 
     fn seal(&mut self) {
+        if self.tail.is_empty() {
+            return;
+        }
         let mut chunk = Bytes::from(std::mem::take(&mut self.tail));
         chunk.advance(std::mem::take(&mut self.tail_written));
         if !chunk.is_empty() {
@@ -66,7 +81,7 @@ impl WriteQueue {
         if self.len == 0 {
             self.tail_written = 0;
             self.tail.clear();
-            self.tail.shrink_to(KEPT);
+            self.tail.shrink_to(if self.is_roomy { CHUNK } else { KEPT });
         }
     }
 }

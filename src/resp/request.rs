@@ -32,19 +32,24 @@ impl Request {
         self.word_count
     }
 
+    #[inline]
     pub fn words(&self) -> impl Iterator<Item = &[u8]> + Clone {
         let header = find(b'\r', &self.frame).map_or(self.frame.len(), |at| at + 2);
         let mut rest = self.frame.get(header..).unwrap_or_default();
         std::iter::from_fn(move || {
-            let digits = find(b'\r', rest)?;
-            let length = usize::try_from(integer(rest.get(1..digits)?)?).ok()?;
-            let (word, tail) = rest.get(digits + 2..)?.split_at_checked(length)?;
+            // The frame is canonical, so its lengths need no checking.
+            let (mut length, mut at) = (0, 1);
+            while let digit @ b'0'..=b'9' = *rest.get(at)? {
+                (length, at) = (length * 10 + usize::from(digit - b'0'), at + 1);
+            }
+            let (word, tail) = rest.get(at + 2..)?.split_at_checked(length)?;
             rest = tail.get(2..)?;
             Some(word)
         })
     }
 
     /// The word at `index`, or nothing if the request is shorter.
+    #[inline]
     pub fn word(&self, index: usize) -> &[u8] {
         self.words().nth(index).unwrap_or_default()
     }

@@ -69,7 +69,7 @@ impl Relay {
     }
 
     pub fn link(&self, node: &Arc<Node>, is_private: bool) -> Result<Rc<Link>, Failure> {
-        if is_private { &self.own } else { &*self.shared }.link(node, &self.profile.borrow())
+        if is_private { &self.own } else { &self.shared }.link(node, &self.profile.borrow())
     }
 
     /// With `goes_alone`, nothing follows until it has landed.
