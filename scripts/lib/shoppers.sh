@@ -70,6 +70,7 @@ crowd() {
     local version=$1 shoppers=$2 number pids=()
     mkfifo "$SCRATCH/ready" "$SCRATCH/go"
     exec 6<>"$SCRATCH/ready" 7<>"$SCRATCH/go"
+    exec 8<"$SCRATCH/go"
     rm "$SCRATCH/ready" "$SCRATCH/go"
     : >"$SCRATCH/failed"
     for ((number = 0; number < shoppers; number++)); do
@@ -77,9 +78,10 @@ crowd() {
         pids+=($!)
     done
     for number in "${pids[@]}"; do read -r -t 60 <&6 || die "a shopper could not connect"; done
-    for number in "${pids[@]}"; do echo; done >&7
+    # Closing the pipe's only writer wakes every shopper at once.
+    exec 7>&-
     for number in "${pids[@]}"; do wait "$number"; done
-    exec 6>&- 7>&-
+    exec 6>&- 8<&-
     # shellcheck disable=SC2034
     FAILED=$(($(wc -l <"$SCRATCH/failed")))
 }
@@ -87,10 +89,10 @@ crowd() {
 # shopper VERSION NUMBER READS PICK [FAULT]
 shopper() {
     local number=$2 reads=$3 pick=$4 fault=${5:-true} turn
+    exec 7>&-
     connect "$1" "$number"
     echo >&6
-    # It holds the pipe's other end too, so it would never see the script end.
-    until read -r -t 1 <&7; do kill -0 $$ 2>/dev/null || exit; done
+    read -r <&8 || true
     for ((turn = 0; turn < reads; turn++)); do
         [ -d "$SCRATCH" ] || exit
         if ((number == 0 && turn == reads / 10)); then $fault; fi
