@@ -240,3 +240,19 @@ fn nothing_is_loaded_from_a_standby() {
         .serve();
     assert_has(sidecar.call("GET product:1"), "-TRYAGAIN snowshed: the server is a standby");
 }
+
+#[test]
+fn a_dbas_outbox_serves_a_role_that_owns_nothing() {
+    let world = World::new();
+    world.pg.as_superuser("create role reader login; grant select on products to reader");
+    let settings = Settings::new(&world.redis.url()).postgres(
+        &world.pg.url().replace("app@", "reader@"),
+        &format!("changes = 'outbox'\n{PRODUCTS}"),
+    );
+    assert_has(settings.fail(&["setup"]), "have a DBA run");
+    world.pg.as_superuser(&settings.succeed(&["setup", "--print"]));
+    let sidecar = settings.start();
+    sidecar.soon("GET product:1", "p1");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    sidecar.soon("GET product:1", "new");
+}

@@ -60,3 +60,16 @@ fn memory_stays_within_its_setting() {
     assert_eq!(sidecar.list(&format!("MGET {}", keys.join(" "))), [NIL; 10_000]);
     assert!((500_000.0..=1_000_000.0).contains(&sidecar.metric("memory_bytes")));
 }
+
+#[test]
+fn a_client_that_never_reads_local_values_is_dropped_at_its_limit() {
+    let world = World::new();
+    let settings = world.settings(&format!("{NO_FEED}{PRODUCTS}local = true"));
+    let sidecar = settings.top("max_output_buffer = '4MB'").start();
+    let (mut client, value) = (sidecar.client(), "x".repeat(15_000));
+    client.call(&format!("SET product:1 {value}"));
+    until_local(&sidecar, &mut client, &value);
+    client.send(&["GET product:1"; 40_000].join("; "));
+    eventually(|| sidecar.metric("clients_dropped_total"), 1.0);
+    assert!(sidecar.served("local") < 2000, "the limit is 267 replies, and the socket takes some");
+}

@@ -32,7 +32,10 @@ fn every_config_in_the_manual_loads() {
     assert!(configs.len() >= 5);
     for config in configs {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, &config).unwrap();
+        let secretless = config.lines().map(|line| {
+            if line.starts_with("password_file") { "password_file = '/dev/null'" } else { line }
+        });
+        std::fs::write(&file, secretless.collect::<Vec<_>>().join("\n")).unwrap();
         // `top` reads the whole file, and then speaks only to the admin address.
         let arguments = [
             "top",

@@ -306,3 +306,26 @@ fn bad_sql_is_refused_with_its_route_and_remedy() {
     }
     assert_has(refusal, "the column \"at\" is date");
 }
+
+#[test]
+fn a_pipelined_delete_of_another_spelling_keeps_its_place() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
+    assert_eq!(
+        sidecar.client().call("SET product:7 mine; DEL product:007; GET product:7"),
+        "OK; 0; p7"
+    );
+}
+
+#[test]
+fn a_row_too_large_for_redis_is_served_and_spoils_no_other_fill() {
+    let world =
+        World { redis: Redis::start(&["--proto-max-bulk-len", "1mb"]), pg: Postgres::start(&[]) };
+    world.pg.sql("update products set name = repeat('x', 2000000) where id = 5");
+    let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
+    assert!(sidecar.client().call(&gets(1..=20)).len() > 2_000_000);
+    assert_eq!(
+        (world.redis.list("KEYS product:*").len(), world.redis.call("KEYS *lease*")),
+        (19, "[]".into())
+    );
+}

@@ -47,7 +47,9 @@ impl Depot {
         arguments: [Bytes; N],
     ) -> Seat {
         let mut gathering = self.0.borrow_mut();
-        let convoy = match gathering.as_ref().filter(|convoy| !convoy.load.borrow().is_closed) {
+        let bytes = key.len() + arguments.iter().map(Bytes::len).sum::<usize>();
+        let has_room = |load: &Load| !load.is_closed && load.bytes + bytes <= MOST_BYTES;
+        let convoy = match gathering.as_ref().filter(|convoy| has_room(&convoy.load.borrow())) {
             Some(convoy) => convoy.clone(),
             None => {
                 let convoy = Rc::new(Convoy {
@@ -59,13 +61,12 @@ impl Depot {
             }
         };
         let mut load = convoy.load.borrow_mut();
-        load.bytes += key.len() + arguments.iter().map(Bytes::len).sum::<usize>();
+        load.bytes += bytes;
         load.keys.push(key.clone());
         load.leases.push(lease.clone());
         load.arguments.extend(arguments);
         // On Cluster, a script's keys must share a slot.
-        load.is_closed =
-            load.keys.len() == MOST_KEYS || load.bytes >= MOST_BYTES || redis.topology.is_cluster();
+        load.is_closed = load.keys.len() == MOST_KEYS || redis.topology.is_cluster();
         Seat {
             number: load.keys.len() - 1,
             first_argument: load.arguments[0].clone(),

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::Reader;
-use crate::redis::{Failure, glob_escaped};
+use crate::redis::{CALLS_AT_ONCE, Failure, glob_escaped};
 use crate::route::RouteId;
 
 const KEYS_PER_COMMAND: usize = 512;
@@ -79,14 +79,16 @@ impl Reader {
         let Some(first) = keys.first() else { return Ok(()) };
         let most = if self.redis[first.route].topology.is_cluster() { 1 } else { KEYS_PER_COMMAND };
         let db = |it: &RoutedKey| self.cache.routes[it.route].config.db;
-        let commands = keys.chunk_by(|a, b| db(a) == db(b)).flat_map(|run| run.chunks(most)).map(
-            |run| async move {
-                let words: Vec<&[u8]> = std::iter::once(&b"UNLINK"[..])
-                    .chain(run.iter().map(|it| &it.key[..]))
-                    .collect();
-                self.redis[run[0].route].call(&words).await
-            },
-        );
-        try_join_all(commands).await.map(drop)
+        let runs: Vec<_> =
+            keys.chunk_by(|a, b| db(a) == db(b)).flat_map(|run| run.chunks(most)).collect();
+        let unlink = async |run: &&[RoutedKey]| {
+            let words: Vec<&[u8]> =
+                std::iter::once(&b"UNLINK"[..]).chain(run.iter().map(|it| &it.key[..])).collect();
+            self.redis[run[0].route].call(&words).await
+        };
+        for together in runs.chunks(CALLS_AT_ONCE) {
+            try_join_all(together.iter().map(unlink)).await?;
+        }
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::Reader;
 use super::convoy::Depot;
-use crate::redis::{Failure, Script};
+use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
 use crate::resp::Value;
 use crate::route::RouteId;
 
@@ -148,15 +148,28 @@ impl Reader {
             Settlement::Absent => ("absent".into(), ABSENT_MARK.into()),
             Settlement::Release => ("release".into(), Bytes::new()),
         };
-        let seat = self.leases.settling[route].join(
-            &self.redis[route],
-            &self.leases.settle,
-            key,
-            &name,
-            Vec::new,
-            [token, digest, life, value],
-        );
-        Ok(match seat.answer().await? {
+        let (leases, is_large) = (&self.leases, value.len() > LARGEST_SHARED);
+        let send = |redis: &Client, life: Bytes, value: Bytes| {
+            leases.settling[route].join(
+                redis,
+                &leases.settle,
+                key,
+                &name,
+                Vec::new,
+                [token.clone(), digest.clone(), life, value],
+            )
+        };
+        let answer = send(
+            &if is_large { self.redis[route].apart() } else { self.redis[route].clone() },
+            life,
+            value,
+        )
+        .answer()
+        .await;
+        if is_large && answer.is_err() {
+            send(&self.redis[route], "release".into(), Bytes::new()).answer().await.ok();
+        }
+        Ok(match answer? {
             Value::Integer(1) => Settled::Stored,
             Value::Integer(2) => Settled::NotStored,
             _ => Settled::Refused,

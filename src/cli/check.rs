@@ -41,13 +41,21 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
     match options.load() {
         Ok(config) => {
             report.fine(format_args!("the settings are valid; routes: {}", config.routes.len()));
+            if config.routes.is_empty() {
+                report.warning("with no routes this is a plain proxy, and Postgres is not checked; is --config missing, or its file empty?");
+            }
             check_overlaps(&config.routes, &mut report);
             let parts = Parts::new(&config)?;
             check_redis(&config, &parts, &mut report).await;
             if let Some(database) = &parts.feed.database
                 && let Err(error) = check_postgres(&config, &parts, database, &mut report).await
             {
-                report.fault(format_args!("{error}; check `url` in [postgres]"));
+                let remedy = if matches!(error, Error::Unfit(_)) {
+                    ""
+                } else {
+                    "; check `url` in [postgres]"
+                };
+                report.fault(format_args!("{error}{remedy}"));
             }
         }
         Err(faults) => faults.0.iter().for_each(|fault| report.fault(fault)),
@@ -91,6 +99,11 @@ async fn check_postgres(
     let mut loads = database.connect(Purpose::Load).await?;
     for (id, route) in config.routes.iter().enumerate().filter(|(_, route)| route.has_sql()) {
         let (name, faults_before) = (route.name(), report.faults);
+        match check_index(route, database, &mut connection, report).await {
+            // A missing table or column has been reported already.
+            Err(Error::Unfit(_)) => {}
+            outcome => outcome?,
+        }
         if let Ok(plan) = parts.feed.cache.routes[id].plan() {
             match loads.try_out(&plan).await {
                 Err(error) if error.is(&["42501"]) => report.fault(format_args!(
@@ -102,8 +115,11 @@ async fn check_postgres(
                 }
                 _ => {}
             }
-            check_index(route, database, &mut connection, report).await?;
-            if report.faults == faults_before {
+            let has_obstacles = findings
+                .survey
+                .as_ref()
+                .is_some_and(|survey| !survey.routes[id].own_obstacles().is_empty());
+            if report.faults == faults_before && !has_obstacles {
                 let is_followed =
                     findings.survey.as_ref().is_some_and(|survey| survey.can_follow(id));
                 report.fine(format_args!(
@@ -120,7 +136,7 @@ async fn check_postgres(
     let uses_a_slot = parts.feed.method == Some(Method::Logical)
         && findings.survey.is_some_and(|it| (0..it.routes.len()).any(|id| it.can_follow(id)));
     if uses_a_slot && server.unlimited_retention {
-        report.warning("a stalled slot could keep WAL until the disk is full; run ALTER SYSTEM SET max_slot_wal_keep_size = '10GB' and SELECT pg_reload_conf()");
+        report.warning("a stalled slot could keep WAL until the disk is full; run ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; and then SELECT pg_reload_conf();");
     }
     if uses_a_slot && connection.slots(&database.names).await?.iter().all(|slot| slot.temporary) {
         report.warning("there is no durable slot, so each change of leader purges the routes; run `snowshed setup` before production");

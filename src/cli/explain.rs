@@ -31,7 +31,16 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     let redis = parts.redis.in_db(db);
     row("key", shown(key));
     let Some(route) = parts.feed.cache.router.find(db, key) else {
+        let templates: Vec<_> = config.routes.iter().map(Route::name).collect();
         row("route", "none, so snowshed only forwards it");
+        row(
+            "routes",
+            if templates.is_empty() {
+                "there are none; is --config missing?".into()
+            } else {
+                templates.join(", ")
+            },
+        );
         if let Some(other) =
             config.routes.iter().find(|route| route.key.matches(key) && route.db != db)
         {

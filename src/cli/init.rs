@@ -48,11 +48,19 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     let survey = connection.survey(&database, Method::Logical, &routes).await?;
     connection.close().await;
     text.lines().for_each(say);
-    for obstacle in
-        survey.obstacles.iter().chain(survey.routes.iter().flat_map(|footing| &footing.obstacles))
-    {
+    let obstacles: Vec<_> = survey
+        .obstacles
+        .iter()
+        .chain(survey.routes.iter().flat_map(|footing| &footing.obstacles))
+        .collect();
+    if let [first, rest @ ..] = &obstacles[..] {
+        let more = if rest.is_empty() {
+            String::new()
+        } else {
+            format!(" (and {} more, which `snowshed check` lists)", rest.len())
+        };
         complain(format_args!(
-            "note: values will last until their TTL or a delete, because {obstacle}"
+            "note: values will last until their TTL or a delete, because {first}{more}"
         ));
     }
     if settings.url.password.is_some() {

@@ -50,7 +50,12 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
         if *statement == database.names.create_slot() {
             complain("creating the slot, which waits for open transactions to end");
         }
-        connection.change(statement).await?;
+        match connection.change(statement).await {
+            Err(error) if error.is(&["42501"]) => {
+                bail!("{error}; add --print to this command, and have a DBA run what it shows")
+            }
+            outcome => outcome?,
+        }
     }
     connection.close().await;
     match method {

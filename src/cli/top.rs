@@ -4,10 +4,10 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use ratatui::buffer::Buffer;
+
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use ratatui::layout::Rect;
-use ratatui::widgets::Widget;
+
+use ratatui::widgets::Paragraph;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::terminal::say;
@@ -17,25 +17,26 @@ use crate::net::Address;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const LARGEST_STATUS: u64 = 16 << 20;
-const PRINTED_WIDTH: u16 = 130;
+const PRINTED_WIDTH: usize = 200;
 
 pub async fn top(admin: &Address, once: bool) -> Result<()> {
     let mut view = View::new(admin.to_string(), fetch(admin).await?);
     if once || !std::io::stdout().is_terminal() {
         tokio::time::sleep(INTERVAL).await;
         view.update(Ok(fetch(admin).await?));
-        let mut buffer = Buffer::empty(Rect::new(0, 0, PRINTED_WIDTH, view.height()));
-        view.render(buffer.area, &mut buffer);
-        for line in buffer.content.chunks(PRINTED_WIDTH.into()) {
-            say(line.iter().map(|cell| cell.symbol()).collect::<String>().trim_end());
-        }
+        view.lines(PRINTED_WIDTH).iter().for_each(say);
         return Ok(());
     }
     let mut terminal = ratatui::try_init()?;
     let watching = async {
         let mut due = Instant::now() + INTERVAL / 4;
         loop {
-            terminal.draw(|frame| frame.render_widget(&view, frame.area()))?;
+            terminal.draw(|frame| {
+                frame.render_widget(
+                    Paragraph::new(view.lines(frame.area().width.into())),
+                    frame.area(),
+                )
+            })?;
             if !event::poll(due.saturating_duration_since(Instant::now()))? {
                 view.update(fetch(admin).await.map_err(|error| error.to_string()));
                 due = Instant::now() + INTERVAL;

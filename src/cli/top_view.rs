@@ -3,11 +3,8 @@
 
 use std::time::Instant;
 
-use ratatui::buffer::Buffer;
-use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ratatui::widgets::{Paragraph, Row, Table, Widget};
 
 use super::terminal::harmless;
 use crate::admin::{RouteStatus, Status};
@@ -24,8 +21,10 @@ const COLUMNS: [(&str, &[&str]); 8] = [
     ("shed", &["shed", "failed"]),
 ];
 const BAR: usize = 20;
-/// On a narrower terminal, each route's state goes on a line of its own.
-const WIDE: u16 = 112;
+/// What the figures take up, and the state beside them. A narrower terminal gives a long name or
+/// a troubled state a line of its own.
+const FIGURES: usize = 70;
+const STATE: usize = 16;
 
 pub struct View {
     address: String,
@@ -55,10 +54,6 @@ impl View {
             self.seconds =
                 std::mem::replace(&mut self.fetched_at, Instant::now()).elapsed().as_secs_f64();
         }
-    }
-
-    pub fn height(&self) -> u16 {
-        (self.summary().len() + self.now.routes.len() + self.hottest().len() + 3).min(1000) as u16
     }
 
     fn rate(&self, count: impl Fn(&Status) -> u64) -> f64 {
@@ -98,7 +93,7 @@ impl View {
             ]));
         }
         lines.extend(
-            [&self.trouble, &redis.trouble, &feed.trouble]
+            [&redis.trouble, &feed.trouble]
                 .into_iter()
                 .flatten()
                 .map(|text| Line::from(judged(text, false))),
@@ -106,11 +101,23 @@ impl View {
         lines
     }
 
-    fn routes(&self, is_wide: bool) -> Table<'static> {
-        let right = |text: String| Line::from(text).right_aligned();
+    fn routes(&self, width: usize) -> Vec<Line<'static>> {
         let titles =
             ["reads/s"].into_iter().chain(COLUMNS.map(|(title, _)| title)).chain(["queries"]);
-        let mut rows = Vec::new();
+        let cell = |title: &str, text: &str| format!(" {text:>0$}", title.len().max(5));
+        let longest =
+            self.now.routes.iter().map(|route| route.key.chars().count()).max().unwrap_or(0).max(5);
+        let is_wide = width >= longest + FIGURES + STATE;
+        let name_width = longest.min(width.saturating_sub(FIGURES).max(5));
+        let header: String = titles.clone().map(|title| cell(title, title)).collect();
+        let mut lines = vec![
+            Line::from(format!(
+                "{:name_width$}{header}{}",
+                "route",
+                if is_wide { "  state" } else { "" }
+            ))
+            .reversed(),
+        ];
         for (id, route) in self.now.routes.iter().enumerate() {
             let served = COLUMNS.map(|(_, ways)| {
                 self.route_rate(id, |it| ways.iter().filter_map(|way| it.served.get(*way)).sum())
@@ -119,45 +126,44 @@ impl View {
                 .into_iter()
                 .chain(served)
                 .chain([self.route_rate(id, |it| it.queries)]);
-            let figures =
-                rates.map(
-                    |rate| if rate == 0.0 { right("·".into()).dim() } else { right(figure(rate)) },
-                );
-            let state = match (&*route.breaker, &*route.coverage, &*route.filter) {
-                ("open", ..) => judged("breaker open", false),
-                (_, coverage @ ("uncovered" | "lagging"), _) => judged(coverage, false),
-                (.., filter @ ("building" | "suspect")) => {
-                    judged(&format!("filter {filter}"), false)
+            let figures = titles.clone().zip(rates).map(|(title, rate)| {
+                if rate == 0.0 {
+                    cell(title, "·").dim()
+                } else {
+                    cell(title, &figure(rate)).into()
                 }
-                (_, coverage, _) => judged(coverage, true),
+            });
+            let (state, is_well) = match (&*route.breaker, &*route.coverage, &*route.filter) {
+                ("open", ..) => ("breaker open".into(), false),
+                (_, "live", filter @ ("building" | "suspect")) => {
+                    (format!("filter {filter}"), false)
+                }
+                (_, coverage, _) => {
+                    (coverage.into(), coverage == "live" || self.now.feed.state == "off")
+                }
             };
-            let is_troubled = state.style.fg == Some(Color::Red);
-            rows.push(Row::new(
-                [Line::from(harmless(&route.key))]
+            let (mut name, state) = (harmless(&route.key), judged(&format!("  {state}"), is_well));
+            if !is_wide && (!is_well || name.chars().count() > name_width) {
+                lines.push(Line::from(vec![std::mem::take(&mut name).into(), state.clone()]));
+            }
+            lines.push(Line::from_iter(
+                [format!("{name:name_width$}").into()]
                     .into_iter()
                     .chain(figures)
-                    .chain([Line::from(state.clone())]),
+                    .chain(is_wide.then_some(state)),
             ));
-            rows.extend((is_troubled && !is_wide).then(|| Row::new([state])));
         }
-        let widths = titles.clone().map(|title| Constraint::Length(title.len().max(5) as u16));
-        let longest = self
-            .now
-            .routes
-            .iter()
-            .map(|route| route.key.chars().count())
-            .max()
-            .unwrap_or(0)
-            .clamp(12, 40);
-        let widths = [Constraint::Max(longest as u16)]
-            .into_iter()
-            .chain(widths)
-            .chain(is_wide.then_some(Constraint::Length(15)));
-        let header = [Line::from("route")]
-            .into_iter()
-            .chain(titles.map(|title| right(title.into())))
-            .chain([Line::from("state")]);
-        Table::new(rows, widths).header(Row::new(header).reversed())
+        lines
+    }
+
+    pub fn lines(&self, width: usize) -> Vec<Line<'static>> {
+        if let Some(trouble) = &self.trouble {
+            return vec![
+                Line::from(judged("The sidecar does not answer.", false)),
+                Line::from(harmless(trouble)),
+            ];
+        }
+        [self.summary(), self.routes(width), self.hottest()].join(&Line::default())
     }
 
     fn hottest(&self) -> Vec<Line<'static>> {
@@ -173,22 +179,6 @@ impl View {
             .into_iter()
             .chain(keys)
             .collect()
-    }
-}
-
-impl Widget for &View {
-    fn render(self, area: Rect, buffer: &mut Buffer) {
-        let (summary, is_wide) = (self.summary(), area.width >= WIDE);
-        let rows = 1 + self.now.routes.len().min(500) * if is_wide { 1 } else { 2 };
-        let heights = [
-            Constraint::Length(summary.len() as u16),
-            Constraint::Max(rows as u16),
-            Constraint::Fill(1),
-        ];
-        let [top, middle, bottom] = Layout::vertical(heights).spacing(1).areas(area);
-        Paragraph::new(summary).render(top, buffer);
-        Widget::render(self.routes(is_wide), middle, buffer);
-        Paragraph::new(self.hottest()).render(bottom, buffer);
     }
 }
 

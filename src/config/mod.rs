@@ -184,6 +184,15 @@ mod tests {
     }
 
     #[test]
+    fn a_misspelt_source_is_named_at_its_own_line() {
+        let faults = parse(&CLEAN.replace("table", "tabel")).unwrap_err().to_string();
+        assert!(
+            faults.contains("line 5: `tabel` is not a setting; did you mean `table`?"),
+            "{faults}"
+        );
+    }
+
+    #[test]
     fn a_fault_never_quotes_a_password() {
         for text in ["postgres = 'postgres://a:sesame@b'", "[redis]\nurl = redis://:sesame@b"] {
             let faults = parse(text).unwrap_err().to_string();

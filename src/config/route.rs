@@ -148,7 +148,7 @@ pub fn read_all(sections: Vec<Section<'_>>, setting: Setting) -> Vec<Route> {
     for mut section in sections {
         match read(&mut section, &routes, setting) {
             Some(route) => routes.push(route),
-            None => section.abandon(),
+            None => section.abandon(&["key", "table", "query", "loader"]),
         }
     }
     routes

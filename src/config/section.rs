@@ -106,9 +106,24 @@ impl<'a> Section<'a> {
         self.document.faults.borrow_mut().push((self.offset(key), message.to_string()));
     }
 
-    /// Leaves the remaining keys unreported, after a fault that makes them meaningless.
-    pub fn abandon(mut self) {
-        self.table.clear();
+    /// After a fault that makes the remaining keys meaningless: reports only those that look like
+    /// one of `vital`, misspelt.
+    pub fn abandon(mut self, vital: &[&str]) {
+        for key in std::mem::take(&mut self.table).keys() {
+            let (shown, at) = (key.get_ref().escape_debug(), key.span().start);
+            let is_near =
+                |known: &&&str| strsim::osa_distance(known, &key.get_ref().to_lowercase()) <= 1;
+            if let Some(meant) = vital
+                .iter()
+                .find(is_near)
+                .filter(|meant| key.get_ref() != **meant && key.get_ref() != "keys")
+            {
+                self.document
+                    .faults
+                    .borrow_mut()
+                    .push((at, format!("`{shown}` is not a setting; did you mean `{meant}`?")));
+            }
+        }
     }
 
     fn offset(&self, key: &str) -> usize {

@@ -160,7 +160,10 @@ impl PostgresUrl {
             } else if Self::OPTIONS.contains(&name.as_str()) {
                 url.query_pairs_mut().append_pair(&name, &value);
             } else {
-                return Err(format!("the URL's options can be {}", Self::OPTIONS.join(", ")));
+                return Err(format!(
+                    "remove the option {name:?}; the URL takes password, {}",
+                    Self::OPTIONS.join(", ")
+                ));
             }
         }
         // This fails only for a URL with no host, which has no password either.

@@ -11,10 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, RoutedKey};
-use crate::redis::{Client, Failure, Script};
+use crate::redis::{CALLS_AT_ONCE, Client, Failure, Script};
 use crate::resp::{self, Request, Value};
 
 const KEYS_PER_ENTRY: usize = 128;
@@ -159,12 +160,16 @@ impl Journal {
         let (early, last) =
             keys.split_at(keys.len().saturating_sub(1) / KEYS_PER_ENTRY * KEYS_PER_ENTRY);
         let no_head = Head::default();
-        let early = early.chunks(KEYS_PER_ENTRY).map(|keys| self.append_one(term, keys, &no_head));
-        let outcomes = futures_util::future::try_join_all(early).await?;
-        match outcomes.into_iter().find(|outcome| *outcome != Appended::Yes) {
-            Some(refusal) => Ok(refusal),
-            None => self.append_one(term, last, head).await,
+        for together in early.chunks(KEYS_PER_ENTRY * CALLS_AT_ONCE) {
+            let entries =
+                together.chunks(KEYS_PER_ENTRY).map(|keys| self.append_one(term, keys, &no_head));
+            if let Some(refusal) =
+                try_join_all(entries).await?.into_iter().find(|outcome| *outcome != Appended::Yes)
+            {
+                return Ok(refusal);
+            }
         }
+        self.append_one(term, last, head).await
     }
 
     async fn append_one(

@@ -2,7 +2,7 @@
 //!
 //! Invariant: it changes nothing in Postgres, and runs again whenever the schema may have.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,14 +36,14 @@ pub async fn inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
 async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error> {
     let routes = &feed.cache.routes;
     let mut connection = database.connect(Purpose::Control).await?;
-    let (mut findings, mut broken) = (Findings::default(), HashSet::new());
+    let (mut findings, mut broken) = (Findings::default(), HashMap::new());
     for (id, route) in routes.iter().enumerate().filter(|(_, route)| route.config.has_sql()) {
         let plan = connection.plan(&route.config, &database.names).await;
         match &plan {
             Err(error @ Error::Unreachable(_)) => return Err(error.clone()),
             Err(error) if error.is_permanent() => {
                 findings.faults.push(format!("route {:?}: {error}", route.config.name()));
-                broken.insert(id);
+                broken.insert(id, error.to_string());
             }
             _ => {}
         }
@@ -64,8 +64,12 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
                 );
             }
         }
-        for (id, route) in routes.iter().enumerate().filter(|(id, _)| !broken.contains(id)) {
-            for obstacle in survey.routes[id].own_obstacles() {
+        for (id, route) in routes.iter().enumerate() {
+            for obstacle in survey.routes[id]
+                .own_obstacles()
+                .into_iter()
+                .filter(|it| broken.get(&id) != Some(it))
+            {
                 report(
                     insists(route.config.strict),
                     format!(

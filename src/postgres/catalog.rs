@@ -20,6 +20,7 @@ pub struct Server {
     pub synchronous_standby_names: String,
     pub publication: Option<Publication>,
     pub has_outbox: bool,
+    pub can_use_outbox: bool,
 }
 
 #[derive(Deserialize)]
@@ -131,6 +132,13 @@ impl Connection {
             .await;
         match found {
             Ok(family) if !family.is_empty() => Ok(family),
+            Err(error) if error.is(&["42501"]) => {
+                let (schema, role) = (
+                    table.rsplit_once('.').map_or(table, |(schema, _)| schema),
+                    self.server(names).await?.role,
+                );
+                Err(Error::unfit(format!("{error}; run GRANT USAGE ON SCHEMA {schema} TO {role}")))
+            }
             Err(error) if !error.is(&["42602", "42601"]) => Err(error),
             _ => Err(Error::unfit(format!(
                 "there is no table {table:?}; write it as in SQL, such as 'shop.\"Orders\"' for a schema or capitals"

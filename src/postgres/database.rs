@@ -91,6 +91,9 @@ impl Database {
                     "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
                 ))
             }
+            Err(Error::Unreachable(why)) => Err(Error::Unreachable(
+                format!("{}:{}: {why}", options.get_host(), options.get_port()).into(),
+            )),
             inner => {
                 let mut connection = Connection { inner: inner?, patience: timeout + GRACE, begin };
                 if matches!(purpose, Purpose::Load | Purpose::Scan)

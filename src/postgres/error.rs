@@ -21,6 +21,9 @@ impl Error {
     pub(super) fn said(code: &str, message: &str) -> Self {
         match code {
             "57014" => Self::TimedOut,
+            "28P01" => Self::unfit(format!(
+                "{message}; give it in SNOWSHED_POSTGRES_PASSWORD, or name a `password_file`"
+            )),
             // Connection trouble, shutdown or start-up, and too many connections.
             code if code.starts_with("08") || code.starts_with("57P") || code == "53300" => {
                 Self::Unreachable(message.into())

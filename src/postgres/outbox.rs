@@ -58,7 +58,12 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
         ))
     });
     let objects = include_str!("sql/outbox.sql").replace("OUTBOX", &outbox);
-    let objects = format!("begin; set local search_path = pg_catalog, pg_temp;\n{objects}commit;");
+    let role = &survey.server.role;
+    let grants = format!(
+        "grant select, delete on {outbox} to {role};\ngrant select, update on sequence {outbox}_position to {role};\n"
+    );
+    let objects =
+        format!("begin; set local search_path = pg_catalog, pg_temp;\n{objects}{grants}commit;");
     std::iter::once(objects).chain(triggers).collect()
 }
 

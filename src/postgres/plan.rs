@@ -97,14 +97,21 @@ impl Connection {
         let relation = self.family(table, names).await?.swap_remove(0);
         if !relation.readable || relation.row_security {
             let (table, role) = (&relation.name, self.server(names).await?.role);
-            return Err(Error::unfit(match relation.readable {
-                false => {
-                    format!("the role cannot read {table}; run GRANT SELECT ON {table} TO {role}")
-                }
-                true => format!(
-                    "row-level security could hide rows of {table}, which would pass for absent; run ALTER ROLE {role} BYPASSRLS"
+            let faults = [
+                (
+                    !relation.readable,
+                    format!("the role cannot read {table}; run GRANT SELECT ON {table} TO {role}"),
                 ),
-            }));
+                (
+                    relation.row_security,
+                    format!(
+                        "row-level security could hide rows of {table}, which would pass for absent; run ALTER ROLE {role} BYPASSRLS"
+                    ),
+                ),
+            ];
+            let faults: Vec<_> =
+                faults.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect();
+            return Err(Error::unfit(faults.join("; also, ")));
         }
         let columns =
             route.key.placeholders().iter().map(|placeholder| relation.column(&placeholder.name));

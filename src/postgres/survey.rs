@@ -71,7 +71,7 @@ impl Survey {
 impl Footing {
     pub fn own_obstacles(&self) -> Vec<String> {
         let triggers = self.untriggered.first().map(|table| {
-            format!("{table} has no outbox trigger for this route; run `snowshed setup`")
+            format!("{table} has no outbox trigger for this route, or the role may not use the outbox; run `snowshed setup`")
         });
         self.obstacles.iter().cloned().chain(triggers).collect()
     }
@@ -153,7 +153,7 @@ impl Connection {
                             None => {
                                 footing.unowned.push(table.name.clone());
                                 footing.obstacles.push(format!(
-                                    "{} is not published, and only its owner can do that; have a DBA run what `snowshed setup --print` shows",
+                                    "{} is not published, and only its owner can do that; have a DBA run what `snowshed setup --print` shows for this config",
                                     table.name
                                 ));
                             }
@@ -161,7 +161,7 @@ impl Connection {
                     }
                     Method::Outbox => {
                         facts.push(json!(table.trigger));
-                        if !server.has_outbox || !trigger_covers(table, &columns) {
+                        if !server.can_use_outbox || !trigger_covers(table, &columns) {
                             footing.untriggered.push(table.name.clone());
                         }
                     }
@@ -200,7 +200,7 @@ fn server_obstacles(database: &Database, server: &Server, slots: &[Slot]) -> Vec
             (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
             (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
             (server.publication.is_none() && !server.can_create, format!(
-                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows",
+                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows for this config",
                 server.database
             )),
             (server.publication.as_ref().is_some_and(|found| !found.complete), format!(

@@ -7,11 +7,8 @@ use std::rc::Rc;
 
 use super::session::{Session, Step};
 use super::verb::Verb;
-use crate::redis::{Failure, Recipient, Spec, Ticket};
+use crate::redis::{Failure, LARGEST_SHARED, Recipient, Spec, Ticket};
 use crate::resp::Request;
-
-/// Redis hangs up on a request past `proto-max-bulk-len`, which can be set as low as 1 MB.
-pub const LARGEST_SHARED: usize = 512 * 1024;
 
 /// What a command needs of its connection.
 #[derive(Clone, Copy, PartialEq)]

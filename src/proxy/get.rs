@@ -84,14 +84,14 @@ impl Session {
             .and_then(|permit| cache.local_value(route, key, permit, now))
         {
             self.worker.reader.local_hit(route, key);
-            self.replies.say_copy(&value);
+            self.replies.say_remembered(value);
             return true;
         }
         let absence = config
             .filter_first
             .then(|| cache.rule_out(route, key, self.profile.protocol, now))
             .flatten();
-        absence.map(|reply| self.replies.say_copy(&reply)).is_some()
+        absence.map(|reply| self.replies.say_remembered(reply)).is_some()
     }
 
     /// Whether Redis reflects every commit made before the request arrived.

@@ -148,13 +148,19 @@ impl Replies {
         self.fill(self.reserve(0), frame);
     }
 
-    /// The same for a frame that is only borrowed.
+    /// The same for a frame from memory. A client that reads nothing can be given these faster
+    /// than any reply from Redis, so its limit is looked at here.
     #[inline]
-    pub fn say_copy(&self, frame: &[u8]) {
-        if self.is_answered() && !self.muted.get() {
-            self.queue.borrow_mut().output.copy(frame);
-        } else {
-            self.say(Bytes::copy_from_slice(frame));
+    pub fn say_remembered<F: AsRef<[u8]> + Send + 'static>(&self, frame: F) {
+        match frame.as_ref() {
+            large if large.len() >= SMALL => self.say(Bytes::from_owner(frame)),
+            small if self.is_answered() && !self.muted.get() => {
+                self.queue.borrow_mut().output.copy(small)
+            }
+            small => self.say(Bytes::copy_from_slice(small)),
+        }
+        if self.stalled.get() {
+            self.flush();
         }
     }
 

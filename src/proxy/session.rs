@@ -122,6 +122,7 @@ impl Session {
                 }
                 Err(violation) => {
                     self.worker.cache.metrics.protocol_errors.add(1);
+                    self.replies.muted.set(self.silence.next());
                     match self.private.as_ref().and_then(Private::link).filter(|_| self.is_tunnel())
                     {
                         // Only Redis knows where among its bytes the error belongs.

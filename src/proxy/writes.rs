@@ -17,11 +17,12 @@ use super::verb::Verb;
 use super::worker::Worker;
 use super::written::{Touched, Written};
 use crate::cache::RoutedKey;
-use crate::redis::{Failure, Key, Profile, Recipient, Spec};
+use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Spec};
 use crate::resp::Request;
 
-/// Past this, a transaction's keys are dealt with only as they are queued.
-const MAX_TRANSACTION_KEYS: usize = 65_536;
+/// The most that is remembered of one transaction's routed writes: about half a million keys.
+const MAX_TRANSACTION_BYTES: usize = 64 << 20;
+const KEY_OVERHEAD: usize = 112;
 
 /// Where one client's writes stand.
 #[derive(Default)]
@@ -30,6 +31,7 @@ pub struct Writing {
     prepared: usize,
     /// The open transaction's routed writes, and whether it flushes.
     transaction: Touched,
+    transaction_bytes: usize,
     /// How many commands it has queued, and which of them are `SELECT`s, of what.
     pub queued: usize,
     pub selects: Vec<(usize, u32)>,
@@ -89,15 +91,24 @@ impl Session {
         if verb == Verb::Exec || verb == Verb::Discard {
             // The application may have committed between queueing a delete and now.
             let queued = std::mem::take(&mut self.writing.transaction);
+            self.writing.transaction_bytes = 0;
             touched = if verb == Verb::Exec { queued } else { Touched::default() };
-        } else if self.is_in_transaction()
-            && self.writing.transaction.written.len() < MAX_TRANSACTION_KEYS
-        {
+        } else if self.is_in_transaction() {
+            self.writing.transaction_bytes +=
+                touched.written.iter().map(|it| it.key.len() + KEY_OVERHEAD).sum::<usize>();
+            if self.writing.transaction_bytes > MAX_TRANSACTION_BYTES {
+                return Ok(Err(Failure::Unfit(
+                    "the transaction writes too many routed keys; split it".into(),
+                )));
+            }
             self.writing.transaction.absorb(touched);
             return Ok(Ok(self.replies.clone()));
         }
         if touched.written.is_empty() && !touched.flushes {
             return Ok(Ok(self.replies.clone()));
+        }
+        if !touched.respelt.is_empty() {
+            self.drain().await?;
         }
         if (self.writing.prepared == 0 || verb == Verb::Exec)
             && let Err(failure) = self.prepare_with_those_behind(&touched).await
@@ -136,11 +147,15 @@ impl Session {
         let behind: Vec<_> =
             self.intake.look_ahead().iter().take_while(is_ordinary).cloned().collect();
         let (commands, mut all) = (self.worker.commands(), own.clone());
-        behind.iter().for_each(|request| {
-            all.absorb(self.touched(Verb::Other, commands.find(request), request))
-        });
+        // Preparing for another spelling deletes a key, which must wait its turn.
+        let behind =
+            behind.iter().map(|request| self.touched(Verb::Other, commands.find(request), request));
+        let covered = behind
+            .take_while(|touched| touched.respelt.is_empty())
+            .map(|touched| all.absorb(touched))
+            .count();
         if self.prepare(all).await.is_ok() {
-            self.writing.prepared = behind.len() + 1;
+            self.writing.prepared = covered + 1;
             return Ok(());
         }
         self.prepare(own.clone()).await
@@ -164,6 +179,9 @@ impl Session {
                 .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
                 .await
         };
-        try_join_all(respelt.iter().map(unlink)).await.map(drop)
+        for together in respelt.chunks(CALLS_AT_ONCE) {
+            try_join_all(together.iter().map(unlink)).await?;
+        }
+        Ok(())
     }
 }

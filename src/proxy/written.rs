@@ -72,7 +72,8 @@ impl Recipient for Written {
             let reader = reader.clone();
             tokio::task::spawn_local(async move { reader.revoke_leases(&built).await.ok() });
         }
-        let told = refusal.is_none().then(|| announcer.tell(written, deleted)).flatten();
+        let deleted = if refusal.is_none() { &deleted[..] } else { &[] };
+        let told = announcer.tell(written, deleted);
         let Some(told) = told.filter(|_| !deleted.is_empty()) else {
             return self.replies.settle(tag, reply);
         };

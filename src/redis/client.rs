@@ -12,6 +12,9 @@ use super::{Failure, Link, Node, Pool, Profile, Reply, Script, Topology};
 use crate::net::Address;
 use crate::resp::{self, Request, Value};
 
+/// How many calls one task should await together. Joining more than tokio lets it poll in one
+/// turn takes time that grows with their square.
+pub const CALLS_AT_ONCE: usize = 100;
 const SCAN_PAGE: &str = "1000";
 
 /// A Cluster node's word that a request belongs elsewhere, or later. It was not carried out.
@@ -68,6 +71,11 @@ impl Client {
 
     pub fn with_profile(&self, profile: Profile) -> Self {
         Self { profile, ..self.clone() }
+    }
+
+    /// The same, on connections of its own.
+    pub fn apart(&self) -> Self {
+        Self { pool: Rc::default(), ..self.clone() }
     }
 
     pub fn in_db(&self, db: u32) -> Self {

@@ -14,13 +14,13 @@ mod script;
 mod shards;
 mod topology;
 
-pub use client::{Client, Redirect};
+pub use client::{CALLS_AT_ONCE, Client, Redirect};
 pub use commands::{Commands, Key, Spec, Spread};
 pub use discovery::keep_watch;
 pub use keyspace::{Keyspace, SLOTS, glob_escaped, slot};
 pub use link::{Link, Observer, Recipient, Reply, Ticket};
 pub use node::{Failure, Node, is_unavailable};
-pub use pool::Pool;
+pub use pool::{LARGEST_SHARED, Pool};
 pub use profile::{Credentials, Profile};
 pub use script::Script;
 pub use topology::{Map, Topology};

@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use super::{Failure, Link, Node, Profile};
 
+/// Redis hangs up on a request past `proto-max-bulk-len`, which can be set as low as 1 MB.
+pub const LARGEST_SHARED: usize = 512 * 1024;
 /// Past this many profiles, links that nobody holds are closed.
 const KEPT: usize = 32;
 

@@ -22,4 +22,10 @@ select
             'revision', xmin::text)
         from pg_publication where pubname = $1
     ) as publication,
-    to_regclass($2) is not null as has_outbox
+    to_regclass($2) is not null as has_outbox,
+    coalesce(
+        has_table_privilege(to_regclass($2), 'select')
+            and has_table_privilege(to_regclass($2), 'delete')
+            and has_sequence_privilege(to_regclass($2 || '_position'), 'update'),
+        false
+    ) as can_use_outbox

@@ -12,11 +12,11 @@ use super::disguise::NO_CLUSTER;
 use super::merge::{Merge, ScanPlace};
 use super::relay::{Part, Relay};
 use super::transaction::Transaction;
-use crate::proxy::forward::{LARGEST_SHARED, Needs};
+use crate::proxy::forward::Needs;
 use crate::proxy::session::{Closed, Session, Step};
 use crate::proxy::verb::{Channels, NameBuffer, Verb, lowered};
 use crate::proxy::worker::Worker;
-use crate::redis::{self, Link, Map, Node, Profile, Recipient, Spec, Spread};
+use crate::redis::{self, LARGEST_SHARED, Link, Map, Node, Profile, Recipient, Spec, Spread};
 use crate::resp::{self, Request};
 
 /// One client's state on Cluster.

@@ -6,7 +6,6 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
 
 use super::relay::Relay;
 use super::routing::{refusal, slots, spans_nodes};
@@ -187,7 +186,10 @@ async fn attempt(
     requests: &[Request],
 ) -> Result<Result<Bytes, Redirect>, Failure> {
     let calls: Vec<_> = requests.iter().map(|request| link.call(request.clone())).collect();
-    let mut replies = try_join_all(calls).await?;
+    let mut replies = Vec::with_capacity(calls.len());
+    for call in calls {
+        replies.push(call.await?);
+    }
     Ok(match replies.iter().find_map(|reply| Redirect::parse(reply, &relay.topology)) {
         Some(redirect) => Err(redirect),
         None => Ok(replies.pop().unwrap_or_default()),
