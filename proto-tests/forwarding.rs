@@ -248,3 +248,33 @@ fn a_scripts_own_readonly_error_is_no_failover() {
     );
     assert_eq!(sidecar.client().call("BLPOP nothing 0.3; PUBLISH news hello"), "(nil); 1");
 }
+
+const ENDLESS_SCRIPT: &str = "EVAL while(true)do(function()end)()end 0";
+
+#[test]
+fn beside_a_runaway_script_other_clients_hear_that_redis_is_busy() {
+    let redis = Redis::start(&["--busy-reply-threshold", "10"]);
+    let sidecar = Settings::new(&redis.url()).top("workers = 1").redis("timeout = '60s'").start();
+    let [mut author, mut other] = [sidecar.client(), sidecar.client()];
+    assert_eq!(author.call("SELECT 1; SET k v"), "OK; OK");
+    assert_eq!(other.call("SELECT 1; EVAL return(1) 0"), "OK; 1");
+    author.send(&format!("{ENDLESS_SCRIPT}; GET k"));
+    eventually(|| redis.call("PING").starts_with("-BUSY"), true);
+    assert_has(other.call("GET k"), "-BUSY");
+    assert_eq!(other.call("SCRIPT KILL"), "OK");
+    assert_has(author.read(), "killed by user");
+    assert_eq!(author.read(), "v");
+}
+
+#[test]
+fn a_script_that_has_made_redis_count_as_down_can_still_be_killed() {
+    let redis = Redis::start(&["--busy-reply-threshold", "10"]);
+    for pooling in ["shared", "dedicated"] {
+        let settings = format!("timeout = '1s'\npooling = '{pooling}'");
+        let sidecar = Settings::new(&redis.url()).redis(&settings).start();
+        assert_has(sidecar.call(ENDLESS_SCRIPT), "is down");
+        assert_has(sidecar.call("GET k"), "is down");
+        assert_eq!(sidecar.call("SCRIPT KILL"), "OK");
+        sidecar.soon("PING", "PONG");
+    }
+}

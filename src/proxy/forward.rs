@@ -31,7 +31,7 @@ impl Needs {
             {
                 Self::Nothing
             }
-            (Verb::Wait | Verb::Solitary, _) | (_, None) => Self::Patience,
+            (Verb::Wait | Verb::Solitary | Verb::Rescue, _) | (_, None) => Self::Patience,
             (_, Some(spec)) if spec.blocking => Self::Patience,
             (Verb::Multi | Verb::Exec | Verb::Discard | Verb::Watch | Verb::Sticky, _) => {
                 Self::Privacy
@@ -49,7 +49,9 @@ impl Session {
         let matters = self.private.is_none() || !self.worker.cache.router.is_empty();
         if commands.is_empty() || matters && commands.find(&request).is_none() {
             match Box::pin(self.worker.learn_commands(&self.profile)).await {
-                Err(failure) if commands.is_empty() && verb != Verb::Solitary => {
+                Err(failure)
+                    if commands.is_empty() && !matches!(verb, Verb::Solitary | Verb::Rescue) =>
+                {
                     return self.refuse(verb, &failure);
                 }
                 _ => commands = self.worker.commands(),
@@ -74,10 +76,11 @@ impl Session {
         if self.cluster.is_some() && !self.is_subscriber() {
             return Box::pin(self.route_in_cluster(verb, spec, needs, to, request)).await;
         }
-        if verb != Verb::Other && verb != Verb::Ping {
-            return Box::pin(self.send_stateful(verb, needs, to, request)).await;
+        match verb {
+            Verb::Other | Verb::Ping | Verb::Script => self.send(needs, to, request).await,
+            Verb::Rescue => Box::pin(self.send_rescue(to, request)).await,
+            _ => Box::pin(self.send_stateful(verb, needs, to, request)).await,
         }
-        self.send(needs, to, request).await
     }
 
     /// Fails a command without sending it. Part of a transaction must not fail alone.
@@ -122,7 +125,7 @@ impl Session {
     fn shared_link(&mut self) -> Result<&crate::redis::Link, Failure> {
         let link = match self.shared.take().filter(|link| !link.is_closed()) {
             Some(link) => link,
-            None => self.worker.pool.link(self.worker.topology.map().node(None)?, &self.profile)?,
+            None => self.pool().link(self.worker.topology.map().node(None)?, &self.profile)?,
         };
         let link = self.shared.insert(link);
         link.node().check().map(|()| &**link)

@@ -11,6 +11,7 @@ mod jitter;
 mod private;
 mod reads;
 mod replies;
+mod scripts;
 mod server;
 mod session;
 mod stateful;

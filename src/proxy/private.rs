@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::replies::Replies;
 use super::verb::{Channels, Verb};
-use crate::redis::{Failure, Link, Node, Observer, Profile, Ticket};
+use crate::redis::{Failure, Line, Link, Node, Observer, Profile, Ticket};
 use crate::resp::{self, Protocol, Request};
 
 pub struct Private {
@@ -69,11 +69,12 @@ impl Private {
         &mut self,
         node: &Arc<Node>,
         profile: &Profile,
+        line: &Line,
         replay: impl Iterator<Item = Request>,
     ) {
         self.state.protocol.set(profile.protocol);
         self.state.node.replace(Some(node.clone()));
-        let link = Link::open(node.clone(), profile, Some(self.state.clone()));
+        let link = Link::open(node.clone(), profile, Some(self.state.clone())).behind(line);
         replay.for_each(|request| drop(link.call(request)));
         self.link = Some(link);
     }

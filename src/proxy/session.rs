@@ -53,6 +53,8 @@ pub struct Session {
     pub labels: Labels,
     pub silence: Silence,
     pub shared: Option<Rc<Link>>,
+    /// Whether `shared` is the connection kept for scripts.
+    pub is_scripting: bool,
     /// Present once the client has a connection of its own.
     pub private: Option<Private>,
     pub cluster: Option<Box<Cluster>>,
@@ -82,6 +84,7 @@ impl Session {
             labels,
             silence,
             shared,
+            is_scripting: false,
             private,
             cluster,
             hazards,
@@ -140,6 +143,7 @@ impl Session {
         let verb = Verb::of(&request);
         self.replies.muted.set(self.silence.next());
         self.writing.advance();
+        self.choose_pool(verb);
         if self.permit.is_none()
             && !verb.needs_no_login()
             && !Box::pin(self.admit(&request)).await?
@@ -148,7 +152,9 @@ impl Session {
         }
         match verb {
             Verb::Get if self.is_listening() => self.get(request).await,
-            Verb::Other | Verb::Ping if !self.is_tunnel() => self.command(verb, request).await,
+            Verb::Other | Verb::Ping | Verb::Script if !self.is_tunnel() => {
+                self.command(verb, request).await
+            }
             _ => Box::pin(self.dispatch_rare(verb, request)).await,
         }
     }

@@ -100,7 +100,7 @@ impl Session {
         };
         let private = self.private.get_or_insert_with(|| Private::new(&self.replies));
         if private.link().is_none_or(|link| !Arc::ptr_eq(link.node(), node)) {
-            private.connect(node, &self.profile, self.labels.replay());
+            private.connect(node, &self.profile, &self.worker.line, self.labels.replay());
         }
         self.shared = None;
         Ok(Ok(()))

@@ -30,6 +30,10 @@ pub enum Verb {
     Flush,
     /// Blocks only with a `BLOCK` option.
     StreamRead,
+    /// Loads or runs a script.
+    Script,
+    /// Meant for a Redis that is stuck in a script.
+    Rescue,
     /// Must not queue among others' commands, or speaks of its own connection.
     Solitary,
     /// Leaves state on its connection that cannot be replayed.
@@ -98,13 +102,18 @@ impl Verb {
             (b"wait" | b"waitaof", _) => Self::Wait,
             (b"flushall" | b"flushdb" | b"swapdb", _) => Self::Flush,
             (b"xread" | b"xreadgroup", _) => Self::StreamRead,
-            (b"debug" | b"shutdown" | b"save" | b"failover" | b"migrate", _) => Self::Solitary,
+            (b"eval" | b"evalsha" | b"fcall" | b"eval_ro" | b"evalsha_ro" | b"fcall_ro", _) => {
+                Self::Script
+            }
+            (b"shutdown", _) => Self::Rescue,
+            (b"debug" | b"save" | b"failover" | b"migrate", _) => Self::Solitary,
             (b"readonly" | b"readwrite" | b"asking", _) => Self::Sticky,
             (b"sync" | b"psync" | b"replconf", _) => Self::Tunnel,
             (b"client", _) => Self::of_client(request),
             (b"script" | b"function", _) => {
                 match lowered(request.word(1), &mut NameBuffer::default()) {
-                    b"kill" | b"stats" => Self::Solitary,
+                    b"load" => Self::Script,
+                    b"kill" | b"stats" => Self::Rescue,
                     b"debug" => Self::Tunnel,
                     _ => Self::Other,
                 }

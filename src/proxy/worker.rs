@@ -16,7 +16,7 @@ use super::session::Session;
 use crate::cache::{Cache, Reader};
 use crate::config::Config;
 use crate::feed::{Announcer, Feed};
-use crate::redis::{Client, Commands, Failure, Pool, Profile, Topology};
+use crate::redis::{Client, Commands, Failure, Line, Pool, Profile, Topology};
 use crate::resp::{Protocol, Request};
 
 /// An unknown command may be a new module's, so it prompts another look, this often at most.
@@ -33,6 +33,9 @@ pub struct Worker {
     pub redis: Client,
     /// For the clients' commands.
     pub pool: Rc<Pool>,
+    pub script_pool: Pool,
+    /// The clients' own connections that are being opened.
+    pub line: Line,
     pub doorman: Doorman,
     pub draining: Cell<bool>,
     commands: RefCell<Rc<Commands>>,
@@ -46,7 +49,8 @@ impl Worker {
         let (cache, topology) = (feed.cache.clone(), feed.topology.clone());
         let redis = Client::new(topology.clone());
         let reader = Reader::new(cache.clone(), &redis);
-        let (pool, draining, commands, learnt_at, clients, departure) = Default::default();
+        let (pool, script_pool, line, draining, commands, learnt_at, clients, departure) =
+            Default::default();
         let (announcer, doorman) =
             (Announcer::new(&reader, &redis), Doorman::new(topology.clone(), precedents));
         Rc::new(Self {
@@ -58,6 +62,8 @@ impl Worker {
             announcer,
             redis,
             pool,
+            script_pool,
+            line,
             doorman,
             draining,
             commands,

@@ -142,7 +142,10 @@ impl Session {
     /// One round trip serves a whole pipeline of writes.
     async fn prepare_with_those_behind(&mut self, own: &Touched) -> Result<(), Failure> {
         let is_ordinary = |request: &&Request| {
-            matches!(Verb::of(request), Verb::Other | Verb::Get | Verb::Mget | Verb::Ping)
+            matches!(
+                Verb::of(request),
+                Verb::Other | Verb::Get | Verb::Mget | Verb::Ping | Verb::Script
+            )
         };
         let behind: Vec<_> =
             self.intake.look_ahead().iter().take_while(is_ordinary).cloned().collect();

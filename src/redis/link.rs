@@ -12,7 +12,8 @@ use std::task::{Context, Waker};
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::{Failure, Node, Profile, pump};
+use super::line::Turn;
+use super::{Failure, Line, Node, Profile, pump};
 use crate::resp::{Request, WriteQueue};
 
 pub type Reply = Result<Bytes, Failure>;
@@ -66,6 +67,7 @@ pub(super) struct State {
     pub node: Arc<Node>,
     pub profile: Profile,
     pub observer: Option<Rc<dyn Observer>>,
+    pub turn: Cell<Option<Turn>>,
     pub output: RefCell<WriteQueue>,
     pub tickets: RefCell<VecDeque<Ticket>>,
     pub waker: Cell<Option<Waker>>,
@@ -83,11 +85,12 @@ impl Link {
     /// Starts to connect. Requests can be sent at once.
     pub fn open(node: Arc<Node>, profile: &Profile, observer: Option<Rc<dyn Observer>>) -> Self {
         let output = RefCell::new(WriteQueue::new(observer.is_none()));
-        let (tickets, waker, progress, finishing, abandoned, closed) = Default::default();
+        let (turn, tickets, waker, progress, finishing, abandoned, closed) = Default::default();
         let state = Rc::new(State {
             node,
             profile: profile.clone(),
             observer,
+            turn,
             output,
             tickets,
             waker,
@@ -98,6 +101,12 @@ impl Link {
         });
         tokio::task::spawn_local(pump::run(state.clone()));
         Self(state)
+    }
+
+    /// For a link that has just been opened: it sends nothing before those already in `line`.
+    pub fn behind(self, line: &Line) -> Self {
+        self.0.turn.set(Some(line.join()));
+        self
     }
 
     #[inline]

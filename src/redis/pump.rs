@@ -78,12 +78,15 @@ async fn keep_guard(state: &State) -> Failure {
 }
 
 async fn drive(state: &State) -> Failure {
-    let timeout = state.node.common.timeout;
+    let (timeout, turn) = (state.node.common.timeout, state.turn.take());
     let mut pump = match tokio::time::timeout(timeout, Pump::connect(state)).await {
         Ok(Ok(pump)) => pump,
         Ok(Err(failure)) => return failure,
         Err(_) => return state.node.mark_down("connecting timed out"),
     };
+    if let Some(turn) = turn {
+        turn.wait().await;
+    }
     lost(poll_fn(|context| pump.poll(context)).await)
 }
 
