@@ -124,3 +124,29 @@ fn a_storm_of_logins_all_succeed() {
     storm.iter_mut().for_each(|client| assert_has(client.read(), "proto, 3"));
     assert!(!redis.process.log().contains("output buffer"));
 }
+
+/// Redis 7.2 and later do not answer a failed login while other replies are waiting to be sent, so
+/// the next reply would be taken for its answer.
+#[test]
+fn a_login_is_never_sent_behind_another_request() {
+    let redis = Redis::configured(USERS, &[]);
+    let relay = Relay::to(redis.port());
+    let url = format!("redis://:sesame@127.0.0.1:{}", relay.port);
+    let sidecar = Settings::new(&url).start();
+    let visit = || {
+        let mut client = sidecar.client();
+        assert_has(client.call("AUTH all guess"), "-WRONGPASS");
+        assert_has(client.call("HELLO 3 AUTH all guess"), "-WRONGPASS");
+        assert_has(client.call("GET k"), "-NOAUTH");
+        assert_eq!(client.call("AUTH all a; CLIENT SETNAME me; SELECT 1"), "OK; OK; OK");
+        // Too long to rehearse, so it goes on a new connection, where the name is replayed first.
+        assert_has(client.call(&format!("AUTH all {}", "x".repeat(17_000))), "-WRONGPASS");
+    };
+    let reads =
+        relay.record(|| std::thread::scope(|scope| (0..12).for_each(|_| _ = scope.spawn(visit))));
+    let logins: Vec<_> = reads.iter().filter_map(|read| read.rsplit_once("\r\nAUTH\r\n")).collect();
+    for (before, _) in &logins {
+        assert_eq!(before.matches('*').count(), 1, "{before:?}");
+    }
+    assert!(logins.len() >= 12 * 4);
+}

@@ -13,16 +13,16 @@ impl Cluster {
             cluster
                 .add(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}; CLUSTER ADDSLOTSRANGE {slots}"));
         }
-        eventually(
-            || {
-                cluster
-                    .nodes
-                    .iter()
-                    .all(|node| node.call("CLUSTER INFO").contains("cluster_state:ok"))
-            },
-            true,
-        );
+        cluster.wait_until_whole();
         cluster
+    }
+
+    fn wait_until_whole(&self) {
+        let is_whole = |node: &Redis| {
+            let info = node.call("CLUSTER INFO");
+            info.contains("cluster_state:ok") && info.contains("cluster_slots_ok:16384")
+        };
+        eventually(|| self.nodes.iter().all(is_whole), true);
     }
 
     fn add(&mut self, preparation: &str) {
@@ -272,7 +272,7 @@ fn what_one_node_cannot_answer_for_all_is_refused_and_a_script_runs_once() {
 fn a_new_node_serves_while_it_imports_its_first_slot() {
     let mut cluster = Cluster::new();
     cluster.add("PING");
-    eventually(|| cluster.nodes[3].call("CLUSTER INFO").contains("cluster_state:ok"), true);
+    cluster.wait_until_whole();
     let (sidecar, slot) = (cluster.settings().start(), cluster.nodes[0].call("CLUSTER KEYSLOT b"));
     let [from, to] = [0, 3].map(|node| cluster.nodes[node].call("CLUSTER MYID"));
     cluster.nodes[3].call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from}"));

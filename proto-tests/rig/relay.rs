@@ -13,6 +13,7 @@ struct Shared {
     era: AtomicUsize,
     ended: AtomicBool,
     sockets: Mutex<Vec<TcpStream>>,
+    recording: Mutex<Option<Vec<String>>>,
 }
 
 pub struct Relay {
@@ -37,7 +38,7 @@ impl Relay {
                     let (from, to, shared) =
                         (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
                     let era = shared.era.load(SeqCst);
-                    std::thread::spawn(move || pump(from, to, || shared.era.load(SeqCst) == era));
+                    std::thread::spawn(move || pump(from, to, &shared, era));
                 }
             }
         });
@@ -54,6 +55,13 @@ impl Relay {
         self.shared.era.fetch_add(1, SeqCst);
     }
 
+    /// What passes either way during `action`, read by read.
+    pub fn record(&self, action: impl FnOnce()) -> Vec<String> {
+        *self.shared.recording.lock().unwrap() = Some(Vec::new());
+        action();
+        self.shared.recording.lock().unwrap().take().unwrap()
+    }
+
     pub fn cut(&self) {
         self.shared
             .sockets
@@ -64,9 +72,13 @@ impl Relay {
     }
 }
 
-fn pump(mut from: TcpStream, mut to: TcpStream, is_open: impl Fn() -> bool) {
+fn pump(mut from: TcpStream, mut to: TcpStream, shared: &Shared, era: usize) {
+    let is_open = || shared.era.load(SeqCst) == era;
     let mut buffer = [0; 16 * 1024];
     while let Ok(count @ 1..) = from.read(&mut buffer) {
+        if let Some(recording) = &mut *shared.recording.lock().unwrap() {
+            recording.push(String::from_utf8_lossy(&buffer[..count]).into());
+        }
         if !is_open() || to.write_all(&buffer[..count]).is_err() {
             break;
         }

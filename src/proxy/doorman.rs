@@ -1,24 +1,24 @@
 //! Asks Redis how it would answer a new connection, without opening one.
 //!
-//! Invariant: each question starts with `RESET`, so no client's answer depends on another's
-//! login. Redis checks every password; nothing is believed because it matches a pool.
+//! Invariant: each question has a link to itself and starts with `RESET`, so no client's answer
+//! depends on another's login. Redis checks every password; nothing is believed because it matches
+//! a pool.
 
 use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::verb::Verb;
 use crate::redis::{Credentials, Failure, Link, Profile, Reply, Topology};
 use crate::resp::{self, Protocol, Request};
 
 /// Redis hangs up on a larger request from a connection that has not logged in.
 const MOST_WORDS: usize = 10;
 const MOST_BYTES: usize = 16 * 1024;
-/// It also hangs up once such a connection has about a kilobyte of replies unsent.
-const MOST_AT_ONCE: usize = 4;
+const MOST_LINKS: usize = 4;
 
 /// What Redis has answered before, for clients that arrive while it is down.
 #[derive(Default)]
@@ -48,14 +48,14 @@ impl Precedents {
 
 pub struct Doorman {
     topology: Arc<Topology>,
-    link: RefCell<Option<Rc<Link>>>,
+    idle: RefCell<Vec<Link>>,
     turns: Semaphore,
     pub precedents: Arc<Precedents>,
 }
 
 impl Doorman {
     pub fn new(topology: Arc<Topology>, precedents: Arc<Precedents>) -> Self {
-        Self { topology, link: RefCell::default(), turns: Semaphore::new(MOST_AT_ONCE), precedents }
+        Self { topology, idle: RefCell::default(), turns: Semaphore::new(MOST_LINKS), precedents }
     }
 
     pub fn can_rehearse(request: &Request) -> bool {
@@ -67,39 +67,29 @@ impl Doorman {
         let _turn = self.turns.acquire().await;
         match self.try_once(credentials, request.clone()).await {
             // Redis may have closed the connection for being idle, and nothing here has effects.
-            Err(Failure::Lost(_)) => self.try_once(credentials, request).await,
+            Err(Failure::Lost(_)) => {
+                self.idle.take();
+                self.try_once(credentials, request).await
+            }
             reply => reply,
         }
     }
 
     async fn try_once(&self, credentials: Option<&Credentials>, request: Request) -> Reply {
         let link = self.link()?;
-        let preamble = [Some(Request::new(&["RESET"])), credentials.map(Credentials::auth)];
-        let preamble: Vec<_> = preamble.into_iter().flatten().map(|step| link.call(step)).collect();
-        let reply = link.call(request);
-        for step in preamble {
-            match step.await? {
-                frame if frame.starts_with(b"-ERR max ") => {
-                    return Err(Failure::Lost(resp::error_text(&frame).into()));
-                }
-                frame if frame.starts_with(b"-ERR unknown command") => {
-                    return Err(Failure::Unfit("this Redis has no RESET, which shared connections need; set pooling = \"dedicated\"".into()));
-                }
-                frame if resp::is_error(&frame) => {
-                    return Err(Failure::Refused(resp::error_text(&frame).into()));
-                }
-                _ => {}
-            }
+        let reply = ask(&link, credentials, request).await;
+        // A link that is still owed replies would give them to the next question.
+        if link.is_idle() {
+            self.idle.borrow_mut().push(link);
         }
-        reply.await
+        reply
     }
 
-    fn link(&self) -> Result<Rc<Link>, Failure> {
-        let mut current = self.link.borrow_mut();
-        if let Some(link) =
-            current.as_ref().filter(|link| !link.is_closed() && link.node().check().is_ok())
-        {
-            return Ok(link.clone());
+    fn link(&self) -> Result<Link, Failure> {
+        let mut idle = self.idle.borrow_mut();
+        idle.retain(|link| !link.is_closed() && link.node().check().is_ok());
+        if let Some(link) = idle.pop() {
+            return Ok(link);
         }
         let map = self.topology.map();
         let node = map
@@ -108,6 +98,36 @@ impl Doorman {
             .find(|node| node.check().is_ok())
             .map_or_else(|| map.node(None), Ok)?;
         node.check()?;
-        Ok(current.insert(Rc::new(Link::open(node.clone(), &Profile::default(), None))).clone())
+        Ok(Link::open(node.clone(), &Profile::default(), None))
+    }
+}
+
+/// Nothing is sent ahead of a login but what has been answered: see `Verb::may_log_in`.
+async fn ask(link: &Link, credentials: Option<&Credentials>, request: Request) -> Reply {
+    let mut latest = link.call(Request::new(&["RESET"]));
+    if let Some(credentials) = credentials {
+        accepted(latest.await)?;
+        latest = link.call(credentials.auth());
+    }
+    if Verb::of(&request).may_log_in() {
+        accepted(latest.await)?;
+        return link.call(request).await;
+    }
+    let reply = link.call(request);
+    accepted(latest.await)?;
+    reply.await
+}
+
+fn accepted(reply: Reply) -> Result<(), Failure> {
+    match reply? {
+        frame if frame.starts_with(b"-ERR max ") => {
+            Err(Failure::Lost(resp::error_text(&frame).into()))
+        }
+        frame if frame.starts_with(b"-ERR unknown command") => Err(Failure::Unfit(
+            "this Redis has no RESET, which shared connections need; set pooling = \"dedicated\""
+                .into(),
+        )),
+        frame if resp::is_error(&frame) => Err(Failure::Refused(resp::error_text(&frame).into())),
+        _ => Ok(()),
     }
 }

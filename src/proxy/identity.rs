@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::doorman::Doorman;
 use super::session::{Closed, Session, Step};
-use super::verb::{Identity, NameBuffer, lowered};
+use super::verb::{Identity, NameBuffer, Verb, lowered};
 use crate::redis::{Credentials, Profile, Reply};
 use crate::resp::{self, Protocol, Request};
 
@@ -206,6 +206,9 @@ impl Session {
             .as_ref()
             .is_some_and(|private| self.cluster.is_none() || private.link().is_some());
         if is_private || !Doorman::can_rehearse(&request) {
+            if Verb::Identity(identity).may_log_in() {
+                self.wait_for_replay().await?;
+            }
             return self.ask_privately(request).await;
         }
         let is_bare_hello = identity == Identity::Hello && request.word_count() == 1;

@@ -116,6 +116,16 @@ impl Session {
         self.private.as_mut().map(Ok).ok_or(Closed)
     }
 
+    /// Opens the client's own connection, and waits until its replayed state has been answered.
+    pub async fn wait_for_replay(&mut self) -> Step {
+        if let Ok(private) = self.own_connection().await?
+            && let Some(link) = private.link().filter(|link| !link.is_idle())
+        {
+            link.call(Request::new(&["PING"])).await.ok();
+        }
+        Ok(())
+    }
+
     pub async fn send_stateful(
         &mut self,
         verb: Verb,

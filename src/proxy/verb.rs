@@ -136,6 +136,12 @@ impl Verb {
         }
     }
 
+    /// Such a request must be sent with no reply owed. Redis 7.2 and later do not answer a failed
+    /// login while other replies wait to be sent, and the next reply would pass for its answer.
+    pub fn may_log_in(self) -> bool {
+        matches!(self, Self::Identity(Identity::Auth | Identity::Hello))
+    }
+
     /// Whether Redis takes it from a client that has not logged in.
     pub fn needs_no_login(self) -> bool {
         matches!(
