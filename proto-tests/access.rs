@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 
-const USERS: &str = "requirepass sesame\nuser all on >a ~* +@all\nuser one on >o ~product:1 +@all\nuser none on >n ~other:* +@all\n";
+const USERS: &str = "requirepass sesame\nuser all on >a ~* &* +@all\nuser one on >o ~product:1 +@all\nuser none on >n ~other:* +@all\n";
 
 fn guarded(route: &str) -> (Redis, Postgres, Sidecar) {
     let (redis, pg) = (Redis::configured(USERS, &[]), Postgres::start(&[]));
@@ -149,4 +149,35 @@ fn a_login_is_never_sent_behind_another_request() {
         assert_eq!(before.matches('*').count(), 1, "{before:?}");
     }
     assert!(logins.len() >= 12 * 4);
+}
+
+#[test]
+fn a_login_behind_unread_messages_is_refused_in_its_place() {
+    let redis = Redis::configured(USERS, &[]);
+    let sidecar = Settings::new(&format!("redis://:sesame@127.0.0.1:{}", redis.port())).start();
+    let (mut subscriber, mut publisher) = (sidecar.client(), redis.client());
+    subscriber.call("HELLO 3 AUTH all a; SUBSCRIBE news");
+    publisher.call("AUTH all a");
+    let message = format!("PUBLISH news {}", "x".repeat(100_000));
+    (0..200).for_each(|_| assert_eq!(publisher.call(&message), "1"));
+    subscriber.send("AUTH none guess; ACL WHOAMI");
+    let mut replies =
+        std::iter::repeat_with(|| subscriber.read()).filter(|it| !it.starts_with('>'));
+    assert_has(replies.next().unwrap(), "-WRONGPASS");
+    assert_eq!(replies.next().unwrap(), "all");
+}
+
+#[test]
+fn snowshed_and_redis_agree_on_who_a_client_is() {
+    let redis = Redis::configured(&format!("{USERS}user stuck on >s ~* +@all -discard\n"), &[]);
+    let sidecar = Settings::new(&format!("redis://:sesame@127.0.0.1:{}", redis.port())).start();
+    let long = format!("HELLO 2{} AUTH one o", " SETNAME x".repeat(9));
+    for login in ["HELLO 2 AUTH\0 one o", &long] {
+        let mut client = sidecar.client();
+        client.call(&format!("AUTH all a; {login}"));
+        assert_eq!(client.call("ACL WHOAMI"), "one", "{login}");
+    }
+    // The transaction outlives a refused DISCARD, so what follows is only queued.
+    let conversation = "AUTH stuck s; MULTI; DISCARD; CLIENT GETNAME; EXEC; ACL WHOAMI";
+    assert_eq!(sidecar.call(conversation), redis.call(conversation));
 }

@@ -134,6 +134,11 @@ fn transactions_blocking_and_subscriptions_work() {
         client.call("WATCH b; SET b changed; MULTI; SET b mine; EXEC; GET b"),
         "OK; OK; OK; QUEUED; (nil); changed"
     );
+    sidecar.call("ACL SETUSER guest on >g +@all");
+    assert_eq!(
+        sidecar.call("WATCH b; AUTH guest g; MULTI; GET b; EXEC"),
+        "OK; OK; OK; QUEUED; (nil)"
+    );
     assert_has(
         client.call("MULTI; SET a 1; SET b 1; EXEC; EXISTS a"),
         "same slot; -EXECABORT Transaction discarded because of previous errors.; 0",

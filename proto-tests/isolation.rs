@@ -63,7 +63,7 @@ fn session(seed: u64) -> Vec<u8> {
             encode(&line)
         });
     }
-    let endings = [&b"QUIT\r\n"[..], b"*1\r\n$-7\r\n", b"*2\r\n:1\r\n"];
+    let endings = [&b"*1\r\n$4\r\nQUIT\r\n"[..], b"*1\r\n$-7\r\n", b"*2\r\n:1\r\n"];
     // Redis 8.8 never answers a protocol error that it read behind a blocking command.
     let ending = if seed.is_multiple_of(2) { random.choice(endings).unwrap() } else { endings[0] };
     [&bytes, ending].concat()
@@ -73,7 +73,9 @@ fn transcripts(server: &(impl Server + Sync), round: u64) -> Vec<String> {
     let talk = |seed: u64| {
         let (mut client, mut random) = (server.client(), fastrand::Rng::with_seed(seed));
         client.call(if seed.is_multiple_of(3) { "HELLO 3" } else { "PING" });
-        session(seed).chunks(random.usize(5..2000)).for_each(|piece| _ = client.write(piece));
+        // Valkey 9.1 can leave unread what arrives while a command blocks.
+        let size = if seed.is_multiple_of(2) { random.usize(5..2000) } else { usize::MAX };
+        session(seed).chunks(size).for_each(|piece| _ = client.write(piece));
         // Redis 7.2 and later leave this out when other replies are waiting to be sent.
         client.read_to_end().replace(WRONG_PASSWORD, "")
     };

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use super::session::{Session, Step};
-use super::verb::Verb;
+use super::verb::{NameBuffer, Verb, option};
 use crate::redis::{Failure, LARGEST_SHARED, Recipient, Spec, Ticket};
 use crate::resp::Request;
 
@@ -21,13 +21,12 @@ pub enum Needs {
 
 impl Needs {
     fn of(verb: Verb, spec: Option<&Spec>, request: &Request) -> Self {
-        let mut options =
-            request.words().take_while(|word| !word.eq_ignore_ascii_case(b"streams")).skip(1);
+        let is = |word: &[u8], name: &[u8]| option(word, &mut NameBuffer::default()) == name;
+        let mut options = request.words().take_while(|word| !is(word, b"streams")).skip(1);
         match (verb, spec) {
             // A group or consumer may be named "streams" too.
             (Verb::StreamRead, Some(_))
-                if request.word(0).len() == 5
-                    && !options.any(|word| word.eq_ignore_ascii_case(b"block")) =>
+                if request.word(0).len() == 5 && !options.any(|word| is(word, b"block")) =>
             {
                 Self::Nothing
             }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::doorman::Doorman;
 use super::session::{Closed, Session, Step};
-use super::verb::{Identity, NameBuffer, Verb, lowered};
+use super::verb::{Identity, NameBuffer, Verb, option};
 use crate::redis::{Credentials, Profile, Reply};
 use crate::resp::{self, Protocol, Request};
 
@@ -53,7 +53,7 @@ impl Silence {
     }
 
     fn parse(request: &Request) -> Option<Self> {
-        match (lowered(request.word(2), &mut NameBuffer::default()), request.word_count()) {
+        match (option(request.word(2), &mut NameBuffer::default()), request.word_count()) {
             (b"on", 3) => Some(Self::Never),
             (b"skip", 3) => Some(Self::Once),
             (b"off", 3) => Some(Self::Always),
@@ -72,20 +72,24 @@ struct Wish {
 impl Wish {
     fn parse(identity: Identity, request: &Request, current: &Profile) -> Option<Self> {
         let mut wish = Self { profile: current.clone(), logs_in: false, name: None };
-        let words: Vec<_> = request.words().skip(1).take(16).collect();
-        match (identity, &words[..]) {
-            (Identity::Auth, [password]) => wish.log_in(None, password),
-            (Identity::Auth, [username, password]) => wish.log_in(Some(username), password),
-            (Identity::Select, [db]) => wish.profile.db = resp::integer(db)?.try_into().ok()?,
-            (Identity::Hello, []) => {}
-            (Identity::Hello, [version @ (b"2" | b"3"), options @ ..]) => {
-                wish.profile.protocol =
-                    if *version == b"3" { Protocol::Resp3 } else { Protocol::Resp2 };
-                let mut options = options.iter();
-                while let Some(option) = options.next() {
-                    match lowered(option, &mut NameBuffer::default()) {
-                        b"auth" => wish.log_in(Some(options.next()?), options.next()?),
-                        b"setname" => wish.name = Some(Bytes::copy_from_slice(options.next()?)),
+        let mut words = request.words().skip(1);
+        match (identity, request.word_count()) {
+            (Identity::Auth, 2) => wish.log_in(None, words.next()?),
+            (Identity::Auth, 3) => wish.log_in(Some(words.next()?), words.next()?),
+            (Identity::Select, 2) => {
+                wish.profile.db = resp::integer(words.next()?)?.try_into().ok()?
+            }
+            (Identity::Hello, 1) => {}
+            (Identity::Hello, _) => {
+                wish.profile.protocol = match words.next()? {
+                    b"2" => Protocol::Resp2,
+                    b"3" => Protocol::Resp3,
+                    _ => return None,
+                };
+                while let Some(word) = words.next() {
+                    match option(word, &mut NameBuffer::default()) {
+                        b"auth" => wish.log_in(Some(words.next()?), words.next()?),
+                        b"setname" => wish.name = Some(Bytes::copy_from_slice(words.next()?)),
                         _ => return None,
                     }
                 }
@@ -176,6 +180,12 @@ impl Session {
                 }
                 self.replies.settle(tag, reply);
             }
+            // A later Redis may take an option that changes who the client is.
+            Ok(_) if wish.is_none() && Verb::Identity(identity).may_log_in() => {
+                let advice = "snowshed does not know this form of login; leave out its options";
+                self.replies.fill(tag, resp::error("ERR", advice));
+                return Err(Closed);
+            }
             Ok(frame) => {
                 let frame = self.adopt(identity, &request, wish, frame.clone());
                 match silence {
@@ -205,7 +215,16 @@ impl Session {
             .private
             .as_ref()
             .is_some_and(|private| self.cluster.is_none() || private.link().is_some());
-        if is_private || !Doorman::can_rehearse(&request) {
+        let (logs_in, can_rehearse) =
+            (wish.is_some_and(|wish| wish.logs_in), Doorman::can_rehearse(&request));
+        // A push that is waiting to be sent also makes Redis leave out its refusal.
+        if logs_in && can_rehearse && self.holds_state() && !self.is_subscriber() {
+            let reply = self.worker.doorman.rehearse(None, request.clone()).await;
+            if reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-WRONGPASS")) {
+                return Ok((self.replies.reserve(0), reply));
+            }
+        }
+        if is_private || !can_rehearse {
             if Verb::Identity(identity).may_log_in() {
                 self.wait_for_replay().await?;
             }
@@ -217,7 +236,7 @@ impl Session {
         } else {
             request
         };
-        let starts_afresh = identity == Identity::Reset || wish.is_some_and(|wish| wish.logs_in);
+        let starts_afresh = identity == Identity::Reset || logs_in;
         let reply = self
             .worker
             .doorman

@@ -153,8 +153,10 @@ impl Session {
             _ => {}
         }
         let ends_transaction = was_in_transaction && matches!(verb, Verb::Exec | Verb::Discard);
-        if ends_transaction && !self.writing.selects.is_empty() {
-            self.finish_selecting(to, request).await?;
+        if ends_transaction && (verb == Verb::Discard || !self.writing.selects.is_empty()) {
+            if !self.end_transaction(to, request).await? {
+                return Ok(());
+            }
         } else {
             self.send(needs, to, request).await?;
         }
@@ -195,8 +197,13 @@ impl Session {
         Ok(())
     }
 
-    /// A `SELECT` inside a transaction counts only if it was carried out.
-    async fn finish_selecting(&mut self, to: Rc<dyn Recipient>, request: Request) -> Step {
+    /// Waits for the outcome: a queued `SELECT` counts only if it was carried out, and a user may
+    /// be refused `DISCARD`. False if the transaction is still open.
+    async fn end_transaction(
+        &mut self,
+        to: Rc<dyn Recipient>,
+        request: Request,
+    ) -> Result<bool, Closed> {
         let (tag, reply) = self.ask_privately(request.clone()).await?;
         let results: Vec<_> = reply
             .as_ref()
@@ -212,8 +219,10 @@ impl Session {
         {
             self.set_profile(crate::redis::Profile { db: *db, ..self.profile.clone() });
         }
+        let is_open = Verb::of(&request) == Verb::Discard
+            && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"));
         Ticket { to, tag, request, patient: false }.answer(reply);
-        Ok(())
+        Ok(!is_open)
     }
 
     /// Sends on the client's own connection, and gives the reply's place and the reply.

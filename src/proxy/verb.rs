@@ -73,6 +73,12 @@ pub fn lowered<'a>(word: &[u8], buffer: &'a mut NameBuffer) -> &'a [u8] {
     lowered
 }
 
+/// An option's name as Redis compares it: in any case, and only as far as the first NUL.
+pub fn option<'a>(word: &[u8], buffer: &'a mut NameBuffer) -> &'a [u8] {
+    let length = word.iter().take(buffer.len() + 1).take_while(|byte| **byte != 0).count();
+    lowered(&word[..length], buffer)
+}
+
 impl Verb {
     #[inline]
     pub fn of(request: &Request) -> Self {

@@ -143,6 +143,10 @@ impl Link {
         &self.0.node
     }
 
+    pub fn profile(&self) -> &Profile {
+        &self.0.profile
+    }
+
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.0.closed.borrow().is_some()

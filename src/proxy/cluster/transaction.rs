@@ -144,7 +144,8 @@ async fn execute(
     };
     let broken =
         Bytes::from_static(if protocol == Protocol::Resp3 { b"_\r\n" } else { b"*-1\r\n" });
-    if link.is_closed() {
+    // After another login, the watching connection would run it as the wrong user.
+    if link.is_closed() || *link.profile() != *relay.profile.borrow() {
         return Ok(broken);
     }
     Ok(attempt(relay, link, &requests).await?.unwrap_or(broken))
