@@ -287,7 +287,8 @@ impl Session {
                 self.worker.doorman.precedents.record_hello(self.profile.protocol, &reply);
                 return reply;
             }
-            Identity::GetName => {
+            // On the client's own connection Redis knows best: a queued name may have been discarded.
+            Identity::GetName if self.private.is_none() || self.cluster.is_some() => {
                 return self
                     .labels
                     .name

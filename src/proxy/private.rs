@@ -26,7 +26,10 @@ pub struct State {
     replies: Rc<Replies>,
     node: RefCell<Option<Arc<Node>>>,
     pub protocol: Cell<Protocol>,
+    /// As of the last request sent.
     pub in_transaction: Cell<bool>,
+    /// As of the last reply.
+    is_queueing: Cell<bool>,
     pub watching: Cell<bool>,
     pub monitoring: Cell<bool>,
     pub sticky: Cell<bool>,
@@ -43,6 +46,7 @@ impl Private {
             node,
             protocol,
             in_transaction,
+            is_queueing,
             watching,
             monitoring,
             sticky,
@@ -55,6 +59,7 @@ impl Private {
             node,
             protocol,
             in_transaction,
+            is_queueing,
             watching,
             monitoring,
             sticky,
@@ -73,6 +78,7 @@ impl Private {
         replay: impl Iterator<Item = Request>,
     ) {
         self.state.protocol.set(profile.protocol);
+        self.state.is_queueing.set(false);
         self.state.node.replace(Some(node.clone()));
         let link = Link::open(node.clone(), profile, Some(self.state.clone())).behind(line);
         replay.for_each(|request| drop(link.call(request)));
@@ -100,6 +106,10 @@ impl Private {
 }
 
 impl State {
+    pub fn is_queueing(&self) -> bool {
+        self.is_queueing.get()
+    }
+
     pub fn is_subscribed(&self) -> bool {
         self.subscriptions.get() != [0; 3]
     }
@@ -112,10 +122,22 @@ impl State {
     }
 
     pub fn reset(&self) {
-        [&self.in_transaction, &self.watching, &self.monitoring, &self.sticky]
+        [&self.in_transaction, &self.is_queueing, &self.watching, &self.monitoring, &self.sticky]
             .iter()
             .for_each(|flag| flag.set(false));
         self.subscriptions.take();
+    }
+
+    /// A refused `MULTI` opens no transaction, but a nested one does not end it either.
+    #[inline]
+    fn follow_transaction(&self, request: &Request, reply: &[u8]) {
+        match Verb::of(request) {
+            Verb::Multi if !resp::is_error(reply) => self.is_queueing.set(true),
+            Verb::Multi if !self.is_queueing.get() => self.in_transaction.set(false),
+            Verb::Discard if reply.starts_with(b"-NOPERM") => {}
+            Verb::Exec | Verb::Discard => self.is_queueing.set(false),
+            _ => {}
+        }
     }
 
     /// Whether `frame` confirms part of `request`, and if so, whether the last part.
@@ -175,12 +197,9 @@ impl Observer for State {
             .filter(|_| matches!(frame.first(), Some(b'*' | b'>')))
             .and_then(|ticket| self.confirms(frame, &ticket.request));
         let is_reply = confirms.unwrap_or_else(|| !self.take_unasked(frame) && next.is_some());
-        let is_refusal = resp::is_error(frame) && !frame.starts_with(b"-ERR MULTI calls");
-        if is_refusal && next.is_some_and(|ticket| Verb::of(&ticket.request) == Verb::Multi) {
-            self.in_transaction.set(false);
-        }
-        if !is_reply {
-            self.replies.push(next.map(|ticket| ticket.tag), frame);
+        match next.filter(|_| is_reply) {
+            Some(ticket) => self.follow_transaction(&ticket.request, frame),
+            None => self.replies.push(next.map(|ticket| ticket.tag), frame),
         }
         !is_reply
     }

@@ -154,7 +154,8 @@ impl Session {
         }
         let ends_transaction = was_in_transaction && matches!(verb, Verb::Exec | Verb::Discard);
         if ends_transaction && (verb == Verb::Discard || !self.writing.selects.is_empty()) {
-            if !self.end_transaction(to, request).await? {
+            self.end_transaction(to, request).await?;
+            if state.is_queueing() {
                 return Ok(());
             }
         } else {
@@ -198,12 +199,8 @@ impl Session {
     }
 
     /// Waits for the outcome: a queued `SELECT` counts only if it was carried out, and a user may
-    /// be refused `DISCARD`. False if the transaction is still open.
-    async fn end_transaction(
-        &mut self,
-        to: Rc<dyn Recipient>,
-        request: Request,
-    ) -> Result<bool, Closed> {
+    /// be refused `DISCARD`.
+    async fn end_transaction(&mut self, to: Rc<dyn Recipient>, request: Request) -> Step {
         let (tag, reply) = self.ask_privately(request.clone()).await?;
         let results: Vec<_> = reply
             .as_ref()
@@ -219,10 +216,8 @@ impl Session {
         {
             self.set_profile(crate::redis::Profile { db: *db, ..self.profile.clone() });
         }
-        let is_open = Verb::of(&request) == Verb::Discard
-            && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"));
         Ticket { to, tag, request, patient: false }.answer(reply);
-        Ok(!is_open)
+        Ok(())
     }
 
     /// Sends on the client's own connection, and gives the reply's place and the reply.
