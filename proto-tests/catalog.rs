@@ -189,6 +189,40 @@ fn a_table_that_loses_its_identity_is_unpublished_and_purged_then_and_when_it_is
     sidecar.soon("GET product:2", "new");
 }
 
+/// Postgres 18 refuses updates to such tables while they are published. Earlier ones do not mind.
+#[test]
+fn a_generated_column_in_the_replica_identity_never_leaves_a_table_unwritable() {
+    let world = World::new();
+    let is_guarded = world.pg.sql("show server_version_num").as_str() >= "18";
+    let generated = "g int generated always as (id * 2) stored";
+    world.pg.sql(&format!(
+        "create table whole (id int primary key, n int, {generated}); alter table whole replica identity full;
+         create table keyed (id int, n int, {generated}, primary key (id, g));
+         create table valued (id int, n int, {generated}, primary key (id) include (g));
+         alter table products replica identity full"
+    ));
+    let tables = ["whole", "keyed", "valued"];
+    let routes = tables.map(|it| format!("[[route]]\nkey = '{it}:{{id}}'\ntable = '{it}'\n"));
+    let sidecar = world.sidecar(&format!("{PRODUCTS}{}", routes.concat()));
+    for table in tables {
+        world.pg.sql(&format!("insert into {table} values (1); update {table} set n = 1"));
+    }
+    world.pg.sql(&format!("alter table products add {generated}"));
+    let published =
+        "select string_agg(tablename, ' ' order by tablename) from pg_publication_tables";
+    let expected = if is_guarded { "valued" } else { "keyed products valued whole" };
+    eventually(|| world.pg.sql(published), expected);
+    world.pg.sql("update products set name = 'new' where id = 1");
+    assert_eq!(sidecar.call("GET product:1"), "new");
+    if is_guarded {
+        world
+            .pg
+            .sql("create table tagged (id int primary key, tag int generated always as (id * 2))");
+        let route = "changes = 'outbox'\n[[route]]\nkey = 'tag:{tag}'\ntable = 'tagged'";
+        assert_has(world.settings(route).refusal(), "make it STORED");
+    }
+}
+
 #[test]
 fn the_first_feed_purges_what_was_filled_without_one() {
     let world = World::new();

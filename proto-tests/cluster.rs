@@ -134,6 +134,10 @@ fn transactions_blocking_and_subscriptions_work() {
         client.call("WATCH b; SET b changed; MULTI; SET b mine; EXEC; GET b"),
         "OK; OK; OK; QUEUED; (nil); changed"
     );
+    assert_has(client.call("MULTI; SET b mine; EXEC now"), "-EXECABORT");
+    // An unknown command to an older Redis.
+    assert!(client.call("MSETEX 2 a 1 b 2 EX 100").starts_with('-'));
+    assert_eq!(client.call("GET b"), "changed");
     sidecar.call("ACL SETUSER guest on >g +@all");
     assert_eq!(
         sidecar.call("WATCH b; AUTH guest g; MULTI; GET b; EXEC"),

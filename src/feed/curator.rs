@@ -49,7 +49,7 @@ async fn mend_publication(
     for table in &unfit {
         tracing::warn!(
             table,
-            "removing a table with no replica identity from the publication, so that it can be updated"
+            "removing a table with no usable replica identity from the publication, so that it can be updated"
         );
     }
     let followable = (0..survey.routes.len()).filter(|route| survey.can_follow(*route));

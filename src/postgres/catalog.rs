@@ -80,6 +80,8 @@ pub struct Column {
     /// The type under any domains.
     pub base: String,
     pub generated: bool,
+    /// Generated as it is read, so neither the log nor a trigger sees it.
+    pub is_virtual: bool,
     /// False under a collation by which different texts can be equal.
     pub deterministic: bool,
 }

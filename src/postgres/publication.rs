@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use super::connection::identifier;
+use super::survey::GUARDS_GENERATED_IDENTITY;
 use super::{Connection, Error, Names};
 
 const LOCK_TIMEOUT: &str = "150ms";
@@ -74,14 +75,11 @@ impl Connection {
             && self.try_change(&publish_table(names, table)).await?)
     }
 
-    /// Removes the tables that have lost their replica identity, whose updates would fail.
+    /// Removes the tables whose replica identity is gone or unfit, so that their updates would fail.
     pub async fn unpublish_the_unfit(&mut self, names: &Names) -> Result<Vec<String>, Error> {
-        let unfit = "array(select prrelid::regclass::text from pg_publication_rel
-                           join pg_publication p on p.oid = prpubid join pg_class c on c.oid = prrelid
-                           where pubname = $1 and pg_has_role(pubowner, 'usage') and relkind = 'r' and relreplident <> 'f'
-                             and not exists (select from pg_index where indrelid = c.oid and indimmediate and
-                                 (relreplident = 'd' and indisprimary or relreplident = 'i' and indisreplident)))";
-        let tables: Vec<String> = self.value(unfit, &[&names.publication]).await?;
+        let version = GUARDS_GENERATED_IDENTITY.to_string();
+        let tables: Vec<String> =
+            self.value(include_str!("sql/unfit.sql"), &[&names.publication, &version]).await?;
         for table in &tables {
             self.try_change(&briefly_locking(&format!(
                 "alter publication {} drop table only {table};",

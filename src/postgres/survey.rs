@@ -1,15 +1,19 @@
 //! Decides, from the catalog, whether each route's changes can be followed, and if not, why.
 //!
-//! Invariant: a table is proposed for publishing only if it has a replica identity, because
-//! publishing one without makes its `UPDATE`s fail.
+//! Invariant: a table is proposed for publishing only if the log can carry its replica identity,
+//! because publishing any other makes its `UPDATE`s fail.
 
 use serde_json::json;
 
-use super::catalog::Slot;
+use super::catalog::{Column, Slot};
 use super::connection::identifier;
 use super::{APPLICATION, Connection, Database, Error, Relation, Server, Watch};
 use crate::config::{Changes, Route};
 use crate::route::RouteId;
+
+/// From this version, a published table cannot be updated if its replica identity has a generated
+/// column that the publication leaves out.
+pub(super) const GUARDS_GENERATED_IDENTITY: u32 = 180_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
@@ -138,7 +142,13 @@ impl Connection {
                     .map(|column| (column.number, &column.name, &column.declared))
                     .collect();
                 facts.push(json!([table.oid, table.file, types]));
+                let has_virtual_key =
+                    table.columns.iter().any(|it| it.is_virtual && columns.contains(&it.name));
                 match method {
+                    _ if has_virtual_key => footing.obstacles.push(format!(
+                        "a key column of {} is a virtual generated one, whose changes cannot be seen; make it STORED, and use changes = \"outbox\"",
+                        table.name
+                    )),
                     _ if !matches!(table.kind, 'r' | 'p') => footing.obstacles.push(format!(
                         "{} is not a table, so it has no changes to follow; use a query route whose `depends_on` names the tables behind it",
                         table.name
@@ -146,7 +156,7 @@ impl Connection {
                     Method::Logical if table.kind == 'p' => {}
                     Method::Logical => {
                         facts.push(json!(table.memberships));
-                        match table_obstacle(table, &columns, &database.names.publication) {
+                        match table_obstacle(server, table, &columns, &database.names.publication) {
                             Some(obstacle) => footing.obstacles.push(obstacle),
                             None if table.published.is_some() => {}
                             None if table.owned && server.publication.as_ref().is_none_or(|found| found.owned) => footing.unpublished.push(table.name.clone()),
@@ -210,7 +220,12 @@ fn server_obstacles(database: &Database, server: &Server, slots: &[Slot]) -> Vec
     checks.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect()
 }
 
-fn table_obstacle(table: &Relation, columns: &[String], publication: &str) -> Option<String> {
+fn table_obstacle(
+    server: &Server,
+    table: &Relation,
+    columns: &[String],
+    publication: &str,
+) -> Option<String> {
     let (name, publication) = (&table.name, identifier(publication));
     let missing_from = |list: &[String]| columns.iter().find(|column| !list.contains(column));
     let generated =
@@ -224,20 +239,36 @@ fn table_obstacle(table: &Relation, columns: &[String], publication: &str) -> Op
             column.name
         ));
     }
-    if !table.full_identity && table.identity.is_empty() {
+    let listed = table.published.as_ref().and_then(|terms| terms.attnames.as_ref());
+    let is_listed = |column: &Column| listed.map(|listed| listed.contains(&column.name));
+    let unfit: Vec<_> = table
+        .columns
+        .iter()
+        .filter(|_| server.version >= GUARDS_GENERATED_IDENTITY)
+        .filter(|column| column.generated && is_listed(column) != Some(true))
+        .map(|column| &column.name)
+        .collect();
+    let remedy = if unfit.is_empty() {
+        format!("run ALTER TABLE {name} REPLICA IDENTITY FULL")
+    } else {
+        format!(
+            "run ALTER TABLE {name} REPLICA IDENTITY USING INDEX, with a unique index that has the key's columns and no generated one, or use changes = \"outbox\""
+        )
+    };
+    if let Some(column) = unfit.iter().find(|it| table.full_identity || table.identity.contains(it))
+    {
         return Some(format!(
-            "{name} has no replica identity; add a primary key, or run ALTER TABLE {name} REPLICA IDENTITY FULL"
+            "the replica identity of {name} has the generated column {column:?}, so publishing it would make its updates fail; {remedy}"
         ));
+    }
+    if !table.full_identity && table.identity.is_empty() {
+        return Some(format!("{name} has no replica identity; add a primary key, or {remedy}"));
     }
     if let Some(column) = missing_from(&table.identity).filter(|_| !table.full_identity) {
-        return Some(format!(
-            "{column:?} is not in the replica identity of {name}; run ALTER TABLE {name} REPLICA IDENTITY FULL"
-        ));
+        return Some(format!("{column:?} is not in the replica identity of {name}; {remedy}"));
     }
-    let terms = table.published.as_ref()?;
-    let streamable = table.columns.iter().filter(|column| !column.generated).count();
-    let is_partial = terms.rowfilter.is_some()
-        || terms.attnames.as_ref().is_some_and(|listed| listed.len() < streamable);
+    let is_partial = table.published.as_ref()?.rowfilter.is_some()
+        || table.columns.iter().any(|it| !it.generated && is_listed(it) == Some(false));
     is_partial.then(|| {
         format!(
             "the publication {publication} hides rows or columns of {name}; publish the whole table"

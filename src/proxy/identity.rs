@@ -160,7 +160,7 @@ impl Session {
         }
         let wish = Wish::parse(identity, &request, &self.profile);
         let silence = Silence::parse(&request).filter(|_| identity == Identity::Reply);
-        if identity == Identity::Reset {
+        if identity == Identity::Reset && self.silence == Silence::Always {
             self.replies.muted.set(false);
         }
         let (tag, reply) =

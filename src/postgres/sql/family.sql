@@ -55,6 +55,7 @@ select
                 where typtype <> 'd'
                   and t.oid = any (atttypid || array(select base from bases where oid = atttypid))),
             'generated', attgenerated <> '',
+            'is_virtual', attgenerated = 'v',
             'deterministic', not exists (
                 select from pg_collation where oid = attcollation and not collisdeterministic))
         from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::disguise::NO_CLUSTER;
 use super::merge::{Merge, ScanPlace};
 use super::relay::{Part, Relay};
-use super::transaction::Transaction;
+use super::transaction::{CROSSSLOT, Transaction};
 use crate::proxy::forward::Needs;
 use crate::proxy::session::{Closed, Session, Step};
 use crate::proxy::verb::{Channels, NameBuffer, Verb, lowered};
@@ -131,6 +131,13 @@ impl Session {
             self.wait_until(|_| relay.is_idle()).await?;
         }
         let (map, slots) = (relay.map(), slots(verb, spec, &request));
+        // Valkey 9.1 does not refuse this itself, and would store keys on the wrong node.
+        if slots.iter().any(|slot| *slot != slots[0])
+            && request.word(0).eq_ignore_ascii_case(b"msetex")
+        {
+            self.replies.say(Bytes::from_static(CROSSSLOT));
+            return Ok(());
+        }
         let (parts, merge) = plan(&map, spec, &slots, &request);
         // A node can put off a command with several keys, and the next must not overtake it.
         let goes_alone = is_private || parts.len() == 1 && slots.len() > 1;

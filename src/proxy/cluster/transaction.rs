@@ -15,7 +15,7 @@ use crate::redis::{Failure, Link, Recipient, Redirect, Reply, Spec, Ticket};
 use crate::resp::{self, Protocol, Request};
 
 const OK: &[u8] = b"+OK\r\n";
-const CROSSSLOT: &[u8] = b"-CROSSSLOT Keys in request don't hash to the same slot\r\n";
+pub(super) const CROSSSLOT: &[u8] = b"-CROSSSLOT Keys in request don't hash to the same slot\r\n";
 const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 
 #[derive(Default)]
@@ -52,6 +52,10 @@ impl Session {
         let reply = match (verb, is_open) {
             (Verb::Multi, true) => say(b"-ERR MULTI calls can not be nested\r\n"),
             (Verb::Watch, true) => say(b"-ERR WATCH inside MULTI is not allowed\r\n"),
+            (Verb::Exec, _) if request.word_count() > 1 => {
+                cluster.reset();
+                say(b"-EXECABORT Transaction discarded because of: wrong number of arguments for 'exec' command\r\n")
+            }
             (Verb::Exec, false) => say(b"-ERR EXEC without MULTI\r\n"),
             (Verb::Discard, false) => say(b"-ERR DISCARD without MULTI\r\n"),
             (Verb::Multi, false) => {
