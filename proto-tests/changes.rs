@@ -102,6 +102,22 @@ fn a_change_defeats_a_slow_load_on_a_follower() {
 }
 
 #[test]
+fn a_reader_that_joins_a_defeated_load_does_not_take_its_value() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{NO_FEED}{GATED}"));
+    let (gate, mut early) = (world.pg.close_gate(), sidecar.client().sent("GET product:1"));
+    world.pg.await_gated_loads(1);
+    world.pg.sql("update products set name = 'new' where id = 1");
+    // As another sidecar would, whose announcement has yet to arrive.
+    let lease = world.redis.list("KEYS snowshed:*product:1*").remove(0);
+    assert_eq!(world.redis.call(&format!("DEL {lease}")), "1");
+    let mut late = sidecar.client().sent("GET product:1; SET joined 1");
+    eventually(|| sidecar.call("GET joined"), "1");
+    drop(gate);
+    assert_eq!((early.read(), late.read()), ("p1".into(), "new".into()));
+}
+
+#[test]
 fn a_commit_that_is_streamed_before_it_is_visible_is_waited_for() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("max_lag = '1s'\n{SLOW}{PRODUCTS}"));

@@ -142,6 +142,23 @@ fn a_redis_restored_from_an_old_snapshot_loses_what_had_changed() {
 }
 
 #[test]
+fn a_redis_that_goes_back_in_time_under_a_sitting_leader_has_its_deletes_repeated() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    fill(&sidecar);
+    world.redis.call("SAVE");
+    rename(&world.pg, 1);
+    sidecar.soon("GET product:1", "new");
+    eventually(
+        || world.redis.call("XRANGE snowshed:1:{feed}:stream - +").contains("product:1"),
+        true,
+    );
+    // No connection is lost, as behind a proxy that hides a failover.
+    assert_eq!(world.redis.call("DEBUG RELOAD NOSAVE"), "OK");
+    eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
+}
+
+#[test]
 fn a_flushed_redis_is_a_gap_after_which_no_row_is_missed() {
     let world = World::new();
     let [leader, follower] = [(); 2].map(|()| world.sidecar(PRODUCTS));

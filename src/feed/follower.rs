@@ -75,7 +75,8 @@ impl Follower {
             && cursor != EntryId::default()
             && self.journal.tail().await? < cursor
         {
-            (self.cursor, self.era) = (None, None);
+            self.feed.topology.begin_era();
+            self.cursor = None;
         }
         for entry in page.entries {
             self.apply(entry, page.is_last, era);
@@ -84,7 +85,12 @@ impl Follower {
     }
 
     fn apply(&mut self, Entry { id, previous, head, keys }: Entry, is_recent: bool, era: u64) {
-        if self.cursor.replace(id) != previous {
+        let cursor = self.cursor.replace(id);
+        if cursor != previous {
+            // Entries that we read are gone, so the deletes before them may be too.
+            if previous < cursor {
+                self.feed.topology.begin_era();
+            }
             self.lose_track();
         }
         let feed = &self.feed;

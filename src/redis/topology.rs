@@ -106,6 +106,11 @@ impl Topology {
         self.common.era.load(SeqCst)
     }
 
+    /// For a loss of data that cost no connection, as when a proxy hides a failover.
+    pub fn begin_era(&self) {
+        self.common.era.fetch_add(1, SeqCst);
+    }
+
     /// Whether every node answers.
     pub fn check(&self) -> Result<(), Failure> {
         let map = self.map();
