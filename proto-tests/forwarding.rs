@@ -231,6 +231,14 @@ fn a_transaction_is_not_left_open_when_another_connection_finds_redis_down() {
 }
 
 #[test]
+fn requests_are_counted_even_if_their_connection_ends_with_them() {
+    let redis = Redis::start(&[]);
+    let sidecar = Settings::new(&redis.url()).start();
+    assert!(sidecar.client().sent("INCR k; INCR k; QUIT").read_to_end().contains(":2"));
+    assert_eq!(sidecar.metric("commands_total"), 3.0);
+}
+
+#[test]
 fn a_half_close_behind_a_command_that_does_not_block_loses_nothing() {
     let redis = Redis::start(&[]);
     let sidecar = Settings::new(&redis.url()).start();

@@ -104,11 +104,10 @@ impl Session {
     }
 
     async fn serve(&mut self) -> Step {
-        let mut served = 0;
         loop {
             match self.intake.next() {
                 Ok(Some(request)) => {
-                    served += 1;
+                    self.worker.cache.metrics.commands.add(1);
                     if !self.replies.has_room() {
                         Box::pin(self.wait_for_room()).await?;
                     }
@@ -118,7 +117,6 @@ impl Session {
                     }
                 }
                 Ok(None) => {
-                    self.worker.cache.metrics.commands.add(std::mem::take(&mut served));
                     if !self.wait_for_input().await? {
                         return Ok(());
                     }
