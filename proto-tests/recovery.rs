@@ -159,6 +159,28 @@ fn a_redis_that_goes_back_in_time_under_a_sitting_leader_has_its_deletes_repeate
 }
 
 #[test]
+fn a_delete_lost_between_two_marks_is_repeated_though_no_follower_sees_the_loss() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    fill(&sidecar);
+    let (mut redis, stream) = (world.redis.client(), "snowshed:1:{feed}:stream");
+    redis.call("ACL SETUSER default -xread");
+    eventually(|| world.redis.info("blocked_clients"), "0");
+    let (mark, mut id) = (world.redis.list("KEYS snowshed:1:mark*").remove(0), 100);
+    let lose_a_delete = || {
+        id += 1;
+        redis.call(&format!("WATCH {mark}"));
+        rename(&world.pg, id);
+        let key = format!("product:{id}");
+        eventually(|| redis.call(&format!("XRANGE {stream} - +")).contains(&key), true);
+        let newest = world.redis.list(&format!("XREVRANGE {stream} + - COUNT 1")).remove(0);
+        redis.call(&format!("MULTI; XDEL {stream} {newest}; SET {key} old; EXEC"))
+    };
+    eventually(lose_a_delete, "OK; QUEUED; QUEUED; [1, OK]");
+    eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
+}
+
+#[test]
 fn a_flushed_redis_is_a_gap_after_which_no_row_is_missed() {
     let world = World::new();
     let [leader, follower] = [(); 2].map(|()| world.sidecar(PRODUCTS));

@@ -4,8 +4,9 @@
 //! each changed key, named by the key's database. Readers skip what they do not know.
 //!
 //! Invariant: an entry is appended only after its keys have left Redis, and a leader's only
-//! while its term is the latest.
+//! while its term is the latest and its last entry is still there.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -99,6 +100,8 @@ pub enum Appended {
     Deposed,
     /// The state is gone: Redis was flushed, or evicted it.
     Forgotten,
+    /// The leader's last entry is gone: Redis went back in time.
+    Undone,
 }
 
 pub struct Journal {
@@ -108,6 +111,8 @@ pub struct Journal {
     state: Vec<u8>,
     append: Script,
     claim: Script,
+    /// The id of the last entry appended from here, or nothing.
+    own_tail: RefCell<Bytes>,
 }
 
 impl Journal {
@@ -117,6 +122,7 @@ impl Journal {
             state: cache.keyspace.feed("state"),
             append: Script::new(include_str!("lua/append.lua")),
             claim: Script::new(include_str!("lua/claim.lua")),
+            own_tail: RefCell::default(),
             cache: cache.clone(),
             redis: redis.clone(),
         }
@@ -135,6 +141,11 @@ impl Journal {
             ledger: ledger.map(|ledger| serde_json::from_slice(ledger.text()).unwrap_or_default()),
             unfollowed: unfollowed.map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
         })
+    }
+
+    /// For a leader that has made good whatever its earlier entries stood for.
+    pub fn start_afresh(&self) {
+        self.own_tail.take();
     }
 
     pub async fn is_deposed(&self, term: &str) -> Result<bool, Failure> {
@@ -184,26 +195,27 @@ impl Journal {
             .and_then(|beat| serde_json::to_vec(&beat.ledger).ok())
             .unwrap_or_default();
         let head = serde_json::to_vec(head).unwrap_or_default();
+        let (own_tail, author) = (self.own_tail.borrow().clone(), term.unwrap_or_default());
         let databases: Vec<_> =
             keys.iter().map(|it| self.cache.routes[it.route].config.db.to_string()).collect();
         let fields = databases.iter().zip(keys).flat_map(|(db, it)| [db.as_bytes(), &it.key]);
-        let arguments: Vec<&[u8]> = [term.unwrap_or_default().as_bytes(), &ledger, b"head", &head]
+        let arguments: Vec<&[u8]> = [author.as_bytes(), &ledger, &own_tail, b"head", &head]
             .into_iter()
             .chain(fields)
             .collect();
         let names: [&[u8]; 2] = [&self.stream, &self.state];
-        Ok(
-            match self
-                .redis
-                .eval(&self.append, &names[..1 + usize::from(term.is_some())], &arguments)
-                .await?
-                .integer()
-            {
-                Some(1) => Appended::Yes,
+        let names = &names[..1 + usize::from(term.is_some())];
+        Ok(match self.redis.eval(&self.append, names, &arguments).await? {
+            Value::Text(id) => {
+                self.own_tail.replace(Bytes::copy_from_slice(&id));
+                Appended::Yes
+            }
+            refusal => match refusal.integer() {
                 Some(0) => Appended::Deposed,
+                Some(-2) => Appended::Undone,
                 _ => Appended::Forgotten,
             },
-        )
+        })
     }
 
     /// The id of the newest entry.

@@ -244,6 +244,7 @@ impl<'a> Leader<'a> {
         if era == self.era && oldest.is_some_and(|oldest| oldest >= self.checkpoint) {
             return Ok(());
         }
+        self.journal.start_afresh();
         // One further back, in case the last mark was written just after a loss.
         match oldest.and_then(|oldest| self.history.since(oldest.saturating_sub(1))) {
             Some(changes) => {
@@ -264,7 +265,14 @@ impl<'a> Leader<'a> {
         match self.journal.append(Some(&self.term), keys, head).await? {
             Appended::Yes => Ok(()),
             Appended::Deposed => Err(Setback::Deposed),
+            // No mark shows a loss that began and ended between two of them.
+            Appended::Undone => {
+                self.candidate.feed.topology.begin_era();
+                self.journal.start_afresh();
+                Err(Failure::Lost("it went back in time".into()).into())
+            }
             Appended::Forgotten => {
+                self.journal.start_afresh();
                 self.journal.claim(&self.term).await?;
                 Err(Failure::Error("the feed's state was lost".into()).into())
             }
