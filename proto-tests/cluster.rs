@@ -278,6 +278,21 @@ fn what_one_node_cannot_answer_for_all_is_refused_and_a_script_runs_once() {
 }
 
 #[test]
+fn a_refused_multi_runs_nothing_and_a_refused_unwatch_spoils_no_later_transaction() {
+    let cluster = Cluster::new();
+    let sidecar = cluster.settings().start();
+    sidecar
+        .call("ACL SETUSER plain on >p ~* +@all -multi; ACL SETUSER wary on >w ~* +@all -unwatch");
+    let mut client = sidecar.client();
+    client.call("AUTH plain p; MULTI; INCR paid");
+    assert_has(client.call("EXEC"), "-EXECABORT snowshed: the transaction was discarded: NOPERM");
+    assert_eq!(client.call("GET paid"), NIL);
+    client.call("AUTH wary w; WATCH k; MULTI; DISCARD");
+    sidecar.call("SET k changed");
+    assert_eq!(client.call("MULTI; GET k; EXEC"), "OK; QUEUED; [changed]");
+}
+
+#[test]
 fn a_new_node_serves_while_it_imports_its_first_slot() {
     let mut cluster = Cluster::new();
     cluster.add("PING");

@@ -91,7 +91,14 @@ impl Session {
                     }
                     None => say(OK),
                 };
-                drop(watch.map(|link| link.call(Request::new(&["UNWATCH"]))));
+                let has_run =
+                    reply.as_ref().is_ok_and(|frame| matches!(frame[..], [b'*', b'0'..=b'9', ..]));
+                // Closing the connection ends the watch of a user who may not `UNWATCH`.
+                if let Some(link) = watch.filter(|_| !has_run)
+                    && !link.call(Request::new(&["UNWATCH"])).await.is_ok_and(|frame| frame == OK)
+                {
+                    cluster.reset();
+                }
                 reply
             }
         };
@@ -190,7 +197,16 @@ async fn attempt(
     link: &Link,
     requests: &[Request],
 ) -> Result<Result<Bytes, Redirect>, Failure> {
-    let calls: Vec<_> = requests.iter().map(|request| link.call(request.clone())).collect();
+    let mut requests = requests.iter().cloned().peekable();
+    // Behind a refused MULTI, each command would run by itself.
+    if let Some(multi) = requests.next_if(|request| Verb::of(request) == Verb::Multi) {
+        let reply = link.call(multi).await?;
+        if resp::is_error(&reply) {
+            let why = format!("the transaction was discarded: {}", resp::error_text(&reply));
+            return Ok(Ok(resp::error("EXECABORT", why)));
+        }
+    }
+    let calls: Vec<_> = requests.map(|request| link.call(request)).collect();
     let mut replies = Vec::with_capacity(calls.len());
     for call in calls {
         replies.push(call.await?);
