@@ -177,6 +177,13 @@ fn snowshed_and_redis_agree_on_who_a_client_is() {
         client.call(&format!("AUTH all a; {login}"));
         assert_eq!(client.call("ACL WHOAMI"), "one", "{login}");
     }
+    // Redis 7.0 logs in before it finds the fault.
+    for fault in ["bogus", "SETNAME a\nb"] {
+        let mut client = sidecar.client();
+        client.call("AUTH all a; MULTI; EXEC");
+        assert_has(client.call(&format!("HELLO 2 AUTH one o {fault}")), "-ERR");
+        assert_eq!(client.call("ACL WHOAMI"), "all");
+    }
     // The transaction outlives a refused DISCARD, so what follows is only queued.
     let conversation = "AUTH stuck s; MULTI; DISCARD; CLIENT GETNAME; EXEC; ACL WHOAMI";
     assert_eq!(sidecar.call(conversation), redis.call(conversation));

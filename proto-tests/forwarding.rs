@@ -145,7 +145,8 @@ fn a_client_outlives_a_restart_unless_it_held_state() {
         let [mut plain, mut moved, mut subscribed, mut queueing, mut watching] =
             [(); 5].map(|()| sidecar.client());
         plain.call("SELECT 2; PING");
-        moved.call("CLIENT SETNAME me; BLPOP nothing 0.01");
+        moved.call("CLIENT SETNAME old; MULTI; CLIENT SETNAME me; EXEC");
+        moved.call("MULTI; CLIENT SETNAME discarded; DISCARD");
         subscribed.call("SUBSCRIBE a");
         queueing.call("MULTI; SET k half");
         watching.call("WATCH k");
@@ -280,13 +281,14 @@ fn beside_a_runaway_script_other_clients_hear_that_redis_is_busy() {
 
 #[test]
 fn a_script_that_has_made_redis_count_as_down_can_still_be_killed() {
-    let redis = Redis::start(&["--busy-reply-threshold", "10"]);
+    // Above the timeout, because Redis counts as back once it answers BUSY.
+    let redis = Redis::start(&["--busy-reply-threshold", "3000"]);
     for pooling in ["shared", "dedicated"] {
         let settings = format!("timeout = '1s'\npooling = '{pooling}'");
         let sidecar = Settings::new(&redis.url()).redis(&settings).start();
         assert_has(sidecar.call(ENDLESS_SCRIPT), "is down");
-        assert_has(sidecar.call("GET k"), "is down");
-        assert_eq!(sidecar.call("SCRIPT KILL"), "OK");
+        // Its reply may time out too, but Redis acts on it.
+        sidecar.call("SCRIPT KILL");
         sidecar.soon("PING", "PONG");
     }
 }

@@ -27,7 +27,7 @@ impl Labels {
         name.chain(self.info.iter().cloned())
     }
 
-    fn set_name(&mut self, name: &[u8]) {
+    pub fn set_name(&mut self, name: &[u8]) {
         self.name = (!name.is_empty()).then(|| Bytes::copy_from_slice(name));
     }
 }
@@ -217,10 +217,18 @@ impl Session {
             .is_some_and(|private| self.cluster.is_none() || private.link().is_some());
         let (logs_in, can_rehearse) =
             (wish.is_some_and(|wish| wish.logs_in), Doorman::can_rehearse(&request));
-        // A push that is waiting to be sent also makes Redis leave out its refusal.
-        if logs_in && can_rehearse && self.holds_state() && !self.is_subscriber() {
+        // A push that is waiting to be sent also makes Redis leave out its refusal, and Redis 7.0
+        // keeps the login of a HELLO whose later options it refuses.
+        let has_later_options = identity == Identity::Hello
+            && request.word_count() > 5
+            && request.words().any(|word| option(word, &mut NameBuffer::default()) == b"auth");
+        let is_risky = logs_in && self.holds_state() || has_later_options && is_private;
+        if is_risky && can_rehearse && !self.is_subscriber() {
             let reply = self.worker.doorman.rehearse(None, request.clone()).await;
-            if reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-WRONGPASS")) {
+            let is_refused = |frame: &Bytes| {
+                frame.starts_with(b"-WRONGPASS") || has_later_options && frame.starts_with(b"-ERR")
+            };
+            if reply.as_ref().is_ok_and(is_refused) {
                 return Ok((self.replies.reserve(0), reply));
             }
         }
@@ -287,7 +295,7 @@ impl Session {
                 self.worker.doorman.precedents.record_hello(self.profile.protocol, &reply);
                 return reply;
             }
-            // On the client's own connection Redis knows best: a queued name may have been discarded.
+            // On the client's own connection, Redis knows best.
             Identity::GetName if self.private.is_none() || self.cluster.is_some() => {
                 return self
                     .labels
@@ -338,10 +346,15 @@ impl Session {
             return self.tunnel(request).await;
         }
         let wish = Wish::parse(identity, &request, &self.profile);
-        if identity == Identity::SetName {
-            self.labels.set_name(request.word(2));
-        }
+        let name = (identity == Identity::SetName).then(|| Bytes::copy_from_slice(request.word(2)));
         let (tag, reply) = self.ask_privately(request).await?;
+        match (name, reply.as_deref()) {
+            (Some(name), Ok(b"+QUEUED\r\n")) => {
+                self.writing.name = Some((self.writing.queued, name))
+            }
+            (Some(name), Ok(b"+OK\r\n")) => self.labels.set_name(&name),
+            _ => {}
+        }
         match (wish, reply.as_deref()) {
             (Some(wish), Ok(b"+QUEUED\r\n")) => {
                 self.writing.selects.push((self.writing.queued, wish.profile.db))

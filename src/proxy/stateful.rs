@@ -153,7 +153,8 @@ impl Session {
             _ => {}
         }
         let ends_transaction = was_in_transaction && matches!(verb, Verb::Exec | Verb::Discard);
-        if ends_transaction && (verb == Verb::Discard || !self.writing.selects.is_empty()) {
+        let changes_identity = !self.writing.selects.is_empty() || self.writing.name.is_some();
+        if ends_transaction && (verb == Verb::Discard || changes_identity) {
             self.end_transaction(to, request).await?;
             if state.is_queueing() {
                 return Ok(());
@@ -198,8 +199,8 @@ impl Session {
         Ok(())
     }
 
-    /// Waits for the outcome: a queued `SELECT` counts only if it was carried out, and a user may
-    /// be refused `DISCARD`.
+    /// Waits for the outcome: a queued `SELECT` or name counts only if it was carried out, and a
+    /// user may be refused `DISCARD`.
     async fn end_transaction(&mut self, to: Rc<dyn Recipient>, request: Request) -> Step {
         let (tag, reply) = self.ask_privately(request.clone()).await?;
         let results: Vec<_> = reply
@@ -209,12 +210,13 @@ impl Session {
             .into_iter()
             .flatten()
             .collect();
+        let was_done = |index: &usize| results.get(*index).is_some_and(|it| *it == b"+OK\r\n");
         let selects = std::mem::take(&mut self.writing.selects);
-        if let Some((_, db)) = selects
-            .iter()
-            .rfind(|(index, _)| results.get(*index).is_some_and(|result| *result == b"+OK\r\n"))
-        {
+        if let Some((_, db)) = selects.iter().rfind(|(index, _)| was_done(index)) {
             self.set_profile(crate::redis::Profile { db: *db, ..self.profile.clone() });
+        }
+        if let Some((_, name)) = self.writing.name.take().filter(|(index, _)| was_done(index)) {
+            self.labels.set_name(&name);
         }
         Ticket { to, tag, request, patient: false }.answer(reply);
         Ok(())

@@ -35,6 +35,8 @@ pub struct Writing {
     /// How many commands it has queued, and which of them are `SELECT`s, of what.
     pub queued: usize,
     pub selects: Vec<(usize, u32)>,
+    /// The same for its last `CLIENT SETNAME`.
+    pub name: Option<(usize, Bytes)>,
 }
 
 impl Writing {
