@@ -95,7 +95,10 @@ impl Config {
     fn read<'a>(mut root: Section<'a>, mut flags: Section<'a>, overrides: Overrides) -> Self {
         let redis = Redis::read(root.section("redis", "[redis]"), &overrides);
         let mut postgres = root.section("postgres", "[postgres]");
+        let namespace = (overrides.namespace.clone().or(root.get("namespace", parsed(namespace))))
+            .unwrap_or("snowshed".into());
         let setting = route::Setting {
+            namespace: &namespace,
             changes: Changes::read(&mut postgres),
             cluster: matches!(redis.url.deployment, Deployment::Cluster { .. }),
         };
@@ -110,8 +113,7 @@ impl Config {
                 .unwrap_or(loopback(6380)),
             admin: (overrides.admin.or(root.get("admin", parsed(Address::parse))))
                 .unwrap_or(loopback(9380)),
-            namespace: (overrides.namespace.or(root.get("namespace", parsed(namespace))))
-                .unwrap_or("snowshed".into()),
+            namespace,
             workers: overrides
                 .workers
                 .or(root.get("workers", integer(1..=MAX_WORKERS)))
@@ -181,6 +183,16 @@ mod tests {
         for (fault, expected) in faults.iter().zip(expected) {
             assert!(fault.contains(expected), "{fault}");
         }
+    }
+
+    #[test]
+    fn a_route_inside_the_namespace_is_refused() {
+        let faults = parse(&format!("namespace = 'p'\n{CLEAN}")).unwrap_err().to_string();
+        assert!(
+            faults.contains("line 5: keys that start with \"p:\" are snowshed's own"),
+            "{faults}"
+        );
+        assert!(parse(&format!("namespace = 'p'\n{}", CLEAN.replace("p:{", "page:{"))).is_ok());
     }
 
     #[test]

@@ -68,7 +68,8 @@ impl Jitter {
 
 /// What the rest of the file says, as far as it limits a route.
 #[derive(Clone, Copy)]
-pub struct Setting {
+pub struct Setting<'a> {
+    pub namespace: &'a str,
     pub changes: Changes,
     pub cluster: bool,
 }
@@ -143,7 +144,7 @@ impl Expiry {
     }
 }
 
-pub fn read_all(sections: Vec<Section<'_>>, setting: Setting) -> Vec<Route> {
+pub fn read_all(sections: Vec<Section<'_>>, setting: Setting<'_>) -> Vec<Route> {
     let mut routes = Vec::new();
     for mut section in sections {
         match read(&mut section, &routes, setting) {
@@ -154,7 +155,7 @@ pub fn read_all(sections: Vec<Section<'_>>, setting: Setting) -> Vec<Route> {
     routes
 }
 
-fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting) -> Option<Route> {
+fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting<'_>) -> Option<Route> {
     if !section.has("key") {
         section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
     }
@@ -163,6 +164,14 @@ fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting) -> Optio
     let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(0);
     if db != 0 && setting.cluster {
         section.fault("db", "Redis Cluster has only database 0; remove `db`");
+    }
+    let reserved = format!("{}:", setting.namespace);
+    if key.prefix().starts_with(reserved.as_bytes()) {
+        let remedy = "set `namespace` to a name that the application's keys do not use";
+        section.fault(
+            "key",
+            format_args!("keys that start with {reserved:?} are snowshed's own; {remedy}"),
+        );
     }
     // No literal holds a NUL, so a route that matches this sample matches every key of ours.
     let sample = key.sample("\0");
@@ -193,7 +202,7 @@ fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting) -> Optio
 }
 
 /// The settings that only a route with SQL has.
-fn read_loading(section: &mut Section<'_>, route: &mut Route, setting: Setting) {
+fn read_loading(section: &mut Section<'_>, route: &mut Route, setting: Setting<'_>) {
     route.rules = rules(section, &route.key);
     route.negative_ttl = section.get("negative_ttl", duration).unwrap_or(route.negative_ttl);
     route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
