@@ -75,7 +75,7 @@ impl Connection {
             && self.try_change(&publish_table(names, table)).await?)
     }
 
-    /// Removes the tables whose replica identity is gone or unfit, so that their updates would fail.
+    /// Removes the tables whose replica identity is gone or unfit, as their updates would fail.
     pub async fn unpublish_the_unfit(&mut self, names: &Names) -> Result<Vec<String>, Error> {
         let version = GUARDS_GENERATED_IDENTITY.to_string();
         let tables: Vec<String> =

@@ -348,19 +348,15 @@ impl Session {
         let wish = Wish::parse(identity, &request, &self.profile);
         let name = (identity == Identity::SetName).then(|| Bytes::copy_from_slice(request.word(2)));
         let (tag, reply) = self.ask_privately(request).await?;
-        match (name, reply.as_deref()) {
-            (Some(name), Ok(b"+QUEUED\r\n")) => {
-                self.writing.name = Some((self.writing.queued, name))
+        let place = self.writing.queued;
+        match (reply.as_deref(), wish, name) {
+            (Ok(b"+QUEUED\r\n"), Some(wish), _) => {
+                self.writing.selects.push((place, wish.profile.db))
             }
-            (Some(name), Ok(b"+OK\r\n")) => self.labels.set_name(&name),
-            _ => {}
-        }
-        match (wish, reply.as_deref()) {
-            (Some(wish), Ok(b"+QUEUED\r\n")) => {
-                self.writing.selects.push((self.writing.queued, wish.profile.db))
-            }
+            (Ok(b"+QUEUED\r\n"), _, Some(name)) => self.writing.name = Some((place, name)),
             // Redis had refused the MULTI.
-            (Some(wish), Ok(b"+OK\r\n")) => self.set_profile(wish.profile),
+            (Ok(b"+OK\r\n"), Some(wish), _) => self.set_profile(wish.profile),
+            (Ok(b"+OK\r\n"), _, Some(name)) => self.labels.set_name(&name),
             _ => {}
         }
         self.writing.queued += 1;
