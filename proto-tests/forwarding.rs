@@ -279,13 +279,27 @@ fn beside_a_runaway_script_other_clients_hear_that_redis_is_busy() {
     assert_eq!(author.read(), "v");
 }
 
+fn impatient(redis: &Redis, pooling: &str) -> Sidecar {
+    Settings::new(&redis.url()).redis(&format!("timeout = '1s'\npooling = '{pooling}'")).start()
+}
+
 #[test]
 fn a_script_that_has_made_redis_count_as_down_can_still_be_killed() {
+    let redis = Redis::start(&["--busy-reply-threshold", "10"]);
+    for pooling in ["shared", "dedicated"] {
+        let sidecar = impatient(&redis, pooling);
+        assert_has(sidecar.call(ENDLESS_SCRIPT), "is down");
+        assert_eq!(sidecar.call("SCRIPT KILL"), "OK");
+        sidecar.soon("PING", "PONG");
+    }
+}
+
+#[test]
+fn a_script_can_be_killed_before_redis_says_that_it_is_busy() {
     // Above the timeout, because Redis counts as back once it answers BUSY.
     let redis = Redis::start(&["--busy-reply-threshold", "3000"]);
     for pooling in ["shared", "dedicated"] {
-        let settings = format!("timeout = '1s'\npooling = '{pooling}'");
-        let sidecar = Settings::new(&redis.url()).redis(&settings).start();
+        let sidecar = impatient(&redis, pooling);
         assert_has(sidecar.call(ENDLESS_SCRIPT), "is down");
         // Its reply may time out too, but Redis acts on it.
         sidecar.call("SCRIPT KILL");
