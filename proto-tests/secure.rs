@@ -1,34 +1,6 @@
 //! TLS to both servers, SCRAM, and loads through PgBouncer.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
 use crate::rig::*;
-
-/// Writes `NAME.crt` for an authority, and a certificate and key that it signed for each holder.
-fn authority(folder: &Path, name: &str, holders: &[(&str, &str)]) {
-    let named = |common_name: &str, host: &str| {
-        let mut params = CertificateParams::new([host.to_owned()]).unwrap();
-        params.distinguished_name.push(DnType::CommonName, common_name);
-        params
-    };
-    let mut params = named(name, name);
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    std::fs::write(folder.join(format!("{name}.crt")), issuer.pem()).unwrap();
-    for (holder, host) in holders {
-        let (key, path) = (KeyPair::generate().unwrap(), folder.join(format!("{holder}.key")));
-        std::fs::write(
-            folder.join(format!("{holder}.crt")),
-            named(holder, host).signed_by(&key, &issuer).unwrap().pem(),
-        )
-        .unwrap();
-        std::fs::write(&path, key.serialize_pem()).unwrap();
-        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600)).unwrap();
-    }
-}
 
 #[test]
 fn redis_is_verified_and_given_a_client_certificate() {
@@ -53,14 +25,14 @@ fn redis_is_verified_and_given_a_client_certificate() {
     );
     assert_has(
         start(&format!("{identity}tls_ca_file = '{at}/theirs.crt'")).call("PING"),
-        "invalid peer certificate",
+        "its certificate was refused",
     );
     assert_has(
         start(&format!("{identity}tls_ca_file = '{at}/ours.crt'\ntls_server_name = 'other'"))
             .call("PING"),
-        "not valid for name",
+        "not for the name",
     );
-    assert_has(start(&format!("tls_ca_file = '{at}/ours.crt'")).call("PING"), "-ERR snowshed");
+    assert_has(start(&format!("tls_ca_file = '{at}/ours.crt'")).call("PING"), " snowshed: ");
 }
 
 #[test]
@@ -104,24 +76,12 @@ fn postgres_is_verified_for_loads_and_for_the_feed_with_scram_and_a_client_certi
 
 #[test]
 fn loads_go_through_a_transaction_pooler_and_the_feed_goes_around_it() {
-    let (world, mut pooler, port) = (World::new(), Process::new(), free_port());
-    let config = format!(
-        "[databases]\nshop = host=127.0.0.1 port={} user=app\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
-         unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n",
-        world.pg.port
-    );
-    std::fs::write(pooler.path("pgbouncer.ini"), config).unwrap();
-    let debian = Some("/usr/sbin/pgbouncer").filter(|path| Path::new(path).exists());
-    let program = std::env::var("PGBOUNCER").unwrap_or(debian.unwrap_or("pgbouncer").into());
-    pooler.spawn(unprivileged(program, pooler.home()).arg("pgbouncer.ini"));
-    eventually(|| Client::connect(port).is_ok(), true);
+    let world = World::new();
+    let pooler = Pooler::start(&world.pg, "");
     let routes = format!(
         "{SLOW}{PRODUCTS}[[route]]\nkey = 'mode:{{n}}'\nquery = \"select current_setting('transaction_read_only') || $1::int\""
     );
-    let settings = |rest: &str| {
-        Settings::new(&world.redis.url())
-            .postgres(&format!("postgres://app@127.0.0.1:{port}/shop"), rest)
-    };
+    let settings = |rest: &str| Settings::new(&world.redis.url()).postgres(&pooler.url(), rest);
     assert_has(settings(&routes).refusal(), "set `direct_url`");
     let sidecar = settings(&format!("direct_url = '{}'\n{routes}", world.pg.url())).start();
     (1..=40).for_each(|n| {

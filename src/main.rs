@@ -8,6 +8,7 @@ mod feed;
 mod metrics;
 mod net;
 mod postgres;
+mod problems;
 mod proxy;
 mod redis;
 mod resp;

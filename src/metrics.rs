@@ -4,6 +4,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use crate::problems::Problems;
+
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
 
@@ -120,6 +122,7 @@ pub struct Metrics {
     pub feed_gaps: Counter,
     pub strict_probes: Counter,
     pub strict_bypasses: Counter,
+    pub problems: Problems,
     /// Indexed like the configuration's routes.
     pub routes: Vec<RouteMetrics>,
 }

@@ -1,6 +1,8 @@
 //! Servers on loopback that end with the test, and a client that shows exactly what they say.
 
+mod certificates;
 mod client;
+mod pooler;
 mod postgres;
 mod process;
 mod redis;
@@ -10,7 +12,9 @@ mod sidecar;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
+pub use certificates::{authority, self_signed};
 pub use client::{Client, Server, encode};
+pub use pooler::Pooler;
 pub use postgres::Postgres;
 pub use process::{Process, free_port, unprivileged};
 pub use redis::Redis;

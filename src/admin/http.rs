@@ -1,7 +1,7 @@
 //! Answers HTTP. Invariant: the probes depend on this process alone, because failing them for
 //! Redis or Postgres would take every pod out of service at once.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,7 +16,9 @@ use tokio::sync::Semaphore;
 
 use super::{Status, prometheus};
 use crate::feed::Feed;
+use crate::metrics::Counter;
 use crate::net::Listener;
+use crate::proxy::Pulses;
 
 const MAX_CONNECTIONS: usize = 256;
 /// A connection carries one request, and has this long for it.
@@ -34,6 +36,8 @@ pub enum Phase {
 pub struct Admin {
     pub feed: Arc<Feed>,
     pub phase: Cell<Phase>,
+    pub workers: OnceCell<Pulses>,
+    pub dropped_log_lines: Arc<Counter>,
 }
 
 impl Admin {
@@ -66,6 +70,11 @@ impl Admin {
             _ if method != Method::GET && method != Method::HEAD => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
             }
+            ("/livez" | "/readyz", Phase::Serving)
+                if self.workers.get().is_some_and(Pulses::is_any_stuck) =>
+            {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, "a worker is stuck\n".into())
+            }
             ("/livez", _) | ("/readyz", Phase::Serving) => (StatusCode::OK, TEXT, "ok\n".into()),
             ("/readyz", Phase::Starting) => {
                 (StatusCode::SERVICE_UNAVAILABLE, TEXT, "starting\n".into())
@@ -76,7 +85,7 @@ impl Admin {
             ("/metrics", _) => (
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                prometheus::render(&self.feed),
+                prometheus::render(&self.feed, self.dropped_log_lines.get()),
             ),
             ("/status", _) => {
                 let json = serde_json::to_string_pretty(&Status::of(&self.feed, is_local))

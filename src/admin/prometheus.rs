@@ -5,6 +5,7 @@ use std::fmt::{Display, Write};
 use crate::cache::Coverage;
 use crate::feed::{Feed, State};
 use crate::metrics::{Counter, Histogram, RouteMetrics, Served};
+use crate::problems::Problem;
 
 #[derive(Default)]
 struct Page {
@@ -46,9 +47,11 @@ impl Page {
     }
 }
 
-pub fn render(feed: &Feed) -> String {
+pub fn render(feed: &Feed, dropped_log_lines: u64) -> String {
     let mut page = Page::default();
     sidecar(&mut page, feed);
+    page.family("log_lines_dropped_total", "Log lines lost because nobody was reading them.")
+        .only(dropped_log_lines);
     changes(&mut page, feed);
     routes(&mut page, feed);
     page.text
@@ -75,6 +78,15 @@ fn sidecar(page: &mut Page, feed: &Feed) {
         .only(metrics.redis_connections.get());
     page.family("memory_bytes", "Negative entries and local values.")
         .only(feed.cache.memory.bytes());
+    let problems = metrics.problems.list();
+    page.family("problems", "Reasons why a promise is not being kept; /status lists them.");
+    for (kind, name) in Problem::ALL {
+        page.sample(
+            "",
+            &[("kind", name)],
+            problems.iter().filter(|(each, _)| *each == kind).count(),
+        );
+    }
     let budget =
         feed.database.as_ref().map_or(0, |database| database.settings.max_queries_per_second);
     page.family("query_budget", "The setting max_queries_per_second.").only(budget);

@@ -13,6 +13,7 @@ pub struct Status {
     pub version: String,
     pub clients: u64,
     pub commands: u64,
+    pub problems: Vec<ProblemStatus>,
     pub redis: RedisStatus,
     pub feed: FeedStatus,
     pub max_queries_per_second: Option<u32>,
@@ -56,6 +57,12 @@ pub struct RouteStatus {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct ProblemStatus {
+    pub kind: String,
+    pub message: String,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct HotKey {
     pub key: String,
     pub hits_per_second: f64,
@@ -85,6 +92,9 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             clients: cache.metrics.clients.get(),
             commands: cache.metrics.commands.get(),
+            problems: (cache.metrics.problems.list().into_iter())
+                .map(|(kind, message)| ProblemStatus { kind: kind.name().into(), message })
+                .collect(),
             redis: RedisStatus {
                 up: trouble.is_none(),
                 primaries: feed

@@ -20,6 +20,11 @@ impl Breaker {
         matches!(self, Self::Open { .. })
     }
 
+    /// Whether the last query failed.
+    pub fn is_failing(&self) -> bool {
+        !matches!(self, Self::Closed { failures: 0 })
+    }
+
     /// Gives the last failure if the load may not go ahead.
     pub fn admit(&mut self, now: Instant) -> Result<(), Arc<str>> {
         match self {

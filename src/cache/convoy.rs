@@ -65,8 +65,7 @@ impl Depot {
         load.keys.push(key.clone());
         load.leases.push(lease.clone());
         load.arguments.extend(arguments);
-        // On Cluster, a script's keys must share a slot.
-        load.is_closed = load.keys.len() == MOST_KEYS || redis.topology.is_cluster();
+        load.is_closed = load.keys.len() == MOST_KEYS || redis.topology.has_slots();
         Seat {
             number: load.keys.len() - 1,
             first_argument: load.arguments[0].clone(),

@@ -3,14 +3,15 @@
 //! Invariant: a new filter takes additions before its scan begins, and counts as sound only if
 //! nothing cast doubt on it between then and now.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use fastbloom::AtomicBloomFilter;
 use foldhash::quality::RandomState;
 use parking_lot::RwLock;
 
 const SMALLEST: u64 = 1024;
+const MOST_WRITTEN: u64 = 1 << 16;
 
 #[derive(Default)]
 pub struct Filter(RwLock<Generations>);
@@ -27,6 +28,9 @@ pub struct Bloom {
     capacity: u64,
     added: AtomicU64,
     doubts_at_birth: u64,
+    /// The keys that clients have written, kept apart so that they cannot fill `bits`.
+    written: OnceLock<AtomicBloomFilter<RandomState>>,
+    written_count: AtomicU64,
 }
 
 impl Bloom {
@@ -35,6 +39,31 @@ impl Bloom {
             self.added.fetch_add(1, Relaxed);
         }
     }
+
+    fn add_written(&self, key: &[u8], is_needed_for_long: bool) {
+        if self.contains(key) {
+            return;
+        }
+        let written = self.written.get_or_init(|| sized(MOST_WRITTEN, 0.001));
+        if self.written_count.fetch_add(1, Relaxed) >= MOST_WRITTEN {
+            if is_needed_for_long {
+                return self.add(key);
+            }
+            written.clear();
+            self.written_count.store(0, Relaxed);
+        }
+        written.insert(key);
+    }
+
+    fn contains(&self, key: &[u8]) -> bool {
+        self.bits.contains(key) || self.written.get().is_some_and(|written| written.contains(key))
+    }
+}
+
+fn sized(capacity: u64, false_positive_rate: f64) -> AtomicBloomFilter<RandomState> {
+    AtomicBloomFilter::with_false_pos(false_positive_rate)
+        .hasher(RandomState::default())
+        .expected_items(capacity as usize)
 }
 
 pub enum Verdict {
@@ -48,7 +77,7 @@ impl Filter {
     pub fn judge(&self, key: &[u8]) -> Verdict {
         let all = self.0.read();
         match &all.current {
-            Some(bloom) if bloom.bits.contains(key) => Verdict::MayExist,
+            Some(bloom) if bloom.contains(key) => Verdict::MayExist,
             Some(bloom) if bloom.doubts_at_birth == all.doubts => Verdict::Absent,
             Some(_) => Verdict::ProbablyAbsent,
             None => Verdict::MayExist,
@@ -58,6 +87,15 @@ impl Filter {
     pub fn add(&self, key: &[u8]) {
         let all = self.0.read();
         all.current.iter().chain(&all.building).for_each(|bloom| bloom.add(key));
+    }
+
+    /// A key that is not needed for long may be forgotten once many more have been written.
+    pub fn add_written(&self, key: &[u8], is_needed_for_long: bool) {
+        let all = self.0.read();
+        all.current
+            .iter()
+            .chain(&all.building)
+            .for_each(|bloom| bloom.add_written(key, is_needed_for_long));
     }
 
     /// Keys may have appeared without being added.
@@ -86,15 +124,15 @@ impl Filter {
     /// Starts a filter beside the current one, with room for a quarter more rows.
     pub fn begin(&self, rows: u64, false_positive_rate: f64) -> Arc<Bloom> {
         let capacity = SMALLEST.max(rows + rows / 4);
-        let bits = AtomicBloomFilter::with_false_pos(false_positive_rate)
-            .hasher(RandomState::default())
-            .expected_items(capacity as usize);
+        let bits = sized(capacity, false_positive_rate);
         let mut all = self.0.write();
         let bloom = Arc::new(Bloom {
             bits,
             capacity,
             added: AtomicU64::new(0),
             doubts_at_birth: all.doubts,
+            written: OnceLock::new(),
+            written_count: AtomicU64::new(0),
         });
         all.building.insert(bloom).clone()
     }

@@ -1,6 +1,7 @@
 //! One task for each key that is being fetched, whoever and however many wait for it.
 //!
-//! Invariant: a flight belongs to no client, so it lands even if all who wanted it have left.
+//! Invariant: a flight belongs to no client, so it lands even if all who wanted it have left. A
+//! change does not start another beside it, or a row that keeps changing would take every connection.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -62,19 +63,6 @@ pub struct Flights {
     airborne: AtomicUsize,
 }
 
-impl Flights {
-    /// Later readers start a flight of their own, and do not wait for one that will be refused.
-    pub fn detach(&self, route: RouteId, key: &[u8]) {
-        if self.airborne.load(SeqCst) > 0 {
-            self.joinable.remove(&Destination {
-                route,
-                key: Bytes::copy_from_slice(key),
-                bypass: false,
-            });
-        }
-    }
-}
-
 impl Cache {
     /// The flight to `destination`. If there is none, `fly` makes one on this thread.
     pub(super) fn board<F>(
@@ -98,7 +86,7 @@ impl Cache {
         let (cache, destination, own) = (self.clone(), destination.clone(), flight.clone());
         tokio::task::spawn_local(async move {
             let landing = fly(destination.clone()).await;
-            cache.flights.joinable.remove_if(&destination, |_, listed| Arc::ptr_eq(listed, &own));
+            cache.flights.joinable.remove(&destination);
             cache.flights.airborne.fetch_sub(1, SeqCst);
             own.set(landing).ok();
         });

@@ -1,7 +1,7 @@
 //! The one way to a load: a bounded queue for each route, served in turn within the budget.
 //!
 //! Invariant: routes take turns, and none holds every connection, so a slow or flooded route
-//! cannot starve another.
+//! cannot starve another. Routes that are failing hold half of them at most, all together.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -83,6 +83,8 @@ struct State {
     turn: usize,
     budget: Budget,
     low_lane_running: bool,
+    /// The most connections that routes which are failing may use between them.
+    failing_share: usize,
 }
 
 pub struct Gate {
@@ -113,6 +115,7 @@ impl Gate {
                 turn: 0,
                 budget: Budget::new(rate, Instant::now()),
                 low_lane_running: false,
+                failing_share: if has_rivals { connections.div_ceil(2) } else { connections },
             }),
             arrivals: Notify::new(),
             share: (connections - usize::from(has_rivals)).max(1),
@@ -205,9 +208,14 @@ impl State {
         let lanes =
             [Lane::Normal, Lane::Low].into_iter().take(if self.low_lane_running { 1 } else { 2 });
         let mut candidates = lanes.flat_map(|lane| routes.clone().map(move |route| (route, lane)));
+        let failing = self.queues.iter().filter(|queue| queue.breaker.is_failing());
+        let failing_have_room =
+            failing.map(|queue| queue.running).sum::<usize>() < self.failing_share;
         let is_ready = |(route, lane): &(RouteId, Lane)| {
             let queue = &self.queues[*route];
-            queue.running < share && !queue.lanes[*lane as usize].is_empty()
+            queue.running < share
+                && (failing_have_room || !queue.breaker.is_failing())
+                && !queue.lanes[*lane as usize].is_empty()
         };
         let (route, lane) = candidates.find(is_ready).ok_or(None)?;
         let delay = self.budget.delay(now, lane == Lane::Low);

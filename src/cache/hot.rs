@@ -24,6 +24,9 @@ const LONGEST_COPY: Duration = Duration::from_secs(600);
 /// A key can be replaced by one with a shorter TTL, so it is looked at again this often.
 const LONGEST_QUIET: Duration = Duration::from_secs(10);
 
+const LONGEST_WINDOW: Duration = Duration::from_secs(5);
+const LAST_MOMENT: Duration = Duration::from_millis(250);
+
 impl Reader {
     /// Counts a hit that Redis has just given to `permit`'s holder.
     #[inline]
@@ -150,16 +153,29 @@ impl Reader {
         else {
             return left;
         };
-        let window = (ttl / 10).max(self.lease_life()).min(ttl / 3);
+        let window = (ttl / 10).min(LONGEST_WINDOW).max(self.lease_life()).min(ttl / 3);
         // An uncovered route's fills are meant to expire at once.
         if left > window || state.coverage() == Coverage::Uncovered {
             return left.abs_diff(window);
         }
         let departure = self.depart(route, key);
-        if let Some(lease) = self.acquire_for_refresh(route, key, self.lease_life(), window).await {
+        let life = self.lease_life().max(left + LAST_MOMENT);
+        if let Some(lease) = self.acquire_for_refresh(route, key, life, window).await {
             self.cache.metrics.routes[route].refreshes.add(1);
             self.load_and_fill(route, key, Some(lease), departure, Lane::Normal).await;
         }
         window / 4
+    }
+
+    /// Waits until a key is about to expire, since a client may have set it and chosen its TTL.
+    pub(super) async fn outlast(&self, route: RouteId, key: &[u8]) {
+        let deadline = Instant::now() + LONGEST_WINDOW.max(self.lease_life());
+        while let Ok(resp::Value::Integer(left @ 0..)) =
+            self.redis[route].call(&[b"PTTL", key]).await
+            && let Some(rest) = Duration::from_millis(left.unsigned_abs()).checked_sub(LAST_MOMENT)
+            && Instant::now() < deadline
+        {
+            tokio::time::sleep(rest.min(LAST_MOMENT)).await;
+        }
     }
 }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::Reader;
-use crate::redis::{CALLS_AT_ONCE, Failure, glob_escaped};
+use crate::redis::{CALLS_AT_ONCE, Failure, Outage, glob_escaped};
 use crate::route::RouteId;
 
 const KEYS_PER_COMMAND: usize = 512;
@@ -30,22 +30,23 @@ impl Reader {
         self.unlink(keys).await
     }
 
-    /// Removes every lease and value of a route.
+    /// Removes every lease and value of a route, but for those on a shard that is down.
     pub async fn purge(&self, route: RouteId) -> Result<(), Failure> {
         let (cache, redis) = (&self.cache, &self.redis[route]);
         let (prefix, version) = (cache.routes[route].config.key.prefix(), redis.topology.version());
+        let outage = Outage::now(&redis.topology);
         let routed = |key| RoutedKey { route, key };
         let is_its_lease = |lease: &Bytes| {
             cache.keyspace.leased_key(lease).is_some_and(|key| cache.owns(route, key))
         };
         let leases = cache.keyspace.lease_pattern(prefix);
         redis
-            .scan(&leases, async |page| {
+            .scan(&leases, &outage, async |page| {
                 self.unlink(&page.into_iter().filter(is_its_lease).map(routed).collect::<Vec<_>>())
                     .await
             })
             .await?;
-        self.scan_values(route, async |page| self.unlink(&page).await).await?;
+        self.scan_values(route, &outage, async |page| self.unlink(&page).await).await?;
         if redis.topology.version() != version {
             return Err(Failure::Lost(
                 "slots moved during the purge, and may have carried keys past it".into(),
@@ -59,6 +60,7 @@ impl Reader {
     pub async fn scan_values<E: From<Failure>>(
         &self,
         route: RouteId,
+        outage: &Outage,
         mut visit: impl AsyncFnMut(Vec<RoutedKey>) -> Result<(), E>,
     ) -> Result<(), E> {
         let state = &self.cache.routes[route];
@@ -72,12 +74,17 @@ impl Reader {
             visit(page.into_iter().filter(is_value).map(|key| RoutedKey { route, key }).collect())
                 .await
         };
-        self.redis[route].scan(&pattern, pages).await
+        self.redis[route].scan(&pattern, outage, pages).await
     }
 
     async fn unlink(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let Some(first) = keys.first() else { return Ok(()) };
-        let most = if self.redis[first.route].topology.is_cluster() { 1 } else { KEYS_PER_COMMAND };
+        let topology = &self.redis[first.route].topology;
+        let most = || if topology.has_slots() { 1 } else { KEYS_PER_COMMAND };
+        topology.minding_slots(async || self.unlink_in_runs(keys, most()).await).await
+    }
+
+    async fn unlink_in_runs(&self, keys: &[RoutedKey], most: usize) -> Result<(), Failure> {
         let db = |it: &RoutedKey| self.cache.routes[it.route].config.db;
         let runs: Vec<_> =
             keys.chunk_by(|a, b| db(a) == db(b)).flat_map(|run| run.chunks(most)).collect();

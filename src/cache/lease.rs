@@ -60,6 +60,15 @@ pub struct Lease {
     digest: Bytes,
 }
 
+impl Lease {
+    /// Whether this is a refresh, and storing `found` would change what readers get.
+    pub fn would_replace(&self, found: Option<&[u8]>) -> bool {
+        let is_the_same =
+            |value| sha1_smol::Sha1::from(value).hexdigest().as_bytes() == self.digest;
+        !self.digest.is_empty() && !found.is_some_and(is_the_same)
+    }
+}
+
 pub enum Claim {
     Granted(Lease),
     HeldElsewhere,
@@ -98,23 +107,32 @@ impl Reader {
     ) -> Result<Claim, Failure> {
         let (leases, name) = (&self.leases, self.cache.keyspace.lease(key).into());
         let opening = || vec![leases.token(), milliseconds(life)];
-        let seat = leases.acquiring[route].join(
-            &self.redis[route],
-            &leases.acquire,
-            key,
-            &name,
-            opening,
-            [],
-        );
-        Ok(match seat.answer().await? {
+        let redis = &self.redis[route];
+        let attempt = async || {
+            let seat =
+                leases.acquiring[route].join(redis, &leases.acquire, key, &name, opening, []);
+            Ok((seat.answer().await?, seat.first_argument))
+        };
+        let (answer, token) = redis.topology.minding_slots(attempt).await?;
+        Ok(match answer {
             Value::Text(value) => Claim::Value(value),
-            Value::Integer(1) => {
-                Claim::Granted(Lease { name, token: seat.first_argument, digest: Bytes::new() })
-            }
+            Value::Integer(1) => Claim::Granted(Lease { name, token, digest: Bytes::new() }),
             Value::Integer(2) => Claim::Absent,
             Value::Integer(3) => Claim::Occupied,
             _ => Claim::HeldElsewhere,
         })
+    }
+
+    /// Takes and gives up a lease in each route's database, on a key of snowshed's own.
+    pub async fn try_leases(&self) -> Result<(), Failure> {
+        for route in 0..self.cache.routes.len() {
+            let key = self.cache.keyspace.feed("trial").into();
+            if let Claim::Granted(lease) = self.acquire(route, &key, Duration::from_secs(1)).await?
+            {
+                self.settle(route, &key, lease, Settlement::Release).await?;
+            }
+        }
+        Ok(())
     }
 
     /// The lease on a key that has at most `window` left, unless someone has seen to it.
@@ -159,13 +177,9 @@ impl Reader {
                 [token.clone(), digest.clone(), life, value],
             )
         };
-        let answer = send(
-            &if is_large { self.redis[route].apart() } else { self.redis[route].clone() },
-            life,
-            value,
-        )
-        .answer()
-        .await;
+        let redis = if is_large { self.redis[route].apart() } else { self.redis[route].clone() };
+        let attempt = async || send(&redis, life.clone(), value.clone()).answer().await;
+        let answer = redis.topology.minding_slots(attempt).await;
         if is_large && answer.is_err() {
             send(&self.redis[route], "release".into(), Bytes::new()).answer().await.ok();
         }

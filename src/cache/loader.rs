@@ -1,69 +1,68 @@
 //! The tasks that own the connections for loads, and run what the gate lets through.
 //!
-//! Invariant: one bad key fails only itself, and a connection that went silent is never reused.
+//! Invariant: one bad key fails only itself. A connection is never reused once it has gone
+//! silent, has been idle for long, or may lead to a server that the address has left.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::Cache;
 use super::gate::{Job, Refusal, Report, Work};
-use crate::postgres::{Connection, Database, Error, Purpose, Row};
+use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, Row, STRICT_AGE};
+use crate::problems::Problem;
 
 /// A query that returns more than this, or takes a quarter of the timeout, gets fewer keys next.
 const HEAVY_BYTES: usize = 4 << 20;
-const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+const MOMENT: Duration = Duration::from_millis(500);
 
 pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
-    let team = Rc::new(Team {
+    let loaders = Rc::new(Loaders {
         cache: cache.clone(),
         database: database.clone(),
-        outages: Cell::new(0),
-        complained_at: Cell::new(None),
+        idle: RefCell::default(),
     });
-    for _ in 0..database.settings.max_connections {
-        let mut loader = Loader { team: team.clone(), connection: None };
+    for loaders in std::iter::repeat_n(loaders.clone(), database.settings.max_connections) {
         tokio::task::spawn_local(async move {
             loop {
-                let work = loader.team.cache.gate.take().await;
-                loader.serve(work).await;
+                loaders.serve(loaders.cache.gate.take().await).await;
             }
         });
     }
+    tokio::task::spawn_local(async move {
+        loop {
+            tokio::time::sleep(MOMENT).await;
+            loaders.close_outdated();
+        }
+    });
 }
 
-struct Team {
+struct Loaders {
     cache: Arc<Cache>,
     database: Arc<Database>,
-    /// When one connection is lost the idle ones probably are too, so all are replaced.
-    outages: Cell<u64>,
-    complained_at: Cell<Option<Instant>>,
+    /// Each with the time that it was last used; the most recent is last.
+    idle: RefCell<Vec<(Connection, Instant)>>,
 }
 
-struct Loader {
-    team: Rc<Team>,
-    /// With the count of outages when it was made.
-    connection: Option<(Connection, u64)>,
-}
-
-impl Loader {
-    async fn serve(&mut self, Work { route, lane, jobs }: Work) {
-        let team = self.team.clone();
-        let (began, size) = (Instant::now(), jobs.len());
-        let was_idle = self.connection.is_some();
-        let mut outcome = self.query(&jobs).await;
-        if was_idle
-            && matches!(outcome, Err(Error::Unreachable(_)))
+impl Loaders {
+    async fn serve(&self, Work { route, lane, jobs }: Work) {
+        let (cache, began, size) = (&self.cache, Instant::now(), jobs.len());
+        let (config, had_one) = (&cache.routes[route].config, !self.idle.borrow().is_empty());
+        let mut outcome = self.query(&jobs, config.strict).await;
+        let may_have_aged =
+            |error: &Error| matches!(error, Error::Unreachable(_)) || error.is(&["0A"]);
+        if had_one
+            && outcome.as_ref().is_err_and(may_have_aged)
             && jobs.iter().any(|job| !job.reply.is_closed())
         {
-            outcome = self.query(&jobs).await;
+            outcome = self.query(&jobs, config.strict).await;
         }
-        let metrics = &team.cache.metrics.routes[route];
+        let metrics = &cache.metrics.routes[route];
         metrics.queries.add(1);
         metrics.query_errors.add(usize::from(outcome.is_err()));
         metrics.query_time.observe(began.elapsed());
-        let name = || team.cache.routes[route].config.name();
         let report = match outcome {
             Ok(rows) => {
                 let bytes: usize = rows
@@ -72,15 +71,18 @@ impl Loader {
                     .sum();
                 jobs.into_iter().zip(rows).for_each(|(job, row)| answer(job, row));
                 Report::Done {
-                    was_heavy: bytes > HEAVY_BYTES || began.elapsed() > team.cache.gate.timeout / 4,
+                    was_heavy: bytes > HEAVY_BYTES || began.elapsed() > cache.gate.timeout / 4,
                 }
             }
             Err(error) if error.is_about_data() && size > 1 => Report::Split(jobs),
             Err(error) => {
-                let cause: Arc<str> = error.to_string().into();
-                if team.complained_at.get().is_none_or(|at| at.elapsed() > COMPLAIN_EVERY) {
-                    team.complained_at.set(Some(began));
-                    tracing::warn!(route = name(), cause = ?cause, "a load failed");
+                let (cause, name): (Arc<str>, _) = (error.to_string().into(), config.name());
+                let text = format!(
+                    "route {name:?}: a load failed: {cause}; try `snowshed check`, and `snowshed explain` with the key"
+                );
+                cache.metrics.problems.raise_briefly(Problem::Loads, &name, text);
+                if error.is_about_schema() {
+                    cache.replan.notify_one();
                 }
                 jobs.into_iter()
                     .for_each(|job| drop(job.reply.send(Err(Refusal::Failed(cause.clone())))));
@@ -91,35 +93,64 @@ impl Loader {
                 }
             }
         };
-        if team.cache.gate.finish(route, lane, size, report) {
-            match team.cache.gate.is_open(route) {
+        if cache.gate.finish(route, lane, size, report) {
+            match cache.gate.is_open(route) {
                 true => tracing::warn!(
-                    route = name(),
+                    route = config.name(),
                     "the circuit breaker opened; one load a second will test Postgres"
                 ),
-                false => tracing::info!(route = name(), "the circuit breaker closed"),
+                false => tracing::info!(route = config.name(), "the circuit breaker closed"),
             }
         }
     }
 
-    async fn query(&mut self, jobs: &[Job]) -> Result<Vec<Row>, Error> {
-        let outages = self.team.outages.get();
-        let mut connection =
-            match self.connection.take().filter(|(_, made_after)| *made_after == outages) {
-                Some((connection, _)) => connection,
-                None => self.team.database.connect(Purpose::Load).await?,
-            };
+    async fn query(&self, jobs: &[Job], is_strict: bool) -> Result<Vec<Row>, Error> {
+        let mut connection = self.connection(is_strict).await?;
         let keys: Vec<_> = jobs.iter().map(|job| &job.params[..]).collect();
         let outcome = connection.load(&jobs[0].plan, &keys).await;
+        let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
         match &outcome {
-            Err(Error::Unreachable(_)) => {
-                self.team.outages.set(self.team.outages.get().max(outages + 1))
+            // The idle ones are probably lost too, or have statements from before a schema change.
+            Err(Error::Unreachable(_)) => self.idle.borrow_mut().clear(),
+            Err(error) if error.is(&["0A"]) => {
+                self.database.whereabouts.renew_connections();
+                connection.close().await;
             }
-            // Its prepared statements may be from before a schema change.
-            Err(error) if error.is(&["0A"]) => connection.close().await,
-            _ => self.connection = Some((connection, outages)),
+            _ => self.idle.borrow_mut().push((connection, Instant::now())),
         }
-        outcome
+        match pooled_to.filter(|_| self.database.has_pooler() && outcome.is_ok()) {
+            Some(server) => self.database.ensure_server_is(&server).await.and(outcome),
+            None => outcome,
+        }
+    }
+
+    async fn connection(&self, is_strict: bool) -> Result<Connection, Error> {
+        let (database, whereabouts) = (&self.database, &self.database.whereabouts);
+        whereabouts.is_in_use.store(true, SeqCst);
+        if is_strict && (database.has_pooler() || !self.idle.borrow().is_empty()) {
+            database.confirm_server(STRICT_AGE).await?;
+        }
+        if is_strict && whereabouts.is_superseded.load(SeqCst) {
+            return Err(Error::unfit(
+                "`url` leads to a server that a failover has replaced; point it at the new primary",
+            ));
+        }
+        self.close_outdated();
+        let idle = self.idle.borrow_mut().pop();
+        match idle {
+            Some((connection, _)) => Ok(connection),
+            None => database.connect(Purpose::Load).await,
+        }
+    }
+
+    fn close_outdated(&self) {
+        let generation = self.database.whereabouts.generation();
+        let is_outdated = |(connection, used_at): &mut (Connection, Instant)| {
+            connection.generation != generation || used_at.elapsed() > LONGEST_IDLE
+        };
+        for (connection, _) in self.idle.borrow_mut().extract_if(.., is_outdated) {
+            tokio::task::spawn_local(connection.close());
+        }
     }
 }
 

@@ -30,7 +30,7 @@ pub use hold::Holds;
 pub use invalidate::RoutedKey;
 pub use loader::run_loaders;
 pub use permit::Permit;
-pub use read::{Asker, Reader};
+pub use read::{Asker, Miss, Reader};
 pub use rebuild::keep_filters;
 pub use route::{Coverage, RouteState};
 pub use shared::Cache;

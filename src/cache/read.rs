@@ -3,7 +3,7 @@
 //! Invariant: a reader gets only an answer that was still true at some moment after it asked.
 //! One who joined a flight too late for that goes round again.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,13 +20,13 @@ use super::screen::Screened;
 use super::{Cache, Coverage, Holds, Permit};
 use crate::config::Source;
 use crate::metrics::Served;
+use crate::problems::Problem;
 use crate::redis::{self, Client, Failure};
 use crate::resp::{self, Request};
 use crate::route::RouteId;
 
 /// A lease outlives its load's deadline by this much, to cover the fill.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
-const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
 
 /// One thread's way into the cache.
 pub struct Reader {
@@ -35,7 +35,6 @@ pub struct Reader {
     pub(super) redis: Vec<Client>,
     pub(super) leases: Leases,
     pub(super) heat: RefCell<Heat>,
-    complained_at: Cell<Option<Instant>>,
 }
 
 /// The client on whose behalf a key is read.
@@ -44,6 +43,16 @@ pub struct Asker {
     pub redis: Client,
     pub permit: Arc<Permit>,
     pub holds: Rc<Holds>,
+}
+
+/// What a miss may do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Miss {
+    Fill,
+    /// The client watches the key, so a fill would abort its transaction.
+    LeaveUnfilled,
+    /// Only Postgres is believed.
+    Bypass,
 }
 
 /// What was true before a load began.
@@ -62,20 +71,24 @@ impl Reader {
             cache,
             redis,
             heat: RefCell::default(),
-            complained_at: Cell::new(None),
         })
     }
 
-    /// The reply for a key that Redis could not give. With `bypass`, only Postgres is believed.
+    /// The reply for a key that Redis could not give.
     pub async fn read_through(
         self: &Rc<Self>,
         asker: &Asker,
         route: RouteId,
         key: Bytes,
-        bypass: bool,
+        miss: Miss,
     ) -> Bytes {
         let (cache, asked_at) = (&self.cache, Instant::now());
-        let mut destination = Destination { route, key, bypass };
+        let bypass = miss == Miss::Bypass;
+        let mut destination = Destination {
+            route,
+            key,
+            bypass: miss != Miss::Fill && cache.routes[route].config.has_sql(),
+        };
         let (answer, served) = loop {
             let key = &destination.key;
             if let Source::Client { hold } = cache.routes[route].config.source {
@@ -91,7 +104,7 @@ impl Reader {
                 Screened::Load(lane) => lane,
                 Screened::Alias(canonical) => {
                     destination.key = canonical.into();
-                    match Box::pin(ask_again(asker, &destination)).await {
+                    match Box::pin(ask_again(asker, &destination, bypass)).await {
                         Some(frame) => break (Answer::Value(frame), Served::Redis),
                         None => continue,
                     }
@@ -168,6 +181,11 @@ impl Reader {
         let state = &self.cache.routes[route];
         let began = Instant::now();
         let found = self.cache.load(route, key, lane, departure.deadline).await;
+        if let (Ok(found), Some(lease)) = (&found, &lease)
+            && lease.would_replace(found.as_deref())
+        {
+            Box::pin(self.outlast(route, key)).await;
+        }
         let uncovered = [departure.coverage, state.coverage()].contains(&Coverage::Uncovered);
         let life = state.config.expiry.draw();
         let life =
@@ -179,7 +197,11 @@ impl Reader {
         };
         let settling_at = Instant::now();
         let settled = match lease {
-            Some(lease) => self.settle(route, key, lease, settlement).await.ok(),
+            Some(lease) => self
+                .settle(route, key, lease, settlement)
+                .await
+                .inspect_err(|it| self.complain(it))
+                .ok(),
             None => None,
         };
         let frame = match found {
@@ -262,24 +284,25 @@ impl Reader {
 
     /// An outage is reported where it is noticed; a refusal would otherwise go unreported.
     pub fn complain(&self, failure: &Failure) {
-        let is_due = self.complained_at.get().is_none_or(|at| at.elapsed() > COMPLAIN_EVERY);
-        match failure {
-            _ if !is_due || failure.is_outage() => return,
-            Failure::Error(said) if said.starts_with("OOM") => tracing::warn!(
+        let text = match failure {
+            _ if failure.is_outage() => return,
+            Failure::Error(said) if said.starts_with("OOM") => {
                 "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
-            ),
-            _ => tracing::warn!(
+                    .into()
+            }
+            _ => format!(
                 "one of snowshed's own commands failed, so keys may go unfilled: {failure}; run `snowshed check`"
             ),
-        }
-        self.complained_at.set(Some(Instant::now()));
+        };
+        self.cache.metrics.problems.raise_briefly(Problem::Redis, "commands", text);
     }
 }
 
 /// Asks for an alias's canonical key as the client. Gives the reply, unless a load must follow.
 async fn ask_again(
     asker: &Asker,
-    Destination { route, key, bypass }: &Destination,
+    Destination { route, key, .. }: &Destination,
+    bypass: bool,
 ) -> Option<Bytes> {
     let reply = asker.redis.raw(Some(key), Request::new(&[b"GET", &key[..]])).await;
     let is_outage =
@@ -288,7 +311,7 @@ async fn ask_again(
     let must_load = if is_outage {
         asker.permit.stood(*route)
     } else {
-        resp::is_nil(&frame) || *bypass && !resp::is_error(&frame)
+        resp::is_nil(&frame) || bypass && !resp::is_error(&frame)
     };
     (!must_load).then_some(frame)
 }

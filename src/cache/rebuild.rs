@@ -8,17 +8,22 @@ use std::time::{Duration, Instant};
 
 use super::{Cache, Coverage, RouteState};
 use crate::postgres::{Database, Error, Plan, Purpose};
+use crate::problems::Problem;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(5);
+const LONGEST_REST: Duration = Duration::from_secs(600);
 
 pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
-    let mut schedule = vec![(Instant::now(), Instant::now()); cache.routes.len()];
+    let mut schedule = vec![(Instant::now(), Instant::now(), SHORTEST_REST); cache.routes.len()];
     loop {
-        for (route, (built_at, not_before)) in cache.routes.iter().zip(&mut schedule) {
+        for (route, (built_at, not_before, rest)) in cache.routes.iter().zip(&mut schedule) {
             if !route.wants_filter() {
                 route.filter.discard();
+                if std::mem::replace(rest, SHORTEST_REST) != SHORTEST_REST {
+                    cache.metrics.problems.clear(Problem::Filter, &route.config.name());
+                }
                 continue;
             }
             let is_old = route.coverage() == Coverage::Unfollowed
@@ -32,22 +37,32 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
             let outcome = build(route, &plan, &database).await;
             route.filter.finish(outcome.is_ok());
             let name = route.config.name();
-            let rest = match outcome {
+            *rest = match outcome {
                 Ok(keys) => {
                     tracing::info!(route = name, keys, took = ?began.elapsed(), "built the filter");
+                    cache.metrics.problems.clear(Problem::Filter, &name);
                     *built_at = began;
                     SHORTEST_REST
                 }
                 Err(error) => {
-                    tracing::warn!(route = name, "cannot build the filter: {error}");
+                    let text = format!(
+                        "route {name:?}: cannot build the filter, so keys that do not exist cost queries: {error}; run `snowshed check`"
+                    );
+                    cache.metrics.problems.raise(Problem::Filter, &name, text);
                     if is_old {
                         route.filter.doubt();
                     }
-                    REST_AFTER_FAILURE
+                    // A bad row will be there next time too, at the end of the same long scan.
+                    let is_lasting = error.is_about_data() || matches!(error, Error::TimedOut);
+                    if is_lasting {
+                        (*rest * 2).clamp(REST_AFTER_FAILURE, LONGEST_REST)
+                    } else {
+                        REST_AFTER_FAILURE
+                    }
                 }
             };
             // However often doubt is cast, scans take no more than half of the time.
-            *not_before = Instant::now() + rest.max(began.elapsed());
+            *not_before = Instant::now() + began.elapsed().max(*rest);
         }
         tokio::time::sleep(LOOK_EVERY).await;
     }

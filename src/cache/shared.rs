@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::RouteState;
+use tokio::sync::Notify;
+
 use super::flight::Flights;
 use super::gate::Gate;
 use super::hottest::Hottest;
-
 use super::memory::Memory;
 use super::permit::Permits;
+use super::{Coverage, RouteState};
 use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::redis::Keyspace;
@@ -23,6 +24,8 @@ pub struct Cache {
     pub gate: Gate,
     pub memory: Memory,
     pub hottest: Hottest,
+    /// Asks for the routes to be planned again, as the schema may have changed.
+    pub replan: Notify,
     pub(super) flights: Flights,
 }
 
@@ -39,7 +42,7 @@ impl Cache {
             memory: Memory::new(config.memory, config.routes.len()),
             hottest: Hottest::default(),
             flights: Flights::default(),
-
+            replan: Notify::new(),
             metrics,
         })
     }
@@ -48,7 +51,15 @@ impl Cache {
     pub fn forget(&self, route: RouteId, key: &[u8]) {
         self.routes[route].filter.add(key);
         self.memory.forget(route, key);
-        self.flights.detach(route, key);
+    }
+
+    /// The same on the word of a client, which can make keys up.
+    pub fn forget_written(&self, route: RouteId, key: &[u8]) {
+        let state = &self.routes[route];
+        // If the feed is live it will name the key, should there be such a row.
+        let is_needed_for_long = state.coverage() != Coverage::Live || state.config.filter_first;
+        state.filter.add_written(key, is_needed_for_long);
+        self.memory.forget(route, key);
     }
 
     /// Any of a route's rows may have changed or appeared.

@@ -12,7 +12,8 @@ use tokio::sync::Notify;
 
 use super::Cache;
 use super::memory::Fact;
-use crate::redis::{Failure, Link, Observer, Profile, Ticket, Topology};
+use crate::problems::Problem;
+use crate::redis::{Failure, Link, Observer, Profile, Sender, Ticket, Topology};
 use crate::resp::{self, Protocol, Request};
 
 const PING_EVERY: Duration = Duration::from_millis(500);
@@ -20,17 +21,16 @@ const RETRY: Duration = Duration::from_millis(100);
 
 pub async fn keep_tracking(cache: Arc<Cache>, topology: Arc<Topology>) {
     let Some(subscribe) = subscription(&cache) else { return };
-    let mut has_complained = false;
     loop {
         let outcome = track(&cache, &topology, &subscribe).await;
         cache.memory.restart_tracking(false);
         if let Err(failure) = outcome
             && !failure.is_outage()
-            && !std::mem::replace(&mut has_complained, true)
         {
-            tracing::warn!(
+            let text = format!(
                 "no key is served locally, because {failure}; allow CLIENT TRACKING for snowshed's user"
             );
+            cache.metrics.problems.raise_briefly(Problem::Redis, "tracking", text);
         }
         tokio::time::sleep(RETRY).await;
     }
@@ -61,7 +61,7 @@ async fn track(
     let links: Vec<_> = map
         .nodes
         .iter()
-        .map(|node| Link::open(node.clone(), &profile, Some(listener.clone())))
+        .map(|node| Link::open(node.clone(), Sender::Snowshed, &profile, Some(listener.clone())))
         .collect();
     let replies = try_join_all(links.iter().map(|link| link.call(subscribe.clone()))).await?;
     if let Some(refusal) = replies.iter().find(|reply| resp::is_error(reply)) {

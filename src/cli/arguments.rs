@@ -118,9 +118,9 @@ pub enum Command {
     Explain {
         /// The key, as the application spells it
         key: OsString,
-        /// The Redis database that the key is in
-        #[arg(long, default_value_t = 0)]
-        db: u32,
+        /// The Redis database that the key is in [default: the Redis URL's, or 0]
+        #[arg(long)]
+        db: Option<u32>,
         #[command(flatten)]
         options: Options,
     },

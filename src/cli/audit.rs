@@ -14,7 +14,7 @@ use crate::cache::{Coverage, Lane, RoutedKey};
 use crate::config::Config;
 use crate::feed::Announcer;
 use crate::postgres::Purpose;
-use crate::redis::Failure;
+use crate::redis::{Failure, Outage};
 use crate::resp::Value;
 use crate::route::RouteId;
 
@@ -51,7 +51,7 @@ pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<
                 Ok(())
             }
         };
-        parts.reader.scan_values(route, visit).await?;
+        parts.reader.scan_values(route, &Outage::default(), visit).await?;
         audit.judge(suspects).await?;
         let fate = if repair && audit.stale > 0 { ", now deleted" } else { "" };
         say(format_args!(
@@ -109,7 +109,7 @@ impl Audit<'_> {
                 let mut connection = database.connect(Purpose::Control).await?;
                 let slots = connection.slots(&database.names).await?;
                 connection.close().await;
-                slots.iter().any(|slot| slot.active)
+                slots.iter().any(|slot| slot.holder.is_some())
             }
             Coverage::Uncovered | Coverage::Unfollowed => false,
         })

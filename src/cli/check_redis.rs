@@ -1,18 +1,17 @@
-//! The Redis half of `snowshed check`. Invariant: permissions are tested by queueing commands in
-//! a transaction that is then discarded, so nothing runs.
+//! The Redis half of `snowshed check`. Invariant: it touches no key of the application's.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::check::Report;
+use super::check_access::check_access;
 use super::wiring::Parts;
-use crate::config::{Config, Expiry};
-use crate::redis::{Failure, Link, Node, keep_watch};
-use crate::resp::Request;
+use crate::config::{Config, Expiry, Pooling};
+use crate::redis::{Failure, Link, Node, Sender, keep_watch};
 
 pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
     keep_watch(&parts.feed.topology).await;
-    let map = parts.feed.topology.map();
+    let (map, faults_before) = (parts.feed.topology.map(), report.faults);
     if let Err(failure) = map.node(None) {
         report.fault(format_args!("{failure}; check `url` in [redis]"));
     }
@@ -30,6 +29,9 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
             Err(failure) => report.fault(format_args!("{failure}; check `url` in [redis]")),
             Ok(()) => {}
         }
+    }
+    if report.faults == faults_before {
+        check_scripts(parts, report).await;
     }
 }
 
@@ -56,6 +58,18 @@ async fn check_node(
             "Redis at {address} is part of a cluster; start its URL with redis+cluster://"
         ));
     }
+    check_access(
+        config,
+        &Link::open(node.clone(), Sender::Snowshed, redis.profile(), None),
+        report,
+    )
+    .await?;
+    let idle_limit = redis.call_node(node, &[b"CONFIG", b"GET", b"timeout"]).await;
+    if let Some(seconds @ 1..) = idle_limit.ok().and_then(|found| found.field("timeout").integer())
+        && config.redis.pooling == Pooling::Shared
+    {
+        report.warning(format_args!("Redis at {address} closes clients that are idle for {seconds} s, but cannot see those that share snowshed's connections; if you rely on that, set pooling = \"dedicated\""));
+    }
     if config.routes.is_empty() {
         return Ok(());
     }
@@ -66,7 +80,6 @@ async fn check_node(
             ));
         }
     }
-    check_permissions(config, &Link::open(node.clone(), redis.profile(), None), report).await?;
 
     let Ok(info) = redis.call_node(node, &[b"INFO", b"memory", b"persistence"]).await else {
         report
@@ -81,10 +94,10 @@ async fn check_node(
         config.routes.iter().any(|route| route.has_sql() && route.expiry == Expiry::Never);
     match (field("maxmemory"), field("maxmemory_policy")) {
         ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb maxmemory-policy volatile-lru, with your size")),
-        (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query; run CONFIG SET maxmemory-policy volatile-lru")),
+        (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query; unless it holds queues or locks that must not be lost, run CONFIG SET maxmemory-policy volatile-lru")),
         (_, "allkeys-random") => report.warning(format_args!("Redis at {address} may evict the feed's own keys, which costs a purge; run CONFIG SET maxmemory-policy allkeys-lru")),
         (_, policy) if policy.starts_with("volatile") && has_lasting_keys => {
-            report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; run CONFIG SET maxmemory-policy allkeys-lru"));
+            report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; give them a `ttl`, or if it holds nothing but a cache, run CONFIG SET maxmemory-policy allkeys-lru"));
         }
         _ => {}
     }
@@ -97,90 +110,10 @@ async fn check_node(
     Ok(())
 }
 
-/// Each command that snowshed or its scripts send, with `K` where a key goes.
-const NEEDED: &[&str] = &[
-    "hgetall K",
-    "get K",
-    "set K v",
-    "del K",
-    "unlink K",
-    "pttl K",
-    "scan 0",
-    "eval return 1 K",
-    "evalsha 0 1 K",
-    "command",
-    "ping",
-    "select 0",
-    "xadd K * f v",
-    "xread STREAMS K 0",
-    "xrevrange K + -",
-    "xtrim K MAXLEN 1",
-    "hget K f",
-    "hset K f v",
-    "time",
-    "zadd K 0 m",
-    "zcard K",
-    "zrangebyscore K 0 0",
-    "zscore K m",
-    "zrem K m",
-    "asking",
-    "cluster shards",
-    "client tracking on",
-];
-
-async fn check_permissions(
-    config: &Config,
-    link: &Link,
-    report: &mut Report,
-) -> Result<(), Failure> {
-    if link.call(Request::new(&["MULTI"])).await? != "+OK\r\n" {
-        report.warning("permissions were not checked; allow +multi for snowshed's user");
-        return Ok(());
+/// Runs a script as a load would, since a service may have `EVAL` and still refuse one.
+async fn check_scripts(parts: &Parts, report: &mut Report) {
+    if let Err(failure) = parts.reader.try_leases().await {
+        report
+            .fault(format_args!("no key could be stored, because a trial lease failed: {failure}"));
     }
-    let is_refused = async |words: Vec<&[u8]>, about: &str| {
-        let reply = link.call(Request::new(&words)).await?;
-        Ok::<_, Failure>(
-            reply.starts_with(b"-NOPERM") && String::from_utf8_lossy(&reply).contains(about),
-        )
-    };
-    let (own_key, mut grants) = (format!("{}:1:check", config.namespace), Vec::new());
-    let uses = |line: &&&str| match line.split(' ').next() {
-        Some("asking" | "cluster") => {
-            matches!(config.redis.url.deployment, crate::config::Deployment::Cluster { .. })
-        }
-        Some("client") => config.routes.iter().any(|route| route.local),
-        Some("select") => config.routes.iter().any(|route| route.db != 0),
-        Some("time" | "zadd" | "zcard" | "zrangebyscore" | "zscore" | "zrem") => {
-            config.routes.iter().any(|route| route.delete_again_after.is_some())
-        }
-        _ => true,
-    };
-    for line in NEEDED.iter().filter(uses) {
-        let words: Vec<_> =
-            line.split(' ').map(|word| if word == "K" { &own_key } else { word }).collect();
-        if is_refused(words.iter().map(|word| word.as_bytes()).collect(), " command").await? {
-            grants.push(format!(
-                "+{}",
-                words[..if matches!(words[0], "client" | "cluster") { 2 } else { 1 }].join("|")
-            ));
-        }
-    }
-    let keys = config.routes.iter().map(|route| route.key.sample("*")).chain([format!(
-        "{}:*",
-        config.namespace
-    )
-    .into_bytes()]);
-    for key in keys {
-        if is_refused(vec![b"SET", &key, b"v", b"GET"], " key").await? {
-            grants.push(format!("~{}", String::from_utf8_lossy(&key)));
-        }
-    }
-    if !grants.is_empty() {
-        let user = config.redis.url.username.as_deref().unwrap_or("default");
-        report.fault(format_args!(
-            "snowshed's Redis user lacks permissions; run ACL SETUSER {user} {}",
-            grants.join(" ")
-        ));
-    }
-    Ok(())
 }

@@ -4,7 +4,9 @@ use anyhow::{Context, Result, bail};
 
 use super::options::Servers;
 use super::terminal::{complain, say};
-use crate::config::{self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisUrl};
+use crate::config::{
+    self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl,
+};
 use crate::postgres::{Database, Method, Purpose, Relation};
 
 pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
@@ -12,10 +14,7 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     let url = overrides
         .postgres
         .context("name the database, as in --postgres postgres://app@127.0.0.1/shop")?;
-    let with_password = |url: PostgresUrl| PostgresUrl {
-        password: overrides.postgres_password.clone().or(url.password),
-        ..url
-    };
+    let with_password = |url: PostgresUrl| url.with_password(overrides.postgres_password.as_ref());
     let settings = config::Postgres {
         direct_url: overrides.postgres_direct.map(with_password),
         ..config::Postgres::at(with_password(url))
@@ -28,14 +27,14 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
             connection.table_names().await?.join(" ")
         );
     }
-    let (mut text, mut faults) =
-        (preamble(&overrides.redis.unwrap_or_default(), &settings), Vec::new());
+    let redis = overrides.redis.unwrap_or_default();
+    let (mut text, mut faults, mut notes) = (preamble(&redis, &settings), Vec::new(), Vec::new());
     for table in tables {
         match connection
             .family(table, &database.names)
             .await
             .map_err(anyhow::Error::from)
-            .and_then(|family| route(&family[0]))
+            .and_then(|family| route(&family[0], &mut notes))
         {
             Ok(route) => text += &route,
             Err(fault) => faults.push(fault.to_string()),
@@ -48,6 +47,12 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     let survey = connection.survey(&database, Method::Logical, &routes).await?;
     connection.close().await;
     text.lines().for_each(say);
+    notes.iter().for_each(|note| complain(format_args!("note: {note}")));
+    if redis.login != RedisLogin::None {
+        complain(
+            "note: Redis's password was left out; put it in SNOWSHED_REDIS_PASSWORD, or name a `password_file`",
+        );
+    }
     let obstacles: Vec<_> = survey
         .obstacles
         .iter()
@@ -82,20 +87,21 @@ fn preamble(redis: &RedisUrl, postgres: &config::Postgres) -> String {
         Deployment::Sentinel { .. } => "+sentinel",
         Deployment::Cluster { .. } => "+cluster",
     };
-    let user = redis.username.as_deref().map(|name| {
+    let user = redis.login.username().map(|name| {
         percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC)
     });
     let (user, place) =
         (user.map_or_else(String::new, |name| format!("{name}@")), redis.deployment.to_string());
     let redis = quoted(format!(
-        "redis{}{kind}://{user}{}",
+        "redis{}{kind}://{user}{}{}",
         if redis.tls { "s" } else { "" },
-        place.trim_start_matches("unix:")
+        place.trim_start_matches("unix:"),
+        if redis.db == 0 { String::new() } else { format!("/{}", redis.db) }
     ));
     let direct = postgres.direct_url.as_ref().map_or_else(String::new, |direct| {
-        format!("direct_url = {}\n", quoted(direct.url.as_str()))
+        format!("direct_url = {}\n", quoted(direct.to_string()))
     });
-    let postgres = quoted(postgres.url.url.as_str());
+    let postgres = quoted(postgres.url.to_string());
     format!(
         r#"# Check this file with `snowshed check --config FILE`, then serve it with `snowshed run --config FILE`.
 # A setting that is commented out shows its default, or an example.
@@ -116,7 +122,7 @@ url = {postgres}
     )
 }
 
-fn route(table: &Relation) -> Result<String> {
+fn route(table: &Relation, notes: &mut Vec<String>) -> Result<String> {
     let name = &table.short_name;
     if table.primary_key.is_empty() {
         bail!(
@@ -141,6 +147,21 @@ fn route(table: &Relation) -> Result<String> {
     let value = quoted(
         example.map(|column| column.quoted()).unwrap_or_default().replace(char::is_control, " "),
     );
+    let secrets = table.secret_columns();
+    let value = if secrets.is_empty() {
+        format!(
+            "# The value is the whole row as JSON, unless an SQL expression says otherwise:\n# value = {value}"
+        )
+    } else {
+        notes.push(format!(
+            "whoever can read Redis can read a value, so that of {name} leaves out {}",
+            secrets.join(", ")
+        ));
+        let kept = table.columns.iter().filter(|column| !secrets.contains(&&*column.name));
+        let kept = kept.map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
+        let sql = quoted(format!("(select to_json(kept.*) from (select {kept}) kept)"));
+        format!("# The row as JSON, less the columns that look like secrets:\nvalue = {sql}")
+    };
     let (key, table) = (quoted(prefix + &placeholders), quoted(name));
     Ok(format!(
         r#"
@@ -148,8 +169,7 @@ fn route(table: &Relation) -> Result<String> {
 # Spell the key as the application does. snowshed may delete any key that matches it.
 key = {key}
 table = {table}
-# The value is the whole row as JSON, unless an SQL expression says otherwise:
-# value = {value}
+{value}
 ttl = "10m"
 # consistency = "strict"         # a GET sent after COMMIT sees that commit
 # local = true                   # serve hot keys from this process

@@ -4,9 +4,12 @@
 mod arguments;
 mod audit;
 mod check;
+mod check_access;
+mod check_postgres;
 mod check_redis;
 mod explain;
 mod init;
+mod log;
 mod options;
 mod run;
 mod setup;
@@ -21,15 +24,17 @@ use std::process::ExitCode;
 use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
+use log::Log;
 use terminal::{complain, say};
 use tokio::runtime::LocalRuntime;
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let outcome = LocalRuntime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        terminal::start_logging(&arguments)?;
-        let outcome = runtime.block_on(dispatch(arguments.command));
+        let log = Log::start(&arguments)?;
+        let outcome = runtime.block_on(dispatch(arguments.command, &log));
         runtime.shutdown_background();
+        log.drain();
         outcome
     });
     outcome.unwrap_or_else(|error| {
@@ -38,9 +43,9 @@ pub fn main() -> ExitCode {
     })
 }
 
-async fn dispatch(command: Command) -> Result<ExitCode> {
+async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
     match command {
-        Command::Run { options } => run::run(options.load()?).await?,
+        Command::Run { options } => run::run(options.load()?, log).await?,
         Command::Check { options } => return check::check(&options).await,
         Command::Init { tables, servers } => init::init(&servers, &tables).await?,
         Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
@@ -50,7 +55,9 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
             return audit::audit(&options.load()?, only.as_deref(), repair).await;
         }
         Command::Explain { key, db, options } => {
-            explain::explain(&options.load()?, key.as_encoded_bytes(), db).await?
+            let config = options.load()?;
+            explain::explain(&config, key.as_encoded_bytes(), db.unwrap_or(config.redis.url.db))
+                .await?
         }
         Command::Top { once, options } => top::top(&options.load()?.admin, once).await?,
         Command::Completions { shell } => {

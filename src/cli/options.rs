@@ -63,8 +63,6 @@ fn url<T>(
 
 impl Servers {
     pub fn overrides(&self) -> Result<Overrides, Faults> {
-        let secret =
-            |name: &str| std::env::var(name).ok().filter(|text| !text.is_empty()).map(Secret::from);
         Ok(Overrides {
             redis: url("--redis", self.redis.as_deref(), RedisUrl::parse)?,
             postgres: url("--postgres", self.postgres.as_deref(), PostgresUrl::parse)?,
@@ -73,9 +71,9 @@ impl Servers {
                 self.postgres_direct.as_deref(),
                 PostgresUrl::parse,
             )?,
-            redis_password: secret("SNOWSHED_REDIS_PASSWORD"),
-            postgres_password: secret("SNOWSHED_POSTGRES_PASSWORD"),
-            sentinel_password: secret("SNOWSHED_SENTINEL_PASSWORD"),
+            redis_password: Secret::from_variable("SNOWSHED_REDIS_PASSWORD"),
+            postgres_password: Secret::from_variable("SNOWSHED_POSTGRES_PASSWORD"),
+            sentinel_password: Secret::from_variable("SNOWSHED_SENTINEL_PASSWORD"),
             ..Overrides::default()
         })
     }

@@ -1,7 +1,7 @@
 //! `snowshed run`. Invariant: only a fault in the settings stops it from starting; a server that
 //! is down does not.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::log::Log;
 use super::wiring::Parts;
 use crate::admin::{Admin, Phase};
 use crate::cache::{keep_filters, keep_tracking};
@@ -23,7 +24,7 @@ use crate::redis::keep_watch;
 
 const HAND_OVER: Duration = Duration::from_secs(3);
 
-pub async fn run(config: Config) -> Result<()> {
+pub async fn run(config: Config, log: &Log) -> Result<()> {
     let config = Arc::new(config);
     if config.redis.url.deployment == Deployment::Single(config.listen.clone()) {
         bail!(
@@ -40,7 +41,12 @@ pub async fn run(config: Config) -> Result<()> {
         (bind(&config.listen, "listen").await?, bind(&config.admin, "admin").await?);
     let (listen, admin_address) = (listener.address()?, admin_listener.address()?);
     let parts = Parts::new(&config)?;
-    let admin = Rc::new(Admin { feed: parts.feed.clone(), phase: Cell::new(Phase::Starting) });
+    let admin = Rc::new(Admin {
+        feed: parts.feed.clone(),
+        phase: Cell::new(Phase::Starting),
+        workers: OnceCell::new(),
+        dropped_log_lines: log.dropped.clone(),
+    });
     spawn_local(admin.clone().serve(admin_listener));
 
     let (stop, stopped) = watch::channel(false);
@@ -49,6 +55,7 @@ pub async fn run(config: Config) -> Result<()> {
         () = signalled() => return Ok(()),
     };
     let server = Server::start(&config, &parts.feed).context("cannot start the workers")?;
+    admin.workers.get_or_init(|| server.pulses.clone());
     admin.phase.set(Phase::Serving);
     let redis = &config.redis.url.deployment;
     tracing::info!(%listen, admin = %admin_address, %redis, routes = config.routes.len(), "snowshed {} is serving", env!("CARGO_PKG_VERSION"));
@@ -90,10 +97,9 @@ async fn start(
     keep_watch(&feed.topology).await;
     if let Some(database) = &feed.database {
         match inspect(feed, database).await {
-            Ok(findings) if findings.faults.is_empty() => feed.warn_of(findings.warnings),
-            Ok(findings) => bail!(Faults(findings.faults)),
+            Ok(findings) if !findings.faults.is_empty() => bail!(Faults(findings.faults)),
             Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
-            Err(error) => feed.warn_of(vec![error.to_string()]),
+            outcome => feed.warn_of(outcome),
         }
     }
     if feed.cache.routes.is_empty() {

@@ -93,13 +93,15 @@ async fn logical_statements(
         .flat_map(|it| &it.unpublished);
     let others = survey.routes.iter().filter(|_| for_a_dba).flat_map(|it| &it.unowned);
     let tables: std::collections::BTreeSet<_> = own.chain(others).collect();
-    let has_slot = connection.slots(names).await?.iter().any(|slot| slot.name == names.slot);
+    let slot = connection.slots(names).await?.into_iter().find(|slot| slot.name == names.slot);
+    let is_lost = slot.as_ref().is_some_and(|slot| slot.lost);
     let publication = survey.server.publication.is_none().then(|| create_publication(names));
     let tables = tables.into_iter().map(|table| publish_table(names, table));
     Ok(publication
         .into_iter()
         .chain(tables)
-        .chain((!has_slot).then(|| names.create_slot()))
+        .chain(is_lost.then(|| names.drop_slot()))
+        .chain((slot.is_none() || is_lost).then(|| names.create_slot()))
         .collect())
 }
 
@@ -109,7 +111,7 @@ pub async fn teardown(config: &Config) -> Result<()> {
     let mut connection = database.connect(Purpose::Setup).await?;
     let (server, mut slots) = (connection.server(names).await?, connection.slots(names).await?);
     slots.retain(|slot| slot.ours);
-    if slots.iter().any(|slot| slot.active) {
+    if slots.iter().any(|slot| slot.holder.is_some()) {
         bail!(
             "a sidecar is using the replication slot; stop them all, or run them with changes = \"off\", and try again"
         );

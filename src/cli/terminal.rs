@@ -2,19 +2,18 @@
 //! does, and a closed pipe is no crash.
 
 use std::fmt::Display;
-use std::io::{IsTerminal, Write, stderr, stdout};
-
-use anyhow::Result;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-
-use super::arguments::{Arguments, Command, LogFormat};
+use std::io::{ErrorKind, Write, stderr, stdout};
 
 const PREVIEW: usize = 200;
 
+/// Ends the process if the line is lost, as on a full disk.
 pub fn say(line: impl Display) {
-    writeln!(stdout(), "{}", harmless(&line.to_string())).ok();
+    if let Err(error) = writeln!(stdout(), "{}", harmless(&line.to_string()))
+        && error.kind() != ErrorKind::BrokenPipe
+    {
+        complain(format_args!("error: cannot write the output: {error}"));
+        std::process::exit(1);
+    }
 }
 
 pub fn complain(line: impl Display) {
@@ -40,16 +39,4 @@ pub fn preview(bytes: &[u8]) -> String {
     } else {
         start.into_owned()
     }
-}
-
-pub fn start_logging(arguments: &Arguments) -> Result<()> {
-    let usual =
-        if matches!(arguments.command, Command::Run { .. }) { Level::INFO } else { Level::WARN };
-    let ours = Targets::new().with_target("snowshed", arguments.log.unwrap_or(usual));
-    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
-    let lines = match arguments.log_format {
-        LogFormat::Text => lines.with_ansi(stderr().is_terminal()).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    Ok(tracing_subscriber::registry().with(lines.with_filter(ours)).try_init()?)
 }

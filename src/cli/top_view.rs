@@ -92,12 +92,11 @@ impl View {
                 format!(" {} of {budget} queries/s", figure(queries)).into(),
             ]));
         }
-        lines.extend(
-            [&redis.trouble, &feed.trouble]
-                .into_iter()
-                .flatten()
-                .map(|text| Line::from(judged(text, false))),
-        );
+        let problems = self.now.problems.iter().map(|problem| &problem.message);
+        let feed_trouble =
+            feed.trouble.iter().filter(|trouble| !problems.clone().any(|it| it == *trouble));
+        let troubles = redis.trouble.iter().chain(feed_trouble).chain(problems.clone());
+        lines.extend(troubles.map(|text| Line::from(judged(text, false))));
         lines
     }
 

@@ -2,19 +2,24 @@
 //!
 //! Invariant: a `Config` exists only if every setting in it was understood.
 
+mod libpq;
+mod postgres_url;
+mod redis_url;
 mod route;
+mod secret;
 mod section;
 mod servers;
-mod url;
 mod value;
 
 use std::path::Path;
 use std::time::Duration;
 
+pub use postgres_url::PostgresUrl;
+pub use redis_url::{Deployment, RedisLogin, RedisUrl};
 pub use route::{Expiry, Jitter, Route, Source};
+pub use secret::Secret;
 use section::{Document, Section};
-pub use servers::{Changes, Pooling, Postgres, Redis};
-pub use url::{Deployment, PostgresUrl, RedisUrl, Secret};
+pub use servers::{Changes, Pooling, Postgres, Redis, TimeZone};
 use value::{duration, integer, parsed, size};
 
 use crate::net::Address;
@@ -99,6 +104,7 @@ impl Config {
             .unwrap_or("snowshed".into());
         let setting = route::Setting {
             namespace: &namespace,
+            db: redis.url.db,
             changes: Changes::read(&mut postgres),
             cluster: matches!(redis.url.deployment, Deployment::Cluster { .. }),
         };

@@ -70,6 +70,8 @@ impl Jitter {
 #[derive(Clone, Copy)]
 pub struct Setting<'a> {
     pub namespace: &'a str,
+    /// Of a route that names none.
+    pub db: u32,
     pub changes: Changes,
     pub cluster: bool,
 }
@@ -161,7 +163,7 @@ fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting<'_>) -> O
     }
     let key = section.get("key", parsed(Template::parse))?;
     let source = source(section, &key)?;
-    let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(0);
+    let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(setting.db);
     if db != 0 && setting.cluster {
         section.fault("db", "Redis Cluster has only database 0; remove `db`");
     }

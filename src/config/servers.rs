@@ -7,13 +7,19 @@ use std::time::Duration;
 use super::section::Section;
 use super::value::{integer, nonzero_duration, one_of, parsed, text};
 use super::{Deployment, Overrides, PostgresUrl, RedisUrl, Route, Secret};
-use crate::net::{Tls, TlsFiles, Verify};
+use crate::net::{Tls, TlsSettings, Verify};
+
+/// Redis answers `BUSY` after 5 s of a slow script, and that is the answer to wait for.
+const FORWARDING_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Debug)]
 pub struct Redis {
     pub url: RedisUrl,
     pub pooling: Pooling,
+    /// For snowshed's own commands, and for reads that Postgres can answer instead.
     pub timeout: Duration,
+    /// For clients' other commands.
+    pub forwarding_timeout: Duration,
     pub tls: Option<Tls>,
     pub sentinel_username: Option<String>,
     pub sentinel_password: Option<Secret>,
@@ -35,6 +41,14 @@ pub struct Postgres {
     pub timeout: Duration,
     pub changes: Changes,
     pub max_lag: Duration,
+    pub time_zone: Option<TimeZone>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TimeZone {
+    Named(String),
+    /// Whichever the database gives a session of this role.
+    Database,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,7 +64,10 @@ impl Redis {
         let url = overrides.redis.clone().or(section.get("url", parsed(RedisUrl::parse)));
         let mut url = url.unwrap_or_default();
         let from_file = section.get("password_file", parsed(Secret::from_file));
-        url.password = overrides.redis_password.clone().or(from_file).or(url.password);
+        if let Some(password) = overrides.redis_password.clone().or(from_file) {
+            url.login = url.login.with_password(password);
+        }
+        let timeout = section.get("timeout", nonzero_duration);
         let poolings = [("shared", Pooling::Shared), ("dedicated", Pooling::Dedicated)];
         let pooling = section.get("pooling", one_of(&poolings)).unwrap_or(Pooling::Shared);
         if pooling == Pooling::Dedicated && matches!(url.deployment, Deployment::Cluster { .. }) {
@@ -66,7 +83,8 @@ impl Redis {
         }
         Self {
             tls: Self::read_tls(&mut section, url.tls),
-            timeout: section.get("timeout", nonzero_duration).unwrap_or(Duration::from_secs(2)),
+            timeout: timeout.unwrap_or(Duration::from_secs(2)),
+            forwarding_timeout: timeout.unwrap_or(FORWARDING_TIMEOUT),
             sentinel_password: overrides.sentinel_password.clone().or(from_file),
             sentinel_username,
             pooling,
@@ -78,14 +96,26 @@ impl Redis {
         let keys = ["tls_ca_file", "tls_cert_file", "tls_key_file", "tls_server_name"];
         let [ca, cert, key, name] =
             keys.map(|key| section.get(key, parsed(|text| Ok(text.to_owned()))));
-        let first = keys.into_iter().find(|key| section.has(key));
+        let verify =
+            section.get("tls_verify", one_of(&[("full", Verify::Full), ("ca", Verify::Authority)]));
+        let first = keys.into_iter().chain(["tls_verify"]).find(|key| section.has(key));
         if !wanted {
             let key = first?;
             section.fault(key, format_args!("`{key}` needs a URL that starts with rediss"));
             return None;
         }
-        let [ca, cert, key] = [ca, cert, key].map(|path| path.map(PathBuf::from));
-        let tls = Tls::new(&TlsFiles { ca, cert, key }, Verify::Full, name);
+        let [ca_file, cert_file, key_file] = [ca, cert, key].map(|path| path.map(PathBuf::from));
+        let tls = Tls::new(TlsSettings {
+            verify: verify.unwrap_or_default(),
+            trusts_system_cas: ca_file.is_none(),
+            ca_file,
+            cert_file,
+            key_file,
+            server_name: name,
+            ca_remedy: "name its authority with `tls_ca_file` in [redis]",
+            name_remedy: "set `tls_server_name` in [redis] to a name that it has, or tls_verify = \"ca\" to check only its authority, as redis-cli does",
+            ..TlsSettings::default()
+        });
         tls.map_err(|why| section.fault(first.unwrap_or("url"), why)).ok()
     }
 }
@@ -102,6 +132,19 @@ impl Changes {
     }
 }
 
+impl TimeZone {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.is_empty() || text.contains(char::is_control) {
+            return Err("expected a zone's name, such as \"Asia/Tokyo\", or \"database\"".into());
+        }
+        Ok(if text.eq_ignore_ascii_case("database") {
+            Self::Database
+        } else {
+            Self::Named(text.into())
+        })
+    }
+}
+
 impl Postgres {
     /// Every setting at its default.
     pub fn at(url: PostgresUrl) -> Self {
@@ -113,6 +156,7 @@ impl Postgres {
             timeout: Duration::from_secs(2),
             changes: Changes::Auto,
             max_lag: Duration::from_secs(5),
+            time_zone: None,
         }
     }
 
@@ -135,6 +179,7 @@ impl Postgres {
         if max_lag.is_some_and(|lag| lag < Duration::from_secs(1)) {
             section.fault("max_lag", "`max_lag` must be at least \"1s\", to span a few heartbeats");
         }
+        let time_zone = section.get("time_zone", parsed(TimeZone::parse));
         if !routes.iter().any(Route::has_sql) {
             return None;
         }
@@ -142,8 +187,7 @@ impl Postgres {
             section.fault("url", "routes need a database; set `url` in [postgres], or --postgres");
         }
         let password = overrides.postgres_password.clone().or(from_file);
-        let with_password =
-            |url: PostgresUrl| PostgresUrl { password: password.clone().or(url.password), ..url };
+        let with_password = |url: PostgresUrl| url.with_password(password.as_ref());
         let defaults = Self::at(with_password(url?));
         Some(Self {
             direct_url: overrides.postgres_direct.clone().or(direct).map(with_password),
@@ -153,6 +197,7 @@ impl Postgres {
             timeout: timeout.unwrap_or(defaults.timeout),
             max_lag: max_lag.unwrap_or(defaults.max_lag),
             changes,
+            time_zone,
             ..defaults
         })
     }

@@ -4,6 +4,7 @@
 //! only once done, so any sidecar can finish it. Each is stored as `db:key`, in format 1.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ pub struct Announcer {
 struct Round {
     news: Vec<RoutedKey>,
     debts: Vec<RoutedKey>,
+    flushed: bool,
+    swapped: BTreeSet<u32>,
     told: Rc<SetOnce<()>>,
 }
 
@@ -72,19 +75,41 @@ impl Announcer {
         let mut news = written.iter().filter(is_news).filter(could_be_held).cloned().peekable();
         let mut debts = deleted.iter().filter(is_debt).filter(could_be_held).cloned().peekable();
         news.peek().or(debts.peek())?;
+        Some(self.join_round(|round| {
+            round.news.extend(news);
+            round.debts.extend(debts);
+        }))
+    }
+
+    /// The same for a command that empties or swaps whole databases.
+    pub fn tell_of_flush(self: &Rc<Self>, swapped: &BTreeSet<u32>) -> Option<Rc<SetOnce<()>>> {
+        self.reader
+            .cache
+            .routes
+            .iter()
+            .find(|route| route.config.has_sql() || route.config.local && !swapped.is_empty())?;
+        Some(self.join_round(|round| {
+            round.flushed = true;
+            round.swapped.extend(swapped);
+        }))
+    }
+
+    fn join_round(self: &Rc<Self>, add: impl FnOnce(&mut Round)) -> Rc<SetOnce<()>> {
         let mut next_round = self.next_round.borrow_mut();
         let round = next_round.get_or_insert_with(|| {
             tokio::task::spawn_local(self.clone().send_round());
             Round::default()
         });
-        round.news.extend(news);
-        round.debts.extend(debts);
-        Some(round.told.clone())
+        add(round);
+        round.told.clone()
     }
 
     async fn send_round(self: Rc<Self>) {
-        let Some(Round { news, debts, told }) = self.next_round.take() else { return };
-        let (announced, owed) = tokio::join!(self.announce(&news), self.owe(&debts));
+        let Some(Round { news, debts, flushed, swapped, told }) = self.next_round.take() else {
+            return;
+        };
+        let head = Head { announced: true, flushed, swapped, ..Head::default() };
+        let (announced, owed) = tokio::join!(self.append(&news, &head), self.owe(&debts));
         if let Err(failure) = announced.and(owed) {
             self.reader.complain(&failure);
         }
@@ -92,11 +117,14 @@ impl Announcer {
     }
 
     pub async fn announce(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
-        if keys.is_empty() {
-            Ok(())
-        } else {
-            self.journal.append(None, keys, &Head::default()).await.map(drop)
+        self.append(keys, &Head { announced: true, ..Head::default() }).await
+    }
+
+    async fn append(&self, keys: &[RoutedKey], head: &Head) -> Result<(), Failure> {
+        if keys.is_empty() && !head.flushed {
+            return Ok(());
         }
+        self.journal.append(None, keys, head).await.map(drop)
     }
 
     async fn owe(&self, keys: &[RoutedKey]) -> Result<(), Failure> {

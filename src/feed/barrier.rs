@@ -12,7 +12,9 @@ use tokio::sync::{Notify, SetOnce};
 
 use super::Feed;
 use crate::cache::{Budget, Coverage};
-use crate::postgres::{Connection, Database, Error, Method, Purpose, WAL_PAGE};
+use crate::postgres::{
+    Connection, Database, Error, LONGEST_IDLE, Method, Purpose, STRICT_AGE, WAL_PAGE,
+};
 use crate::route::RouteId;
 
 const PROBES_PER_SECOND: u32 = 2000;
@@ -103,7 +105,10 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
     let (barrier, mut budget) = (&feed.barrier, Budget::new(PROBES_PER_SECOND, Instant::now()));
     loop {
         if barrier.waiting.lock().is_empty() {
-            barrier.wanted.notified().await;
+            if tokio::time::timeout(LONGEST_IDLE, barrier.wanted.notified()).await.is_err() {
+                prober.disconnect();
+                continue;
+            }
         } else {
             tokio::time::timeout(NUDGE_AFTER, barrier.wanted.notified()).await.ok();
         }
@@ -129,18 +134,30 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
 struct Prober<'a> {
     feed: &'a Feed,
     database: &'a Database,
-    /// With how the lineage of its server's timeline ends.
-    connection: Option<(Connection, String)>,
+    /// With its server's timeline.
+    connection: Option<(Connection, Option<u32>)>,
     nudged_past: u64,
 }
 
 impl Prober<'_> {
+    fn disconnect(&mut self) {
+        self.connection.take().map(|(connection, _)| tokio::task::spawn_local(connection.close()));
+    }
+
     async fn step(&mut self, round: Option<Round>, probed_at: Instant) -> Result<(), Error> {
+        let whereabouts = &self.database.whereabouts;
+        whereabouts.is_in_use.store(true, SeqCst);
+        if let Some((connection, _)) = &self.connection {
+            self.database.confirm_server(STRICT_AGE).await?;
+            if connection.generation != whereabouts.generation() {
+                self.disconnect();
+            }
+        }
         let (connection, timeline) = match &mut self.connection {
             Some(connected) => connected,
             empty => {
                 let mut connection = self.database.connect(Purpose::Control).await?;
-                let timeline = format!(":{}", connection.timeline().await?);
+                let timeline = connection.timeline().await?;
                 empty.insert((connection, timeline))
             }
         };
@@ -148,15 +165,15 @@ impl Prober<'_> {
         if let Some(round) = round {
             self.feed.cache.metrics.strict_probes.add(1);
             let position = connection.flushed_position().await?;
-            if !self
-                .feed
-                .view
-                .lock()
-                .beat
-                .as_ref()
-                .is_some_and(|beat| beat.ledger.lineage.ends_with(&*timeline))
-            {
-                return Err(Error::unfit("the feed is on another timeline"));
+            let is_followed = {
+                let view = self.feed.view.lock();
+                match &view.server {
+                    Some((id, _)) => *id == connection.identity.id,
+                    None => timeline.is_some() && view.timeline() == *timeline,
+                }
+            };
+            if !is_followed {
+                return Err(Error::unfit("the feed follows another server"));
             }
             barrier.waiting.lock().push_back((position, probed_at, round));
             barrier.release();

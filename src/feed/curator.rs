@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 use super::Feed;
 use crate::postgres::{
-    Connection, Database, Error, Method, Names, Purpose, Survey, create_publication,
+    Connection, Database, Error, Method, Names, Purpose, Survey, create_publication, publish_table,
+    rearm_trigger,
 };
+use crate::problems::Problem;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -23,19 +25,63 @@ pub async fn curate(
     connection: &mut Connection,
 ) -> Result<Survey, Error> {
     let routes = || feed.cache.routes.iter().map(|route| &route.config);
-    let survey = connection.survey(database, method, routes()).await?;
-    if method == Method::Outbox || !survey.obstacles.is_empty() {
-        return Ok(survey);
-    }
-    match mend_publication(feed, &database.names, &survey, connection).await {
-        Ok(false) => return Ok(survey),
-        Ok(true) => {}
+    let mut survey = connection.survey(database, method, routes()).await?;
+    let mended = match method {
+        _ if !survey.obstacles.is_empty() => return Ok(survey),
+        Method::Logical => mend_publication(feed, &database.names, &survey, connection).await,
+        Method::Outbox => mend_triggers(&database.names, &survey, connection).await,
+    };
+    match mended {
+        Ok(false) => {}
+        Ok(true) => survey = connection.survey(database, method, routes()).await?,
         Err(error @ Error::Unreachable(_)) => return Err(error),
         Err(error) => {
-            feed.report_trouble(format!("cannot keep the publication up to date: {error}"))
+            feed.report_trouble(format!(
+                "cannot keep the publication or the triggers up to date: {error}"
+            ));
+            survey = connection.survey(database, method, routes()).await?;
         }
     }
-    connection.survey(database, method, routes()).await
+    let outbox = (method == Method::Outbox).then_some(&*database.names.outbox);
+    for (id, route) in routes().enumerate() {
+        if !survey.can_follow(id) {
+            continue;
+        }
+        match connection.definitions(route, outbox, false).await {
+            Ok(definitions) => survey.routes[id].definitions = Some(definitions.digest),
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            Err(error) => {
+                let text = format!(
+                    "route {:?}: a change to its functions, views or types would go unseen: {error}; let the role read pg_catalog",
+                    route.name()
+                );
+                feed.cache.metrics.problems.raise_briefly(Problem::Catalog, &route.name(), text);
+            }
+        }
+    }
+    Ok(survey)
+}
+
+/// Whether it had anything to do. The trigger's new revision purges its routes.
+async fn mend_triggers(
+    names: &Names,
+    survey: &Survey,
+    connection: &mut Connection,
+) -> Result<bool, Error> {
+    let tables = survey.routes.iter().flat_map(|footing| {
+        footing
+            .families
+            .iter()
+            .flatten()
+            .filter(|it| it.owned && footing.half_triggered.contains(&it.name))
+    });
+    let tables: BTreeSet<_> = tables.map(|table| &*table.name).collect();
+    for table in &tables {
+        if connection.try_between_writers(table, &rearm_trigger(names, table)).await? {
+            tracing::info!(table, "made the outbox's trigger fire for every session again");
+        }
+    }
+    Ok(!tables.is_empty())
 }
 
 /// Whether it had anything to do.
@@ -59,7 +105,7 @@ async fn mend_publication(
         connection.try_change(&create_publication(names)).await?;
     }
     for table in &tables {
-        if connection.try_to_publish(names, table).await? {
+        if connection.try_between_writers(table, &publish_table(names, table)).await? {
             tracing::info!(table, "added a table to the publication");
         } else {
             feed.report_trouble(format!(
@@ -83,10 +129,26 @@ pub async fn keep_curating(
         loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
-            let survey = curate(&feed, &database, method, &mut connection).await?;
+            if connection.generation != database.whereabouts.generation() {
+                std::mem::replace(&mut connection, database.connect(Purpose::Control).await?)
+                    .close()
+                    .await;
+            }
+            let survey = match curate(&feed, &database, method, &mut connection).await {
+                Err(error @ Error::Unreachable(_)) => return Err(error),
+                // Rows can still be followed meanwhile.
+                Err(error) => {
+                    let text = format!(
+                        "a change to the schema would go unseen, as the catalog cannot be read: {error}; look for a lock in pg_locks"
+                    );
+                    feed.cache.metrics.problems.raise_briefly(Problem::Catalog, "survey", text);
+                    continue;
+                }
+                Ok(survey) => survey,
+            };
             // One obstacle is that commits would wait for this very feed.
             if let Some(obstacle) = survey.obstacles.first() {
-                feed.replan.notify_one();
+                feed.cache.replan.notify_one();
                 return Err::<std::convert::Infallible, _>(Error::unfit(obstacle.as_str()));
             }
             latest.set(Some(survey));

@@ -3,6 +3,7 @@
 //! Invariant: Postgres decides the election, by letting one sidecar hold the source of changes.
 //! A sidecar that cannot write to Redis does not stand.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +15,11 @@ use super::journal::Head;
 use super::leader::{Leader, Setback};
 use super::{Feed, Journal};
 use crate::cache::Reader;
-use crate::postgres::{ChangeSource, Connection, Database, Method, Purpose, Survey};
-use crate::redis::Client;
+use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Purpose, Survey};
+use crate::redis::{Client, Outage};
 
-const SILENCE: Duration = Duration::from_secs(1);
+/// A stream that breaks off this often at one place is taken to be broken by what comes next.
+const BREAKS_TO_SKIP: u32 = 3;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1600);
 
@@ -28,6 +30,8 @@ pub struct Candidate {
     pub reader: Rc<Reader>,
     pub redis: Client,
     pub stop: watch::Receiver<bool>,
+    /// Where the stream last broke off, and how often it has there.
+    pub breaks: Cell<(u64, u32)>,
 }
 
 pub struct Victory {
@@ -37,6 +41,11 @@ pub struct Victory {
 }
 
 impl Feed {
+    fn set_leader(&self, leads: bool) {
+        let mut view = self.view.lock();
+        (view.leader, view.trouble) = (leads, None);
+    }
+
     pub(super) fn report_trouble(&self, trouble: String) {
         let mut view = self.view.lock();
         if view.trouble.as_ref() != Some(&trouble) {
@@ -60,9 +69,9 @@ impl Candidate {
                     "the replication slot is temporary, so each change of leader purges the routes; run `snowshed setup` for a durable one"
                 );
             }
-            self.feed.view.lock().leader = true;
+            self.feed.set_leader(true);
             let outcome = Leader::lead(&self, victory).await;
-            self.feed.view.lock().leader = false;
+            self.feed.set_leader(false);
             if let Err(setback) = outcome {
                 self.feed.report_trouble(format!("gave up the lead, because {setback}"));
                 tokio::time::sleep(SHORTEST_PAUSE).await;
@@ -75,10 +84,7 @@ impl Candidate {
         loop {
             let (is_wanted, is_silent) = {
                 let view = self.feed.view.lock();
-                (
-                    view.followable.contains(&true),
-                    view.beat_at.is_none_or(|at| at.elapsed() > SILENCE),
-                )
+                (view.followable.contains(&true), !view.is_beating())
             };
             if is_wanted && (is_silent || is_vacant) {
                 match self.campaign().await {
@@ -98,23 +104,63 @@ impl Candidate {
 
     async fn campaign(&self) -> Result<Option<Victory>, Setback> {
         let (database, method) = (&self.database, self.method);
-        self.feed.topology.check()?;
+        if Outage::now(&self.feed.topology).may_be_ours_alone() {
+            // One who can reach every shard goes first.
+            tokio::time::sleep(LONGEST_PAUSE).await;
+        }
         Journal::new(&self.feed.cache, &self.redis).append(None, &[], &Head::default()).await?;
         let mut control = database.connect(Purpose::Control).await?;
-        if method == Method::Outbox
-            || !control.slots(&database.names).await?.iter().any(|slot| slot.active)
-        {
-            let survey = curate(&self.feed, database, method, &mut control).await?;
-            if !(0..survey.routes.len()).any(|route| survey.is_following(route)) {
-                self.feed.replan.notify_one();
-            } else if let Some(source) = ChangeSource::claim(database, method, &mut control).await?
-            {
-                return Ok(Some(Victory { source, control, survey }));
-            }
+        let slots = if method == Method::Logical {
+            control.slots(&database.names).await?
         } else {
-            self.feed.view.lock().trouble = Some("another process holds the replication slot, and no heartbeat of its has reached this Redis".into());
+            Vec::new()
+        };
+        match slots.iter().find(|slot| slot.holder.is_some()) {
+    Some(slot) if slot.confirmed.is_none() => {
+        control.close().await;
+        return self.stand_in().await.map(|()| None);
+    }
+    Some(_) => self.feed.view.lock().trouble = Some("another process holds the replication slot, and no heartbeat of its has reached this Redis; if it serves another Redis, give one of them another `namespace`".into()),
+    None => {
+        let survey = curate(&self.feed, database, method, &mut control).await?;
+        if !(0..survey.routes.len()).any(|route| survey.is_following(route)) {
+            self.feed.cache.replan.notify_one();
+        } else if let Some(source) = self.claim(&mut control).await? {
+            return Ok(Some(Victory { source, control, survey }));
         }
+    }
+}
         control.close().await;
         Ok(None)
+    }
+
+    async fn claim(&self, control: &mut Connection) -> Result<Option<ChangeSource>, Error> {
+        let (position, count) = self.breaks.get();
+        let stuck_at = (count >= BREAKS_TO_SKIP).then_some(position);
+        let standing_in = async {
+            loop {
+                self.stand_in().await.ok();
+            }
+        };
+        let source = tokio::select! {
+            source = ChangeSource::claim(&self.database, self.method, control, stuck_at) => source?,
+            never = standing_in => never,
+        };
+        if source.is_some() && stuck_at.is_some() {
+            self.breaks.take();
+        }
+        Ok(source)
+    }
+
+    /// What Postgres refuses to send it will refuse again, and a commit can also crash its sender.
+    pub(super) fn note_breakage(&self, source: &ChangeSource) {
+        let (last, count) = self.breaks.get();
+        match source.breakage() {
+            Some((position, Error::Said { .. })) => self.breaks.set((position, BREAKS_TO_SKIP)),
+            Some((position, _)) if position < source.end => {
+                self.breaks.set((position, if position == last { count + 1 } else { 1 }))
+            }
+            _ => {}
+        }
     }
 }

@@ -4,10 +4,11 @@
 //! remembered stands. A position counts only once the leader has checked the Redis that we see.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::journal::{Entry, EntryId};
 use super::{Feed, Journal};
+use crate::problems::Problem;
 use crate::redis::{Client, Failure};
 
 const LONGEST_BLOCK: Duration = Duration::from_millis(500);
@@ -39,14 +40,13 @@ pub async fn start(feed: &Arc<Feed>) {
         beats_wanted: BEATS_TO_VOUCH,
     };
     tokio::task::spawn_local(async move {
-        let mut complaint = String::new();
         loop {
             let Err(failure) = follower.advance().await else { continue };
             let is_refusal = !failure.is_outage() && !failure.to_string().contains("LOADING");
-            if is_refusal && std::mem::replace(&mut complaint, failure.to_string()) != complaint {
-                tracing::warn!(
-                    "cannot read the stream of changes: {failure}; run `snowshed check`"
-                );
+            if is_refusal {
+                let text =
+                    format!("cannot read the stream of changes: {failure}; run `snowshed check`");
+                follower.feed.cache.metrics.problems.raise_briefly(Problem::Redis, "stream", text);
             }
             tokio::time::sleep(RETRY).await;
         }
@@ -95,19 +95,24 @@ impl Follower {
         }
         let feed = &self.feed;
         for (db, key) in keys {
-            if let Some(route) = feed.cache.router.find(db, &key) {
-                feed.cache.forget(route, &key);
+            match feed.cache.router.find(db, &key) {
+                Some(route) if head.announced => feed.cache.forget_written(route, &key),
+                Some(route) => feed.cache.forget(route, &key),
+                None => {}
             }
+        }
+        for (route, state) in feed.cache.routes.iter().enumerate().filter(|_| head.flushed) {
+            feed.cache.memory.forget_route(route);
+            feed.view.lock().records[route].was_swapped |= head.swapped.contains(&state.config.db);
         }
         if let Some(beat) = head.beat {
             self.beats_wanted = self.beats_wanted.saturating_sub(u8::from(id > self.fence));
-            let mut view = feed.view.lock();
-            view.beat = Some(beat);
-            view.beat_at = is_recent.then(Instant::now).or(view.beat_at);
-            drop(view);
+            feed.view.lock().hear(beat, is_recent);
             feed.reassess();
         }
-        if let Some(position) = head.position.filter(|_| self.beats_wanted == 0) {
+        if let Some(position) =
+            head.position.filter(|_| self.beats_wanted == 0 && feed.topology.is_witnessed(era))
+        {
             feed.barrier.advance(position, era);
         }
         if head.resigned {

@@ -7,7 +7,7 @@
 //! while its term is the latest and its last entry is still there.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +33,14 @@ pub struct Head {
     pub beat: Option<Beat>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub resigned: bool,
+    /// Its keys are ones that clients wrote, and need not have rows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub announced: bool,
+    /// A client emptied or swapped some database.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub flushed: bool,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub swapped: BTreeSet<u32>,
 }
 
 /// The leader's heartbeat, sent after it has checked that Redis has not gone back in time.
@@ -43,6 +51,15 @@ pub struct Beat {
     pub lag_ms: Option<u64>,
     pub retained_wal: u64,
     pub durable: bool,
+    /// The id of the Postgres server that it follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    /// Why each of the leader's routes that has no cover has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncovered: Option<BTreeMap<String, String>>,
+    /// Why it gives no lag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
 }
 
 /// What one leader leaves for the next.
@@ -54,6 +71,9 @@ pub struct Ledger {
     pub covers: BTreeMap<String, Cover>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
+    /// When Postgres last recovered from a crash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<String>,
 }
 
 /// What a new leader finds in Redis. With no ledger, it is the very first.
@@ -65,11 +85,28 @@ pub struct Inheritance {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Cover {
-    /// Fingerprints of the route's settings and of its tables.
+    /// The fingerprint of the route's settings.
     pub route: String,
-    pub catalog: String,
+    #[serde(flatten)]
+    pub basis: Basis,
     /// Changes with each purge.
     pub epoch: u32,
+}
+
+/// Fingerprints of a route's tables, and of whatever else its SQL uses.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Basis {
+    pub catalog: String,
+    /// A leader may not know it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definitions: Option<String>,
+}
+
+impl Basis {
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let both = self.definitions.as_ref().zip(other.definitions.as_ref());
+        self.catalog != other.catalog || both.is_some_and(|(ours, theirs)| ours != theirs)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
@@ -148,6 +185,10 @@ impl Journal {
         self.own_tail.take();
     }
 
+    pub async fn has_ledger(&self) -> Result<bool, Failure> {
+        Ok(self.redis.call(&[b"HGET", &self.state, b"ledger"]).await? != Value::Nil)
+    }
+
     pub async fn is_deposed(&self, term: &str) -> Result<bool, Failure> {
         let latest = self.redis.call(&[b"HGET", &self.state, b"term"]).await?;
         Ok(latest != Value::Nil && latest.text() != term.as_bytes())
@@ -170,7 +211,7 @@ impl Journal {
     ) -> Result<Appended, Failure> {
         let (early, last) =
             keys.split_at(keys.len().saturating_sub(1) / KEYS_PER_ENTRY * KEYS_PER_ENTRY);
-        let no_head = Head::default();
+        let no_head = Head { announced: head.announced, ..Head::default() };
         for together in early.chunks(KEYS_PER_ENTRY * CALLS_AT_ONCE) {
             let entries =
                 together.chunks(KEYS_PER_ENTRY).map(|keys| self.append_one(term, keys, &no_head));

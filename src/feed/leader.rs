@@ -17,11 +17,13 @@ use super::ledger::Accounts;
 use super::marks::{Mark, Marks};
 use crate::cache::RoutedKey;
 use crate::postgres::{self, Change, ChangeSource, Connection, Health, Survey, Watch};
-use crate::redis::Failure;
+use crate::redis::{Failure, Outage};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(200);
 /// How long Redis may fail before the lead is left to a sidecar that can reach it.
 const GRACE: Duration = Duration::from_secs(3);
+/// The same for one shard that the rest of the cluster can reach.
+const SHARD_GRACE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,8 @@ pub enum Setback {
     Postgres(#[from] postgres::Error),
     #[error("another sidecar has taken over")]
     Deposed,
+    #[error("Postgres's address now leads to another server")]
+    Moved,
 }
 
 /// The leader's dealings with Redis.
@@ -41,6 +45,8 @@ pub struct Leader<'a> {
     marks: Marks,
     term: String,
     lineage: String,
+    server: String,
+    recovery: Option<String>,
     durable: bool,
     accounts: Accounts<'a>,
     history: History,
@@ -48,8 +54,11 @@ pub struct Leader<'a> {
     position: u64,
     checkpoint: u64,
     marked_slots: Vec<u16>,
-    /// The era of Redis at the last checkpoint.
-    era: u64,
+    /// The era of Redis at the last checkpoint. None once a shard is back that has missed changes.
+    era: Option<u64>,
+    /// The shards that are being passed over. Their marks stay behind, to show what they miss.
+    outage: Outage,
+    all_reached_at: Instant,
 }
 
 impl<'a> Leader<'a> {
@@ -67,16 +76,12 @@ impl<'a> Leader<'a> {
         );
         let outcome = tokio::select! {
             biased;
-            outcome = async { Self::take_office(candidate, &source).await?.serve(&mut source, &mut control, &latest).await } => outcome,
+            outcome = async { Self::take_office(candidate, &source, &mut control).await?.serve(&mut source, &mut control, &latest).await } => outcome,
             error = curator => Err(error.into()),
         };
         control.close().await;
-        match &outcome {
-            Err(Setback::Postgres(error)) => {
-                source.release_after(error, &candidate.database).await?
-            }
-            _ => source.release().await,
-        }
+        candidate.note_breakage(&source);
+        source.release().await;
         if !matches!(outcome, Err(Setback::Deposed | Setback::Redis(_))) {
             let resignation = Head { resigned: true, ..Head::default() };
             Journal::new(&candidate.feed.cache, &candidate.redis)
@@ -87,7 +92,11 @@ impl<'a> Leader<'a> {
         outcome
     }
 
-    async fn take_office(candidate: &'a Candidate, source: &ChangeSource) -> Result<Self, Setback> {
+    async fn take_office(
+        candidate: &'a Candidate,
+        source: &ChangeSource,
+        control: &mut Connection,
+    ) -> Result<Self, Setback> {
         let Candidate { feed, redis, .. } = candidate;
         let (journal, marks) = (Journal::new(&feed.cache, redis), Marks::new(&feed.cache, redis));
         let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
@@ -95,31 +104,37 @@ impl<'a> Leader<'a> {
         let mut inheritance = journal.claim(&term).await?;
         inheritance.ledger =
             inheritance.ledger.or_else(|| has_heard_a_leader.then(Ledger::default));
-        if let Some(ledger) = &mut inheritance.ledger {
-            let found = marks.read(&ledger.marks).await?;
+        let (outage, recovery) = (Outage::now(&feed.topology), control.last_recovery().await?);
+        let (mut doubt, mut marked_slots) = (None, Vec::new());
+        if let Some(ledger) = &inheritance.ledger {
+            let found = marks.read(&ledger.marks, &outage).await?;
             let nothing_missed = found.is_some_and(|marks| {
                 marks.iter().all(|mark| (source.start..=source.end).contains(&mark.position))
             });
             if !nothing_missed || ledger.lineage != source.lineage {
-                tracing::info!(
-                    "purging every followed route, because changes may have been missed since the last leader"
-                );
-                ledger.covers.clear();
+                doubt = Some("changes may have been missed since the last leader");
+            } else if ledger.recovery.is_some() && ledger.recovery != recovery {
+                doubt = Some("Postgres has crashed, which can undo commits that were loaded");
             }
+            marked_slots.extend(ledger.marks.iter().filter(|slot| outage.has_slot(**slot)));
         }
         Ok(Self {
-            accounts: Accounts::new(candidate, &inheritance),
+            accounts: Accounts::new(candidate, &inheritance, doubt),
+            server: control.identity.id.clone(),
+            recovery,
+            outage,
+            all_reached_at: Instant::now(),
             lineage: source.lineage.clone(),
             durable: source.durable,
             position: source.start,
             history: History::default(),
             checkpoint: 0,
-            marked_slots: Vec::new(),
+            marked_slots,
             candidate,
             journal,
             marks,
             term,
-            era,
+            era: Some(era),
         })
     }
 
@@ -142,8 +157,10 @@ impl<'a> Leader<'a> {
                 self.accounts.reconcile(&survey);
                 covers_changed = true;
             }
+            covers_changed |= self.owe_for_swaps();
             let batch = source.next(control, &watches, due).await?;
-            let (keys, uncovered_a_route) = self.sort(batch.changes);
+            let (keys, uncovered_a_route) =
+                self.sort(batch.changes, "a change touched every key, or one that cannot be told");
             self.persist(async |this| this.invalidate(&keys).await).await?;
             let has_advanced =
                 std::mem::replace(&mut self.position, batch.position) != batch.position;
@@ -154,13 +171,13 @@ impl<'a> Leader<'a> {
                 || source.awaits_confirmation()
                 || Instant::now() >= due
             {
+                self.ensure_fit_to_lead()?;
                 let health = source.health(control).await?;
                 self.persist(async |this| this.checkpoint(&keys, &health).await).await?;
                 source.confirm(control).await?;
                 due = Instant::now() + CHECKPOINT_EVERY;
             } else if !keys.is_empty() || has_advanced && has_strict_routes {
-                let head = Head { position: Some(self.position), ..Head::default() };
-                self.persist(async |this| this.append(&keys, &head).await).await?;
+                self.persist(async |this| this.append(&keys, &this.head()).await).await?;
             }
             if is_stopping {
                 return Ok(());
@@ -168,8 +185,46 @@ impl<'a> Leader<'a> {
         }
     }
 
+    fn ensure_fit_to_lead(&mut self) -> Result<(), Setback> {
+        if self
+            .candidate
+            .database
+            .whereabouts
+            .latest()
+            .is_some_and(|it| it.identity.id != self.server)
+        {
+            return Err(Setback::Moved);
+        }
+        if !self.outage.may_be_ours_alone() {
+            self.all_reached_at = Instant::now();
+        } else if self.all_reached_at.elapsed() > SHARD_GRACE {
+            self.candidate.feed.topology.check()?;
+        }
+        Ok(())
+    }
+
+    /// A database that was swapped in holds keys that the feed has not kept. Whether there was one.
+    fn owe_for_swaps(&mut self) -> bool {
+        let mut view = self.candidate.feed.view.lock();
+        let swapped = view.records.iter_mut().map(|record| std::mem::take(&mut record.was_swapped));
+        let routes: Vec<_> =
+            swapped.enumerate().filter_map(|(route, was)| was.then_some(route)).collect();
+        routes.iter().for_each(|route| self.accounts.owe(*route, "a client swapped its database"));
+        !routes.is_empty()
+    }
+
+    /// It gives a position only if every shard has come that far.
+    fn head(&self) -> Head {
+        let is_whole = self.outage.is_empty() && self.era.is_some();
+        Head { position: is_whole.then_some(self.position), ..Head::default() }
+    }
+
     /// Gives the keys to remove, and whether a whole route has lost its cover.
-    fn sort(&mut self, changes: impl IntoIterator<Item = Change>) -> (Vec<RoutedKey>, bool) {
+    fn sort(
+        &mut self,
+        changes: impl IntoIterator<Item = Change>,
+        cause: &'static str,
+    ) -> (Vec<RoutedKey>, bool) {
         let (mut keys, mut uncovered_a_route) = (Vec::new(), false);
         for change in changes {
             match change {
@@ -179,7 +234,7 @@ impl<'a> Leader<'a> {
                 Change::Key(..) => {}
                 Change::Everything(route) => {
                     uncovered_a_route |= self.accounts.is_covered(route);
-                    self.accounts.owe(route);
+                    self.accounts.owe(route, cause);
                 }
             }
         }
@@ -187,8 +242,17 @@ impl<'a> Leader<'a> {
         (keys, uncovered_a_route)
     }
 
+    async fn remove(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+        if self.outage.is_empty() {
+            return self.candidate.reader.invalidate(keys).await;
+        }
+        let reached: Vec<_> =
+            keys.iter().filter(|it| !self.outage.has_key(&it.key)).cloned().collect();
+        self.candidate.reader.invalidate(&reached).await
+    }
+
     async fn invalidate(&mut self, keys: &[RoutedKey]) -> Result<(), Setback> {
-        self.candidate.reader.invalidate(keys).await?;
+        self.remove(keys).await?;
         for RoutedKey { route, key } in keys {
             self.candidate.feed.cache.metrics.routes[*route].invalidations.add(1);
             self.history.record(self.checkpoint, Change::Key(*route, key.clone()));
@@ -210,34 +274,37 @@ impl<'a> Leader<'a> {
             term: self.term.clone(),
             checkpoint: self.checkpoint + 1,
         };
-        self.marked_slots = self.marks.write(&mark).await?;
+        self.marked_slots = self.marks.write(&mark, &self.outage).await?;
         self.checkpoint += 1;
-        if feed.topology.era() != self.era {
+        if Some(feed.topology.era()) != self.era {
             return Err(Failure::Lost("it changed during a checkpoint".into()).into());
         }
         let ledger = Ledger {
             lineage: self.lineage.clone(),
             covers: self.accounts.covers(),
             marks: self.marked_slots.clone(),
+            recovery: self.recovery.clone(),
         };
-        let lag_ms = health.lag.map(|lag| lag.as_millis() as u64);
-        let beat =
-            Beat { ledger, lag_ms, retained_wal: health.retained_wal, durable: self.durable };
-        self.append(
-            keys,
-            &Head { position: Some(self.position), beat: Some(beat), resigned: false },
-        )
-        .await?;
+        let beat = Beat {
+    ledger,
+    lag_ms: health.lag.filter(|_| self.outage.is_empty()).map(|lag| lag.as_millis() as u64),
+    retained_wal: health.retained_wal,
+    durable: self.durable,
+    server: Some(self.server.clone()),
+    uncovered: Some(self.accounts.uncovered()),
+    trouble: self.outage.cause().map(|cause| format!("{cause}; the other shards are still followed, and it catches up when it is back")),
+};
+        self.append(keys, &Head { beat: Some(beat), ..self.head() }).await?;
         self.accounts.heartbeats.send_replace(());
         Ok(())
     }
 
     /// Does again whatever Redis may have lost by going back in time.
     async fn repair(&mut self) -> Result<(), Setback> {
-        let era = self.candidate.feed.topology.era();
+        let era = Some(self.candidate.feed.topology.era());
         let marks = self
             .marks
-            .read(&self.marked_slots)
+            .read(&self.marked_slots, &self.outage)
             .await?
             .filter(|marks| marks.iter().all(|mark| mark.term == self.term));
         let oldest = marks.map(|marks| marks.iter().map(|mark| mark.checkpoint).min().unwrap_or(0));
@@ -249,8 +316,8 @@ impl<'a> Leader<'a> {
         match oldest.and_then(|oldest| self.history.since(oldest.saturating_sub(1))) {
             Some(changes) => {
                 self.accounts.doubt_purges();
-                let (keys, _) = self.sort(changes);
-                self.candidate.reader.invalidate(&keys).await?;
+                let (keys, _) = self.sort(changes, "Redis may have lost its last purge");
+                self.remove(&keys).await?;
                 self.append(&keys, &Head::default()).await?;
             }
             None => self.accounts.owe_everything(
@@ -285,6 +352,9 @@ impl<'a> Leader<'a> {
     ) -> Result<(), Setback> {
         let began = Instant::now();
         loop {
+            let earlier =
+                std::mem::replace(&mut self.outage, Outage::now(&self.candidate.feed.topology));
+            self.era.take_if(|_| self.outage.has_shrunk_since(&earlier));
             match attempt(self).await {
                 Err(Setback::Redis(_)) if began.elapsed() < GRACE => {
                     tokio::time::sleep(RETRY).await

@@ -4,29 +4,32 @@
 //! An owed purge is simply a missing cover, so it survives the leader.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
 use super::election::Candidate;
-use super::journal::{Cover, Inheritance};
-use super::purge::{Purge, Start};
+use super::journal::{Basis, Cover, Inheritance};
+use super::purge::{Purge, Start, Writers};
 use crate::postgres::Survey;
 use crate::route::RouteId;
 
 const LONGEST_REST: Duration = Duration::from_secs(1);
+/// A route that is purged again and again for one cause is logged this often.
+const LOG_EVERY: Duration = Duration::from_secs(60);
 
 enum Account {
     Unfollowed,
-    /// With no `catalog`, the route has just stopped being followed. `again` is set when a new
+    /// With no `basis`, the route has just stopped being followed. `again` is set when a new
     /// reason comes up while the purge runs.
     Purging {
-        catalog: Option<String>,
+        basis: Option<Basis>,
         purge: Purge,
         again: bool,
     },
     Covered {
-        catalog: String,
+        basis: Basis,
         epoch: u32,
     },
 }
@@ -36,22 +39,32 @@ pub struct Accounts<'a> {
     accounts: Vec<Account>,
     /// Routes that may be covered with no purge, as snowshed has never stored a lasting value.
     untouched: Vec<bool>,
+    /// Why each route was last purged, and when that was logged.
+    causes: Vec<Option<(&'static str, Instant)>>,
+    /// Why each route is not followed, if it is not.
+    obstacles: Vec<Option<String>>,
+    /// Why a route has no cover to inherit.
+    first_cause: &'static str,
+    writers: Weak<Writers>,
     pub heartbeats: watch::Sender<()>,
 }
 
 impl<'a> Accounts<'a> {
-    /// Keeps the inherited covers whose settings are ours.
-    pub fn new(candidate: &'a Candidate, Inheritance { ledger, unfollowed }: &Inheritance) -> Self {
+    /// Keeps the inherited covers whose settings are ours, unless there is a `doubt` of them all.
+    pub fn new(
+        candidate: &'a Candidate,
+        Inheritance { ledger, unfollowed }: &Inheritance,
+        doubt: Option<&'static str>,
+    ) -> Self {
         let identities = &candidate.feed.identities;
-        let account = |(name, fingerprint): &(String, String)| match ledger
-            .as_ref()
-            .and_then(|ledger| ledger.covers.get(name))
-        {
-            Some(cover) if cover.route == *fingerprint => {
-                Account::Covered { catalog: cover.catalog.clone(), epoch: cover.epoch }
-            }
-            _ => Account::Unfollowed,
-        };
+        let covers = ledger.as_ref().filter(|_| doubt.is_none()).map(|ledger| &ledger.covers);
+        let account =
+            |(name, fingerprint): &(String, String)| match covers.and_then(|all| all.get(name)) {
+                Some(cover) if cover.route == *fingerprint => {
+                    Account::Covered { basis: cover.basis.clone(), epoch: cover.epoch }
+                }
+                _ => Account::Unfollowed,
+            };
         let untouched = identities
             .iter()
             .map(|(name, _)| ledger.is_none() && !unfollowed.contains(name))
@@ -60,48 +73,78 @@ impl<'a> Accounts<'a> {
             candidate,
             accounts: identities.iter().map(account).collect(),
             untouched,
+            causes: vec![None; identities.len()],
+            obstacles: vec![None; identities.len()],
+            first_cause: doubt.unwrap_or("it is new, has other SQL, or was not followed"),
+            writers: Weak::new(),
             heartbeats: watch::Sender::new(()),
         }
     }
 
     pub fn reconcile(&mut self, survey: &Survey) {
         for (route, footing) in survey.routes.iter().enumerate() {
-            let catalog = survey.is_following(route).then(|| footing.fingerprint.clone());
+            let basis = survey.is_following(route).then(|| Basis {
+                catalog: footing.fingerprint.clone(),
+                definitions: footing.definitions.clone(),
+            });
             self.untouched[route] &= survey.can_follow(route);
-            self.accounts[route] = match (&self.accounts[route], catalog) {
-                (Account::Unfollowed, None) => continue,
-                (Account::Covered { catalog: known, .. }, Some(catalog)) if *known == catalog => {
+            self.obstacles[route] = footing.own_obstacles().into_iter().next().or_else(|| {
+                let table = footing.unpublished.first()?;
+                Some(format!(
+                    "{table} cannot be published until the transactions that have written to it end"
+                ))
+            });
+            let cause = match (&mut self.accounts[route], &basis) {
+                (Account::Unfollowed | Account::Purging { basis: None, .. }, None) => continue,
+                (_, None) => "its changes can no longer be followed",
+                (
+                    Account::Covered { basis: known, .. }
+                    | Account::Purging { basis: Some(known), .. },
+                    Some(basis),
+                ) => {
+                    if !known.differs_from(basis) {
+                        known.definitions = basis.definitions.clone().or(known.definitions.take());
+                        continue;
+                    }
+                    if known.catalog == basis.catalog {
+                        "a function, view, type or setting that it uses has changed"
+                    } else {
+                        "one of its tables was altered, rewritten or truncated"
+                    }
+                }
+                (account, Some(basis)) if std::mem::take(&mut self.untouched[route]) => {
+                    *account = Account::Covered { basis: basis.clone(), epoch: fastrand::u32(..) };
                     continue;
                 }
-                (Account::Purging { catalog: known, .. }, catalog) if *known == catalog => continue,
-                (_, Some(catalog)) if std::mem::take(&mut self.untouched[route]) => {
-                    Account::Covered { catalog, epoch: fastrand::u32(..) }
-                }
-                (_, catalog) => {
-                    let tables =
-                        footing.families.iter().flatten().map(|table| table.name.clone()).collect();
-                    let (heartbeats, database) =
-                        (self.heartbeats.subscribe(), self.candidate.database.clone());
-                    self.purge(route, catalog, Start::OnceSettled { heartbeats, database, tables })
-                }
+                _ => self.first_cause,
             };
+            let tables =
+                footing.families.iter().flatten().map(|table| table.name.clone()).collect();
+            let start = Start::OnceSettled {
+                heartbeats: self.heartbeats.subscribe(),
+                writers: self.writers(),
+                tables,
+            };
+            self.note_cause(route, cause);
+            self.accounts[route] = self.purge(route, basis, start);
         }
+        self.first_cause = "its changes can be followed again";
     }
 
-    pub fn owe(&mut self, route: RouteId) {
+    pub fn owe(&mut self, route: RouteId, cause: &'static str) {
         match &mut self.accounts[route] {
-            Account::Unfollowed => self.untouched[route] = false,
+            Account::Unfollowed => return self.untouched[route] = false,
             Account::Purging { again, .. } => *again = true,
-            Account::Covered { catalog, .. } => {
-                let catalog = Some(std::mem::take(catalog));
-                self.accounts[route] = self.purge(route, catalog, Start::After(Duration::ZERO));
+            Account::Covered { basis, .. } => {
+                let basis = Some(basis.clone());
+                self.accounts[route] = self.purge(route, basis, Start::After(Duration::ZERO));
             }
         }
+        self.note_cause(route, cause);
     }
 
-    pub fn owe_everything(&mut self, why: &str) {
-        tracing::warn!("purging every followed route, because {why}");
-        (0..self.accounts.len()).for_each(|route| self.owe(route));
+    pub fn owe_everything(&mut self, cause: &'static str) {
+        (0..self.accounts.len()).for_each(|route| self.owe(route, cause));
     }
 
     /// Starts each purge that is running over again.
@@ -121,21 +164,19 @@ impl<'a> Accounts<'a> {
     pub fn collect(&mut self) -> Vec<RouteId> {
         let mut purged = Vec::new();
         for route in 0..self.accounts.len() {
-            let Account::Purging { catalog, purge, again } = &self.accounts[route] else {
+            let Account::Purging { basis, purge, again } = &self.accounts[route] else {
                 continue;
             };
-            self.accounts[route] = match catalog.clone() {
+            self.accounts[route] = match basis.clone() {
                 _ if !purge.is_done() => continue,
                 // A route that changes all the time must not keep Redis scanning all the time.
-                catalog if *again => self.purge(
-                    route,
-                    catalog,
-                    Start::After(purge.began.elapsed().min(LONGEST_REST)),
-                ),
+                basis if *again => {
+                    self.purge(route, basis, Start::After(purge.began.elapsed().min(LONGEST_REST)))
+                }
                 None => Account::Unfollowed,
-                Some(catalog) => {
+                Some(basis) => {
                     purged.push(route);
-                    Account::Covered { catalog, epoch: fastrand::u32(..) }
+                    Account::Covered { basis, epoch: fastrand::u32(..) }
                 }
             };
         }
@@ -144,18 +185,54 @@ impl<'a> Accounts<'a> {
 
     pub fn covers(&self) -> BTreeMap<String, Cover> {
         let cover = |((name, route), account): (&(String, String), &Account)| match account {
-            Account::Covered { catalog, epoch } => Some((
+            Account::Covered { basis, epoch } => Some((
                 name.clone(),
-                Cover { route: route.clone(), catalog: catalog.clone(), epoch: *epoch },
+                Cover { route: route.clone(), basis: basis.clone(), epoch: *epoch },
             )),
             _ => None,
         };
         self.candidate.feed.identities.iter().zip(&self.accounts).filter_map(cover).collect()
     }
 
-    fn purge(&self, route: RouteId, catalog: Option<String>, start: Start) -> Account {
+    /// Why each route that could have a cover has none.
+    pub fn uncovered(&self) -> BTreeMap<String, String> {
+        let reason = |route: RouteId| match (
+            &self.accounts[route],
+            &self.obstacles[route],
+            self.causes[route],
+        ) {
+            (Account::Covered { .. }, ..) => None,
+            (_, Some(obstacle), _) => Some(obstacle.clone()),
+            (_, None, cause) => Some(format!(
+                "it is being purged, once the transactions open on its tables have ended: {}",
+                cause?.0
+            )),
+        };
+        let names = self.candidate.feed.identities.iter().map(|(name, _)| name.clone());
+        names.enumerate().filter_map(|(route, name)| Some((name, reason(route)?))).collect()
+    }
+
+    fn note_cause(&mut self, route: RouteId, cause: &'static str) {
+        if self.causes[route].is_none_or(|(last, at)| last != cause || at.elapsed() > LOG_EVERY) {
+            tracing::info!(
+                route = self.candidate.feed.identities[route].0,
+                "purging the route, because {cause}"
+            );
+            self.causes[route] = Some((cause, Instant::now()));
+        }
+    }
+
+    /// It lasts while any purge is waiting on it.
+    fn writers(&mut self) -> Rc<Writers> {
+        let writers =
+            self.writers.upgrade().unwrap_or_else(|| Writers::new(&self.candidate.database));
+        self.writers = Rc::downgrade(&writers);
+        writers
+    }
+
+    fn purge(&self, route: RouteId, basis: Option<Basis>, start: Start) -> Account {
         Account::Purging {
-            catalog,
+            basis,
             purge: Purge::spawn(self.candidate.reader.clone(), route, start),
             again: false,
         }

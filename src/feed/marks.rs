@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;
-use crate::redis::{Client, Failure, Script};
+use crate::redis::{Client, Failure, Outage, Script};
 
 #[derive(Serialize, Deserialize)]
 pub struct Mark {
@@ -33,16 +33,17 @@ impl Marks {
         }
     }
 
-    /// Nothing if any of them is missing.
-    pub async fn read(&self, slots: &[u16]) -> Result<Option<Vec<Mark>>, Failure> {
+    /// Those outside `outage`, or nothing if any of them is missing.
+    pub async fn read(&self, slots: &[u16], outage: &Outage) -> Result<Option<Vec<Mark>>, Failure> {
         let read =
             async |slot: &u16| self.redis.call(&[b"GET", &self.cache.keyspace.mark(*slot)]).await;
-        let stored = try_join_all(slots.iter().map(read)).await?;
+        let stored =
+            try_join_all(slots.iter().filter(|slot| !outage.has_slot(**slot)).map(read)).await?;
         Ok(stored.iter().map(|value| serde_json::from_slice(value.text()).ok()).collect())
     }
 
-    /// Gives the slots that it wrote to.
-    pub async fn write(&self, mark: &Mark) -> Result<Vec<u16>, Failure> {
+    /// Gives the slots that hold marks. Those in `outage` are left behind.
+    pub async fn write(&self, mark: &Mark, outage: &Outage) -> Result<Vec<u16>, Failure> {
         let (slots, text) = (
             self.redis.topology.map().sample_slots(),
             serde_json::to_vec(mark).unwrap_or_default(),
@@ -50,7 +51,7 @@ impl Marks {
         let write = async |slot: &u16| {
             self.redis.eval(&self.script, &[&self.cache.keyspace.mark(*slot)], &[&text]).await
         };
-        try_join_all(slots.iter().map(write)).await?;
+        try_join_all(slots.iter().filter(|slot| !outage.has_slot(**slot)).map(write)).await?;
         Ok(slots)
     }
 }

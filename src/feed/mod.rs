@@ -3,13 +3,16 @@
 
 mod announce;
 mod barrier;
+mod coverage;
 mod curator;
 mod election;
 mod follower;
 mod history;
+mod interim;
 mod journal;
 mod leader;
 mod ledger;
+mod locator;
 mod marks;
 mod planner;
 mod purge;
@@ -18,5 +21,5 @@ mod shared;
 pub use announce::Announcer;
 pub use barrier::Passage;
 pub use journal::Journal;
-pub use planner::inspect;
+pub use planner::{Findings, inspect, left_out};
 pub use shared::{Feed, State};

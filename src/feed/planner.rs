@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Feed, Journal};
-use crate::cache::Coverage;
-use crate::config::Changes;
-use crate::postgres::{Database, Error, Purpose, Survey};
+use crate::cache::{Coverage, RouteState};
+use crate::config::{Changes, Route, Source};
+use crate::postgres::{Connection, Database, Error, Purpose, Survey, TableRead};
+use crate::problems::Problem;
+use crate::route::RouteId;
 
 const WHILE_WELL: Duration = Duration::from_secs(30);
 const WHILE_FAILING: Duration = Duration::from_millis(500);
@@ -21,6 +23,8 @@ pub struct Findings {
     pub faults: Vec<String>,
     /// Reasons why a route lives on TTLs and deletes.
     pub warnings: Vec<String>,
+    /// Changes that a followed route would miss.
+    pub blind_spots: Vec<(RouteId, String)>,
     pub survey: Option<Survey>,
 }
 
@@ -36,6 +40,7 @@ pub async fn inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
 async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error> {
     let routes = &feed.cache.routes;
     let mut connection = database.connect(Purpose::Control).await?;
+    connection.identity.ensure_primary()?;
     let (mut findings, mut broken) = (Findings::default(), HashMap::new());
     for (id, route) in routes.iter().enumerate().filter(|(_, route)| route.config.has_sql()) {
         let plan = connection.plan(&route.config, &database.names).await;
@@ -79,6 +84,14 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
                 );
             }
         }
+        for (id, route) in routes.iter().enumerate().filter(|(id, _)| survey.can_follow(*id)) {
+            let spots = blind_spots(&mut connection, route, &survey, id).await?;
+            findings.blind_spots.extend(
+                spots
+                    .into_iter()
+                    .map(|text| (id, format!("route {:?}: {text}", route.config.name()))),
+            );
+        }
         feed.view.lock().followable =
             (0..routes.len()).map(|route| survey.can_follow(route)).collect();
         feed.view.lock().retained_wal = survey.retained_wal;
@@ -89,15 +102,63 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
     Ok(findings)
 }
 
+async fn blind_spots(
+    connection: &mut Connection,
+    route: &RouteState,
+    survey: &Survey,
+    id: RouteId,
+) -> Result<Vec<String>, Error> {
+    let read = match route.plan() {
+        Ok(plan) => connection.tables_read(&plan).await,
+        Err(_) => Ok(Vec::new()),
+    };
+    let read = match read {
+        Err(error @ Error::Unreachable(_)) => return Err(error),
+        read => read.unwrap_or_default(),
+    };
+    let tables = read.iter().filter(|table| table.can_be_followed() && !survey.watches(id, table));
+    let triggers = survey.routes[id].half_triggered.iter().map(|table| {
+        format!("the outbox's trigger on {table} misses writes under session_replication_role = replica; run `snowshed setup` as its owner")
+    });
+    Ok(tables
+        .map(|table| format!("it reads {}", left_out(&route.config, table)))
+        .chain(triggers)
+        .collect())
+}
+
+/// Names a table that a route reads and does not follow, and what to do.
+pub fn left_out(route: &Route, table: &TableRead) -> String {
+    let (name, entry) = (&table.name, toml::Value::from(&*table.name));
+    match route.source {
+        _ if !table.can_be_followed() => format!(
+            "{name}, whose changes cannot be followed, so a value can be as old as its `ttl`"
+        ),
+        Source::Table { .. } => format!(
+            "{name}, whose changes are not followed; make it a query route, with both tables in `depends_on`"
+        ),
+        _ => format!(
+            "{name}, whose changes are not followed; add {{ table = {entry} }} to `depends_on`"
+        ),
+    }
+}
+
 impl Feed {
-    /// Logs each of `troubles` that was not among the last ones.
-    pub fn warn_of(&self, troubles: Vec<String>) {
-        let mut view = self.view.lock();
-        troubles
-            .iter()
-            .filter(|trouble| !view.warned_of.contains(trouble))
-            .for_each(|trouble| tracing::warn!("{trouble}"));
-        view.warned_of = troubles;
+    /// Makes known what the last look at the catalog found wrong.
+    pub fn warn_of(&self, outcome: Result<Findings, Error>) {
+        let (faults, warnings) = match outcome {
+            Ok(found) => (
+                found.faults,
+                found
+                    .warnings
+                    .into_iter()
+                    .chain(found.blind_spots.into_iter().map(|(_, text)| text))
+                    .collect(),
+            ),
+            Err(error) => (vec![error.to_string()], Vec::new()),
+        };
+        self.cache.metrics.problems.replace(Problem::Postgres, &faults);
+        self.cache.metrics.problems.replace(Problem::Unfollowed, &warnings);
+        self.view.lock().warned_of = [faults, warnings].concat();
     }
 }
 
@@ -116,13 +177,10 @@ pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, journal: Jo
         } else {
             WHILE_WELL.mul_f64(0.8 + fastrand::f64() * 0.4)
         };
-        tokio::time::timeout(pause, feed.replan.notified()).await.ok();
+        tokio::time::timeout(pause, feed.cache.replan.notified()).await.ok();
         let outcome = inspect(&feed, &database).await;
         has_failed = outcome.is_err();
-        feed.warn_of(outcome.map_or_else(
-            |error| vec![error.to_string()],
-            |found| [found.faults, found.warnings].concat(),
-        ));
+        feed.warn_of(outcome);
         tokio::time::sleep(SHORTEST_REST).await;
     }
 }

@@ -5,17 +5,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::cache::Reader;
-use crate::postgres::{Database, Error, Purpose};
+use crate::postgres::{Connection, Database, Error, Purpose};
+use crate::problems::Problem;
 use crate::route::RouteId;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// Time for the fleet to read a heartbeat.
-const WORD_TO_SPREAD: Duration = Duration::from_millis(250);
+pub const WORD_TO_SPREAD: Duration = Duration::from_millis(250);
 
 /// What a purge must wait for.
 pub enum Start {
@@ -24,9 +25,34 @@ pub enum Start {
     /// fill it the old way; and transactions that are open on `tables` may not be in the feed.
     OnceSettled {
         heartbeats: watch::Receiver<()>,
-        database: Arc<Database>,
+        writers: Rc<Writers>,
         tables: Vec<String>,
     },
+}
+
+/// Lists open transactions for any number of purges, over one connection.
+pub struct Writers {
+    database: Arc<Database>,
+    connection: Mutex<Option<Connection>>,
+}
+
+impl Writers {
+    pub fn new(database: &Arc<Database>) -> Rc<Self> {
+        Rc::new(Self { database: database.clone(), connection: Mutex::default() })
+    }
+
+    async fn of(&self, tables: &[String]) -> Result<Vec<String>, Error> {
+        // It is taken out while in use, so that one which fails or is abandoned is dropped.
+        let mut kept = self.connection.lock().await;
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => self.database.connect(Purpose::Control).await?,
+        };
+        let writers =
+            connection.writers(&tables.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        *kept = Some(connection);
+        Ok(writers)
+    }
 }
 
 pub struct Purge {
@@ -39,10 +65,10 @@ impl Purge {
         let task = tokio::task::spawn_local(async move {
             match start {
                 Start::After(rest) => sleep(rest).await,
-                Start::OnceSettled { mut heartbeats, database, tables } => {
+                Start::OnceSettled { mut heartbeats, writers, tables } => {
                     heartbeats.changed().await.ok();
                     sleep(WORD_TO_SPREAD).await;
-                    while outlast_writers(&reader, route, &database, &tables).await.is_err() {
+                    while outlast_writers(&reader, route, &writers, &tables).await.is_err() {
                         sleep(RETRY).await;
                     }
                 }
@@ -66,33 +92,33 @@ impl Drop for Purge {
 async fn outlast_writers(
     reader: &Reader,
     route: RouteId,
-    database: &Database,
+    writers: &Writers,
     tables: &[String],
 ) -> Result<(), Error> {
-    let tables: Vec<_> = tables.iter().map(String::as_str).collect();
-    let mut connection = database.connect(Purpose::Control).await?;
-    let mut writers = connection.writers(&tables).await?;
-    writers = connection.lingering(&tables, writers).await?;
-    if !writers.is_empty() {
-        // What is stale already need not wait for them.
-        persist(reader, route).await;
+    let mut open = writers.of(tables).await?;
+    for look in 0_u64.. {
+        if open.is_empty() {
+            break;
+        }
+        if look == 1 {
+            // What is stale already need not wait for them.
+            persist(reader, route).await;
+        }
+        sleep(if look == 0 { RETRY / 5 } else { RETRY }).await;
+        let later = writers.of(tables).await?;
+        open.retain(|writer| later.contains(writer));
     }
-    while !writers.is_empty() {
-        sleep(RETRY).await;
-        writers = connection.lingering(&tables, writers).await?;
-    }
-    connection.close().await;
     Ok(())
 }
 
 async fn persist(reader: &Reader, route: RouteId) {
-    let (name, mut has_complained) = (reader.cache.routes[route].config.name(), false);
+    let name = reader.cache.routes[route].config.name();
     while let Err(failure) = reader.purge(route).await {
-        if !std::mem::replace(&mut has_complained, true) {
-            tracing::warn!(
-                route = name,
-                "a purge failed, and will be tried until it succeeds: {failure}"
+        if !failure.is_outage() {
+            let text = format!(
+                "route {name:?}: a purge failed, and will be tried until it succeeds: {failure}; run `snowshed check`"
             );
+            reader.cache.metrics.problems.raise_briefly(Problem::Redis, &name, text);
         }
         sleep(RETRY).await;
     }

@@ -1,7 +1,6 @@
-//! What this sidecar knows of the feed, and what it therefore trusts.
+//! What this sidecar knows of the feed, and the tasks that keep it up to date.
 //!
-//! Invariant: a route is `Live` only while recent heartbeats list it with our own fingerprint,
-//! and what was known of it is dropped before it is trusted under a new epoch.
+//! Invariant: a route's fingerprint is the same on every sidecar that would load the same values.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,14 +11,16 @@ use tokio::sync::{Notify, watch};
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::barrier::Barrier;
+use super::coverage::Record;
 use super::journal::Beat;
-use super::{Announcer, Journal, election, follower, planner};
+use super::{Announcer, Journal, election, follower, locator, planner};
 use crate::cache::{Cache, Coverage, Reader};
 use crate::config::{Route, Source};
-use crate::postgres::{Database, Method};
-use crate::redis::{Client, Topology};
-use crate::route::RouteId;
+use crate::postgres::{DATE_STYLE, Database, Method, UTC};
+use crate::redis::{Client, Topology, keep_witness};
 
+/// After this long with no heartbeat, there may be no leader.
+const SILENCE: Duration = Duration::from_secs(1);
 const REASSESS_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +66,6 @@ pub struct Feed {
     /// Each route's name and fingerprint.
     pub(super) identities: Vec<(String, String)>,
     pub(super) view: Mutex<View>,
-    pub(super) replan: Notify,
     pub(super) vacancy: Notify,
 }
 
@@ -78,8 +78,11 @@ pub(super) struct View {
     pub followable: Vec<bool>,
     pub retained_wal: Option<u64>,
     pub warned_of: Vec<String>,
-    epochs: Vec<Option<u32>>,
-    state: State,
+    /// The Postgres server that the heartbeats name, and since when they have.
+    pub server: Option<(String, Instant)>,
+    pub records: Vec<Record>,
+    pub doubted_since: Option<Instant>,
+    pub state: State,
 }
 
 impl Feed {
@@ -91,13 +94,13 @@ impl Feed {
         let followable: Vec<_> =
             cache.routes.iter().map(|route| route.coverage() != Coverage::Unfollowed).collect();
         let state = if followable.contains(&true) { State::Starting } else { State::Off };
-        let epochs = vec![None; followable.len()];
+        let records = vec![Record::default(); followable.len()];
         Arc::new(Self {
             method: database.as_ref().and_then(|database| Method::of(database.settings.changes)),
             identities: cache
                 .routes
                 .iter()
-                .map(|route| (route.config.name(), fingerprint(&route.config)))
+                .map(|route| (route.config.name(), fingerprint(&route.config, database.as_deref())))
                 .collect(),
             view: Mutex::new(View {
                 beat: None,
@@ -107,11 +110,12 @@ impl Feed {
                 followable,
                 retained_wal: None,
                 warned_of: Vec::new(),
-                epochs,
+                server: None,
+                records,
+                doubted_since: None,
                 state,
             }),
             barrier: Barrier::new(),
-            replan: Notify::new(),
             vacancy: Notify::new(),
             cache,
             topology,
@@ -121,9 +125,14 @@ impl Feed {
 
     /// Follows the journal on this thread, without ever leading.
     pub async fn follow(self: &Arc<Self>) {
+        let stream = self
+            .method
+            .map(|_| String::from_utf8_lossy(&self.cache.keyspace.feed("stream")).into());
+        keep_witness(&self.topology, stream);
         follower::start(self).await;
         if let Some(database) = &self.database {
             spawn_local(super::barrier::keep_probing(self.clone(), database.clone()));
+            spawn_local(locator::keep_locating(self.clone(), database.clone()));
         }
         let feed = self.clone();
         spawn_local(async move {
@@ -156,6 +165,7 @@ impl Feed {
             reader: reader.clone(),
             redis: redis.clone(),
             stop,
+            breaks: Default::default(),
         };
         Some(spawn_local(candidate.stand()))
     }
@@ -173,58 +183,41 @@ impl Feed {
                 .or(view.retained_wal),
             durable: beat.map(|beat| beat.durable),
             warnings: view.warned_of.clone(),
-            trouble: view.trouble.clone().filter(|_| view.state != State::Live),
+            trouble: view.trouble().filter(|_| view.state != State::Live),
         }
-    }
-
-    /// Sets each route's coverage from the last heartbeat and its age.
-    pub(super) fn reassess(&self) {
-        let Some(database) = self.database.as_ref().filter(|_| self.method.is_some()) else {
-            return;
-        };
-        let mut view = self.view.lock();
-        let is_recent = view.lag().is_some_and(|lag| lag <= database.settings.max_lag);
-        for (route, state) in self.cache.routes.iter().enumerate() {
-            let epoch = self.epoch(&view, route).filter(|_| is_recent || view.followable[route]);
-            let coverage = match epoch {
-                Some(_) if is_recent => Coverage::Live,
-                Some(_) => Coverage::Lagging,
-                None if view.followable[route] => Coverage::Uncovered,
-                None => Coverage::Unfollowed,
-            };
-            if std::mem::replace(&mut view.epochs[route], epoch) != epoch {
-                self.cache.forget_route(route);
-                self.replan.notify_one();
-            }
-            state.set_coverage(coverage);
-        }
-        let any = |wanted: fn(Coverage) -> bool| {
-            self.cache.routes.iter().any(|route| wanted(route.coverage()))
-        };
-        let state = match view.state {
-            State::Off | State::Starting if any(Coverage::is_doubtful) => State::Starting,
-            _ if any(Coverage::is_doubtful) => State::Stale,
-            _ if any(|coverage| coverage == Coverage::Live) => State::Live,
-            _ => State::Off,
-        };
-        match (std::mem::replace(&mut view.state, state), state) {
-            (State::Live, State::Stale) if !is_recent => tracing::warn!(
-                "the feed is behind or silent; filters and memory are not trusted until it is back"
-            ),
-            (State::Starting, State::Live) => tracing::info!("the feed is live"),
-            _ => {}
-        }
-    }
-
-    fn epoch(&self, view: &View, route: RouteId) -> Option<u32> {
-        let (name, fingerprint) = &self.identities[route];
-        let cover = view.beat.as_ref()?.ledger.covers.get(name)?;
-        (cover.route == *fingerprint).then_some(cover.epoch)
     }
 }
 
 impl View {
-    fn lag(&self) -> Option<Duration> {
+    /// `is_recent` is false for one that was read from a backlog.
+    pub fn hear(&mut self, beat: Beat, is_recent: bool) {
+        if self.server.as_ref().map(|(id, _)| id) != beat.server.as_ref() {
+            self.server = beat.server.clone().map(|id| (id, Instant::now()));
+        }
+        if is_recent {
+            self.beat_at = Some(Instant::now());
+            // Someone leads, so why this sidecar could not is past.
+            self.trouble.take_if(|_| !self.leader && beat.lag_ms.is_some());
+        }
+        self.beat = Some(beat);
+    }
+
+    pub fn is_beating(&self) -> bool {
+        self.beat_at.is_some_and(|at| at.elapsed() <= SILENCE)
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        let leaders =
+            self.beat.as_ref().filter(|_| self.is_beating()).and_then(|beat| beat.trouble.clone());
+        leaders.or(self.trouble.clone())
+    }
+
+    /// The timeline of a logical feed.
+    pub fn timeline(&self) -> Option<u32> {
+        self.beat.as_ref()?.ledger.lineage.rsplit(':').next()?.parse().ok()
+    }
+
+    pub fn lag(&self) -> Option<Duration> {
         Some(
             Duration::from_millis(self.beat.as_ref()?.lag_ms?)
                 .saturating_add(self.beat_at?.elapsed()),
@@ -233,8 +226,8 @@ impl View {
 }
 
 /// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
-fn fingerprint(route: &Route) -> String {
-    let sql = match &route.source {
+fn fingerprint(route: &Route, database: Option<&Database>) -> String {
+    let mut sql = match &route.source {
         Source::Table { table, value, condition } => serde_json::json!([table, value, condition]),
         Source::Query { query, depends_on, .. } => {
             serde_json::json!([
@@ -244,5 +237,10 @@ fn fingerprint(route: &Route) -> String {
         }
         Source::Client { .. } => serde_json::Value::Null,
     };
+    if let Some(session) = database.map(|it| &it.session)
+        && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)
+    {
+        sql = serde_json::json!([sql, session.time_zone, session.date_style]);
+    }
     sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
 }

@@ -34,6 +34,15 @@ impl Address {
         }
     }
 
+    /// The host and port in a URL's `HOST:PORT` or `[IPV6]:PORT`. Either may be empty.
+    pub fn split(text: &str) -> Option<(&str, &str)> {
+        let Some(bracketed) = text.strip_prefix('[') else {
+            return Some(text.split_once(':').unwrap_or((text, "")));
+        };
+        let (host, rest) = bracketed.split_once(']').filter(|(host, _)| !host.is_empty())?;
+        Some((host, if rest.is_empty() { rest } else { rest.strip_prefix(':')? }))
+    }
+
     pub fn tcp(host: &str, port: impl fmt::Display) -> Self {
         let bare_ipv6 = host.contains(':') && !host.starts_with('[');
         Self::Tcp(if bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
@@ -49,11 +58,15 @@ impl Address {
     }
 
     pub async fn dial(&self) -> io::Result<Stream> {
+        self.dial_with(Some(Keepalive::TO_SERVERS)).await
+    }
+
+    pub async fn dial_with(&self, keepalive: Option<Keepalive>) -> io::Result<Stream> {
         match self {
             Self::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
             Self::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
-                tune(&stream, Duration::from_secs(10))?;
+                tune(&stream, keepalive)?;
                 Ok(Box::new(stream))
             }
         }
@@ -61,10 +74,32 @@ impl Address {
 }
 
 /// Keepalives find a vanished peer on a connection that is rightly silent, such as a subscriber's.
-pub(super) fn tune(stream: &TcpStream, idle: Duration) -> io::Result<()> {
+#[derive(Clone, Copy)]
+pub struct Keepalive {
+    pub idle: Duration,
+    pub interval: Duration,
+    pub retries: u32,
+    /// How long sent data may go unacknowledged. Only Linux has this.
+    pub user_timeout: Option<Duration>,
+}
+
+impl Keepalive {
+    pub const TO_SERVERS: Self = Self::after(10);
+    pub(super) const TO_CLIENTS: Self = Self::after(300);
+
+    const fn after(seconds: u64) -> Self {
+        let (idle, interval) = (Duration::from_secs(seconds), Duration::from_secs(seconds / 3));
+        Self { idle, interval, retries: 3, user_timeout: None }
+    }
+}
+
+pub(super) fn tune(stream: &TcpStream, keepalive: Option<Keepalive>) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let keepalive = TcpKeepalive::new().with_time(idle).with_interval(idle / 3).with_retries(3);
-    SockRef::from(stream).set_tcp_keepalive(&keepalive)
+    let (socket, Some(keepalive)) = (SockRef::from(stream), keepalive) else { return Ok(()) };
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(keepalive.user_timeout)?;
+    let timing = TcpKeepalive::new().with_time(keepalive.idle).with_interval(keepalive.interval);
+    socket.set_tcp_keepalive(&timing.with_retries(keepalive.retries))
 }
 
 impl fmt::Display for Address {

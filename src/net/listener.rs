@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 use super::address::tune;
-use super::{Address, Reader, Writer};
+use super::{Address, Keepalive, Reader, Writer};
 
 const BACKLOG: u32 = 4096;
 const RETRY: Duration = Duration::from_millis(100);
@@ -120,7 +120,7 @@ impl Accepted {
         Ok(match self {
             Self::Tcp(stream) => {
                 let stream = TcpStream::from_std(stream)?;
-                tune(&stream, Duration::from_secs(300))?;
+                tune(&stream, Some(Keepalive::TO_CLIENTS))?;
                 let (reader, writer) = stream.into_split();
                 (Box::new(reader), Writer::Tcp(writer))
             }
@@ -133,7 +133,10 @@ impl Accepted {
 
     pub fn into_stream(self) -> io::Result<super::Stream> {
         Ok(match self {
-            Self::Tcp(stream) => Box::new(TcpStream::from_std(stream)?),
+            Self::Tcp(stream) => {
+                stream.set_nodelay(true)?;
+                Box::new(TcpStream::from_std(stream)?)
+            }
             Self::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
         })
     }

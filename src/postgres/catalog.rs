@@ -12,8 +12,9 @@ pub struct Server {
     pub role: String,
     pub database: String,
     pub wal_level: String,
-    pub standby: bool,
     pub can_replicate: bool,
+    /// Whether it is Amazon's, where a role stands in for the `REPLICATION` attribute.
+    pub is_rds: bool,
     pub can_create: bool,
     pub free_slots: i64,
     pub unlimited_retention: bool,
@@ -30,18 +31,6 @@ pub struct Publication {
     pub complete: bool,
     /// Changes whenever its options do.
     pub revision: String,
-}
-
-#[derive(Deserialize)]
-pub struct Slot {
-    pub name: String,
-    pub active: bool,
-    pub temporary: bool,
-    /// Whether it decodes this database with `pgoutput`.
-    pub ours: bool,
-    pub lost: bool,
-    pub confirmed: Option<u64>,
-    pub retained_wal: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -70,6 +59,8 @@ pub struct Relation {
     pub memberships: Vec<u32>,
     /// The outbox trigger's revision, and its arguments in hex.
     pub trigger: Option<(String, String)>,
+    /// Whether that trigger fires under `session_replication_role = replica` too.
+    pub trigger_always_fires: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -84,16 +75,40 @@ pub struct Column {
     pub is_virtual: bool,
     /// False under a collation by which different texts can be equal.
     pub deterministic: bool,
+    /// Whether the outbox trigger records it.
+    pub in_trigger: bool,
 }
 
-/// Postgres 14 has neither field.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Published {
-    pub attnames: Option<Vec<String>>,
-    pub rowfilter: Option<String>,
+    pub columns: Vec<String>,
+    pub has_row_filter: bool,
 }
 
 impl Relation {
+    /// The columns outside the primary key whose names suggest that they hold secrets.
+    pub fn secret_columns(&self) -> Vec<&str> {
+        let is_secret = |name: &&str| {
+            let name = name.to_lowercase().replace(['_', '-', ' '], "");
+            [
+                "password",
+                "passwd",
+                "passphrase",
+                "pwhash",
+                "secret",
+                "apikey",
+                "privatekey",
+                "cardnumber",
+                "encrypted",
+            ]
+            .iter()
+            .any(|word| name.contains(word))
+                || ["token", "salt", "digest", "ssn", "cvv"].iter().any(|word| name.ends_with(word))
+        };
+        let names = self.columns.iter().filter(|column| !self.primary_key.contains(&column.name));
+        names.map(|column| &*column.name).filter(is_secret).collect()
+    }
+
     /// A column by its exact name, or as SQL would fold that name.
     pub fn column(&self, name: &str) -> Result<&Column, Error> {
         let named = |name: &str| self.columns.iter().find(|column| column.name == name);
@@ -117,21 +132,16 @@ impl Connection {
         self.row(include_str!("sql/server.sql"), &[&names.publication, &names.outbox]).await
     }
 
-    pub async fn slots(&mut self, names: &Names) -> Result<Vec<Slot>, Error> {
-        let sql = "select slot_name as name, active, temporary, confirmed_flush_lsn - '0/0' as confirmed,
-                          coalesce(database = current_database() and plugin = 'pgoutput', false) as ours,
-                          coalesce(wal_status = 'lost', false) as lost,
-                          case when not pg_is_in_recovery() and restart_lsn is not null
-                               then pg_current_wal_lsn() - restart_lsn else 0 end as retained_wal
-                   from pg_replication_slots where slot_name in ($1, $2)";
-        self.rows(sql, &[&names.slot, &names.trial_slot]).await
-    }
-
     /// The table, then every partition and child below it.
     pub async fn family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
-        let found = self
-            .rows(include_str!("sql/family.sql"), &[table, &names.publication, &names.outbox])
-            .await;
+        // Postgres 14 cannot publish a schema.
+        let schemas = if self.version < 150_000 {
+            "null::oid"
+        } else {
+            "pnnspid from pg_publication_namespace where pnpubid = p.oid"
+        };
+        let sql = include_str!("sql/family.sql").replace("SCHEMAS", schemas);
+        let found = self.rows(&sql, &[table, &names.publication, &names.outbox]).await;
         match found {
             Ok(family) if !family.is_empty() => Ok(family),
             Err(error) if error.is(&["42501"]) => {

@@ -37,6 +37,8 @@ pub enum Change {
 pub(super) enum Cell<'a> {
     Text(&'a [u8]),
     Null,
+    /// Left out of a new row, because it is as it was.
+    Unchanged,
     Unknown,
 }
 
@@ -48,7 +50,7 @@ impl Watch {
             match cell(column) {
                 Cell::Text(text) => values.push(text),
                 Cell::Null => return None,
-                Cell::Unknown => return Some(Change::Everything(self.route)),
+                Cell::Unchanged | Cell::Unknown => return Some(Change::Everything(self.route)),
             }
         }
         if values.len() < self.template.placeholders().len() {
@@ -95,14 +97,15 @@ pub(super) enum Kind {
 }
 
 impl ChangeSource {
-    /// Nothing, if another sidecar holds it.
+    /// Nothing, if another sidecar holds it. If it is still at `stuck_at`, its backlog is skipped.
     pub async fn claim(
         database: &Database,
         method: Method,
         control: &mut Connection,
+        stuck_at: Option<u64>,
     ) -> Result<Option<Self>, Error> {
         match method {
-            Method::Logical => Logical::claim(database, control).await,
+            Method::Logical => Logical::claim(database, control, stuck_at).await,
             Method::Outbox => Outbox::claim(database, control).await,
         }
     }
@@ -138,6 +141,14 @@ impl ChangeSource {
         match &mut self.kind {
             Kind::Logical(logical) => logical.health(control).await,
             Kind::Outbox(outbox) => Ok(outbox.health()),
+        }
+    }
+
+    /// How far it had come, and why, if Postgres broke off the stream.
+    pub fn breakage(&self) -> Option<(u64, &Error)> {
+        match &self.kind {
+            Kind::Logical(logical) => logical.breakage(),
+            Kind::Outbox(_) => None,
         }
     }
 

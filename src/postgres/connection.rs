@@ -5,24 +5,68 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use sqlx::{AssertSqlSafe, Connection as _, PgConnection};
+use sqlx::{AssertSqlSafe, Connection as _, PgConnection, Row as _};
 use tokio::time::timeout;
 
 use super::Error;
+use super::bridge::Bridge;
+use super::identity::{IDENTITY, Identity};
+
+/// Something on the way may forget an idle connection, so one is closed after this long.
+pub const LONGEST_IDLE: Duration = Duration::from_secs(10);
 
 pub struct Connection {
     pub(super) inner: PgConnection,
+    pub(super) bridge: Bridge,
     pub(super) patience: Duration,
-    /// What opens each load's transaction, behind a pooler.
+    /// What opens each query's transaction, behind a pooler.
     pub(super) begin: Option<String>,
+    /// Behind a pooler, that of the server which ran the last query.
+    pub identity: Identity,
+    pub(super) version: u32,
+    /// That of `Whereabouts` when it was made.
+    pub generation: u64,
 }
 
 impl Connection {
+    pub fn is_pooled(&self) -> bool {
+        self.begin.is_some()
+    }
+
     /// Runs statements that take no parameters.
     pub async fn execute(&mut self, sql: &str) -> Result<(), Error> {
         timeout(self.patience, sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.inner))
             .await??;
         Ok(())
+    }
+
+    /// Runs statements of which one gives a JSON value. Nothing is prepared.
+    pub(super) async fn simple_value<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+    ) -> Result<T, Error> {
+        let asking = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.inner);
+        let rows = timeout(self.patience, asking).await??;
+        parsed(rows.last().map(|row| row.try_get_unchecked(0)).transpose()?.unwrap_or_default())
+    }
+
+    /// Runs `query` under the session's settings, on one server.
+    pub(super) async fn in_session<T>(
+        &mut self,
+        query: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (begin, patience) = (self.begin.clone(), self.patience);
+        let outcome = async {
+            if let Some(begin) = begin {
+                self.identity = self.simple_value(&format!("{begin} select {IDENTITY}")).await?;
+            }
+            timeout(patience, query(&mut self.inner)).await?
+        };
+        let outcome = outcome.await;
+        if self.is_pooled() && !matches!(outcome, Err(Error::Unreachable(_))) {
+            self.execute("rollback").await?;
+        }
+        outcome
     }
 
     /// A query's rows, by column name. Parameters are text.
@@ -35,9 +79,8 @@ impl Connection {
         let query = parameters
             .iter()
             .fold(sqlx::query_scalar(AssertSqlSafe(sql)), |query, each| query.bind(*each));
-        let json: String = timeout(self.patience, query.fetch_one(&mut self.inner)).await??;
-        serde_json::from_str(&json)
-            .map_err(|error| Error::unfit(format!("an unexpected answer from Postgres: {error}")))
+        let json: String = self.in_session(async |inner| Ok(query.fetch_one(inner).await?)).await?;
+        parsed(&json)
     }
 
     pub(super) async fn row<T: DeserializeOwned>(
@@ -63,10 +106,15 @@ impl Connection {
         Ok(self.row::<Cell<T>>(&format!("select {expression} as value"), parameters).await?.value)
     }
 
-    /// With no prepared statement, so that it works through a pooler.
-    pub(super) async fn is_standby(&mut self) -> Result<bool, Error> {
-        let asking = sqlx::raw_sql("select 1 where pg_is_in_recovery()").execute(&mut self.inner);
-        Ok(timeout(self.patience, asking).await??.rows_affected() > 0)
+    /// Nothing if the server lacks what `expression` needs, or forbids it, as hosted ones may.
+    pub(super) async fn optional_value<T: DeserializeOwned>(
+        &mut self,
+        expression: &str,
+    ) -> Result<Option<T>, Error> {
+        match self.value(expression, &[]).await {
+            Err(Error::Said { .. }) => Ok(None),
+            outcome => outcome,
+        }
     }
 
     /// Takes a lock that lasts as long as the connection, unless someone else has it.
@@ -76,8 +124,17 @@ impl Connection {
 
     /// Says goodbye, which keeps a complaint out of the server's log.
     pub async fn close(self) {
-        timeout(Duration::from_millis(200), self.inner.close()).await.ok();
+        let closing = async {
+            self.inner.close().await.ok();
+            self.bridge.closed().await;
+        };
+        timeout(Duration::from_millis(200), closing).await.ok();
     }
+}
+
+fn parsed<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::unfit(format!("an unexpected answer from Postgres: {error}")))
 }
 
 pub(super) fn identifier(name: &str) -> String {

@@ -1,34 +1,23 @@
-//! How to reach the database, and the names of what snowshed keeps there.
+//! Connects to the database, and names what snowshed keeps there.
 //!
-//! Invariant: a connection that runs a user's SQL is read-only and sees every row or fails.
+//! Invariant: a connection has its session's settings, either by the server's own word or by
+//! bringing them to each transaction.
 
-use std::net::IpAddr;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use sqlx::ConnectOptions;
-use sqlx::postgres::{PgConnectOptions, PgSslMode};
+use serde::Deserialize;
 
-use super::{Connection, Error};
-use crate::config::{self, PostgresUrl};
-use crate::net::TlsFiles;
+use super::bridge::Bridge;
+use super::identity::{IDENTITY, Identity, Sighting, Whereabouts};
+use super::login::log_in;
+use super::session::Session;
+use super::target::{Host, Target};
+use super::{Connection, Error, Purpose};
+use crate::config::{self, Changes};
 
-pub const APPLICATION: &str = "snowshed";
-const CONTROL_TIMEOUT: Duration = Duration::from_secs(5);
-const LONG_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// Time for the server's own timeout to arrive before the connection counts as silent.
 const GRACE: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Load,
-    /// Reading a whole table's keys.
-    Scan,
-    /// The catalog and the feed's bookkeeping.
-    Control,
-    /// Changes that may have to wait for open transactions.
-    Setup,
-}
 
 /// The namespace allows only characters that need no escaping in any of these.
 #[derive(Clone)]
@@ -42,18 +31,34 @@ pub struct Names {
 pub struct Database {
     pub settings: config::Postgres,
     pub names: Names,
-    loads: PgConnectOptions,
-    pub(super) direct: PgConnectOptions,
-    pub(super) tls_files: TlsFiles,
+    pub whereabouts: Whereabouts,
+    pub session: Session,
+    pub(super) direct: Target,
+    /// Where loads go, if that is not `direct`.
+    pooler: Option<Target>,
+    /// For `direct` and `pooler`, the host that last had the primary.
+    last_hosts: [AtomicUsize; 2],
+}
+
+#[derive(Deserialize)]
+struct Greeting {
+    identity: Identity,
+    has_options: bool,
+    version: u32,
+    encoding: String,
 }
 
 impl Database {
     pub fn new(settings: &config::Postgres, namespace: &str) -> Result<Self, Error> {
-        let direct = settings.direct_url.as_ref().unwrap_or(&settings.url);
+        let direct = Target::new(settings.direct_url.as_ref().unwrap_or(&settings.url))?;
+        let pooler =
+            settings.direct_url.as_ref().map(|_| Target::new(&settings.url)).transpose()?;
         Ok(Self {
-            loads: options(&settings.url)?,
-            direct: options(direct)?,
-            tls_files: tls_files(direct),
+            session: Session::new(settings, [pooler.as_ref().unwrap_or(&direct), &direct]),
+            direct,
+            pooler,
+            last_hosts: Default::default(),
+            whereabouts: Whereabouts::default(),
             settings: settings.clone(),
             names: Names {
                 publication: namespace.to_owned(),
@@ -64,103 +69,126 @@ impl Database {
         })
     }
 
+    /// Of several hosts, it takes the first that is a primary.
     pub async fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
-        let timeout = match purpose {
-            Purpose::Load => self.settings.timeout,
-            Purpose::Control => CONTROL_TIMEOUT,
-            Purpose::Scan | Purpose::Setup => LONG_TIMEOUT,
-        };
-        let milliseconds = timeout.as_millis().to_string();
-        let mut session =
-            vec![("statement_timeout", milliseconds.as_str()), ("row_security", "off")];
-        session.push(match purpose {
-            Purpose::Load | Purpose::Scan => ("default_transaction_read_only", "on"),
-            // Our own bookkeeping must not wait for a standby.
-            Purpose::Control | Purpose::Setup => ("synchronous_commit", "local"),
-        });
-        // A transaction pooler keeps no session settings, so each load brings its own.
-        let pooled = purpose == Purpose::Load && self.settings.direct_url.is_some();
-        let begin = pooled.then(|| format!("begin read only; set local statement_timeout = {milliseconds}; set local row_security = off"));
-        let options =
-            if pooled { self.loads.clone() } else { self.direct.clone().options(session) };
-        let connecting =
-            tokio::time::timeout(timeout.min(CONTROL_TIMEOUT) + GRACE, options.connect());
-        match connecting.await?.map_err(Error::from) {
-            Err(Error::Unreachable(why)) if why.contains("unsupported startup parameter") => {
-                Err(Error::unfit(
-                    "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
-                ))
-            }
-            Err(Error::Unreachable(why)) => Err(Error::Unreachable(
-                format!("{}:{}: {why}", options.get_host(), options.get_port()).into(),
-            )),
-            inner => {
-                let mut connection = Connection { inner: inner?, patience: timeout + GRACE, begin };
-                if matches!(purpose, Purpose::Load | Purpose::Scan)
-                    && connection.is_standby().await?
-                {
-                    return Err(Error::unfit(
-                        "the server is a standby, which could refill old values; point `url` at the primary",
-                    ));
+        let pooler = self.pooler.as_ref().filter(|_| purpose == Purpose::Load);
+        let (target, last) =
+            (pooler.unwrap_or(&self.direct), &self.last_hosts[usize::from(pooler.is_some())]);
+        let (at, count, first) = (Instant::now(), target.hosts.len(), last.load(Relaxed));
+        let limit =
+            target.connect_timeout().unwrap_or(self.session.connect_timeout(purpose) + GRACE);
+        let (mut found, mut failures) = (None, Vec::new());
+        for index in (0..count).map(|step| (first + step) % count) {
+            let host = &target.hosts[index];
+            let opening = self.open(target, host, purpose, pooler.is_some());
+            match tokio::time::timeout(limit, opening).await.map_err(Error::from).flatten() {
+                Err(Error::Unreachable(why)) => failures.push(format!("{}: {why}", host.address)),
+                Err(error) => return Err(error),
+                Ok(standby) if standby.identity.standby => found = Some(standby),
+                Ok(primary) => {
+                    last.store(index, Relaxed);
+                    found = Some(primary);
+                    break;
                 }
-                Ok(connection)
             }
         }
+        let found = found.filter(|it| !it.identity.standby || failures.is_empty());
+        let mut connection = found.ok_or_else(|| Error::Unreachable(failures.join("; ").into()))?;
+        if pooler.is_none() {
+            self.whereabouts.record(Sighting { identity: connection.identity.clone(), at });
+        }
+        connection.generation = self.whereabouts.generation();
+        if matches!(purpose, Purpose::Load | Purpose::Scan) {
+            connection.identity.ensure_primary()?;
+        }
+        Ok(connection)
     }
-}
 
-fn setting(url: &PostgresUrl, name: &str) -> Option<String> {
-    let in_url =
-        url.url.query_pairs().find(|(key, _)| key == name).map(|(_, value)| value.into_owned());
-    in_url.or_else(|| std::env::var(format!("PG{}", name.to_uppercase())).ok())
-}
-
-fn tls_files(url: &PostgresUrl) -> TlsFiles {
-    let [ca, cert, key] =
-        ["sslrootcert", "sslcert", "sslkey"].map(|name| setting(url, name).map(PathBuf::from));
-    TlsFiles { ca, cert, key }
-}
-
-fn options(url: &PostgresUrl) -> Result<PgConnectOptions, Error> {
-    let unfit = |error| Error::unfit(format!("the Postgres URL cannot be used: {error}"));
-    let mut options = PgConnectOptions::from_url(&url.url).map_err(unfit)?;
-    if let Some(password) = &url.password {
-        options = options.password(password.expose());
+    /// The host on which `connect` last found the primary.
+    pub(super) fn direct_host(&self) -> &Host {
+        &self.direct.hosts[self.last_hosts[0].load(Relaxed)]
     }
-    if options.get_application_name().is_none() {
-        options = options.application_name(APPLICATION);
-    }
-    let host = options.get_host().trim_matches(['[', ']']).to_owned();
-    let is_local = options.get_socket().is_some()
-        || host.starts_with('/')
-        || host == "localhost"
-        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let files = tls_files(url);
-    for path in [&files.ca, &files.cert, &files.key].into_iter().flatten() {
-        std::fs::File::open(path)
-            .map_err(|error| Error::unfit(format!("cannot read {path:?}: {error}")))?;
-    }
-    let mode = match (setting(url, "sslmode"), options.get_ssl_mode()) {
-        (None, _) if is_local && files.ca.is_none() => PgSslMode::Prefer,
-        (None, _) => PgSslMode::VerifyFull,
-        // As in libpq, naming an authority means checking against it.
-        (_, PgSslMode::Require) if files.ca.is_some() => PgSslMode::VerifyCa,
-        (_, mode) => mode,
-    };
-    Ok(options.host(&host).ssl_mode(mode).extra_float_digits(None).disable_statement_logging())
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    pub fn has_pooler(&self) -> bool {
+        self.pooler.is_some()
+    }
 
-    #[test]
-    fn a_remote_server_is_verified_unless_the_url_says_otherwise() {
-        let mode = |url| {
-            format!("{:?}", options(&PostgresUrl::parse(url).unwrap()).unwrap().get_ssl_mode())
+    async fn open(
+        &self,
+        target: &Target,
+        host: &Host,
+        purpose: Purpose,
+        is_pooler: bool,
+    ) -> Result<Connection, Error> {
+        let theirs = target.url.get("options").unwrap_or_default();
+        if !is_pooler {
+            let options = format!("{theirs} {}", self.session.options(purpose));
+            match self.start(target, host, purpose, &options, false).await {
+                Ok((mut connection, greeting)) if greeting.has_options => {
+                    self.adjust(&mut connection, purpose, &greeting).await?;
+                    return Ok(connection);
+                }
+                Ok((connection, _)) => connection.close().await,
+                Err(error) if !error.to_string().contains("unsupported startup parameter") => {
+                    return Err(error);
+                }
+                Err(_) if self.settings.changes == Changes::Off => {}
+                Err(_) => {
+                    return Err(Error::unfit(
+                        "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
+                    ));
+                }
+            }
+        }
+        Ok(self.start(target, host, purpose, theirs, true).await?.0)
+    }
+
+    async fn start(
+        &self,
+        target: &Target,
+        host: &Host,
+        purpose: Purpose,
+        options: &str,
+        is_pooled: bool,
+    ) -> Result<(Connection, Greeting), Error> {
+        let mut startup = self.session.parameters();
+        startup.extend((!options.is_empty()).then_some(("options", options)));
+        let (inner, bridge) =
+            Bridge::open(log_in(target, host, &startup).await?, !is_pooled).await?;
+        let mut connection = Connection {
+            inner,
+            bridge,
+            patience: self.session.timeout(purpose) + GRACE,
+            begin: is_pooled.then(|| self.session.begin(purpose)),
+            identity: Identity::default(),
+            version: 0,
+            generation: 0,
         };
-        assert_eq!(mode("postgres://db.example/shop"), "VerifyFull");
-        assert_eq!(mode("postgres://db.example/shop?sslmode=disable"), "Disable");
-        assert_eq!(mode("postgres://[::1]/shop"), "Prefer");
+        let greeting = format!(
+            "select json_build_object('identity', {IDENTITY}, 'encoding', getdatabaseencoding(), \
+             'version', current_setting('server_version_num')::int, \
+             'has_options', (select source = 'client' from pg_settings where name = 'row_security'))"
+        );
+        let greeting: Greeting = connection.simple_value(&greeting).await?;
+        (connection.identity, connection.version) = (greeting.identity.clone(), greeting.version);
+        Ok((connection, greeting))
+    }
+
+    async fn adjust(
+        &self,
+        connection: &mut Connection,
+        purpose: Purpose,
+        greeting: &Greeting,
+    ) -> Result<(), Error> {
+        connection.execute(&self.session.statements(purpose)).await?;
+        // Such a database may hold any bytes, and one bad key must not end a scan.
+        if purpose == Purpose::Scan && greeting.encoding == "SQL_ASCII" {
+            connection.execute("set client_encoding = SQL_ASCII").await?;
+        }
+        // Ends a long wait when we go, as on Ctrl-C. A server on Windows refuses it.
+        if matches!(purpose, Purpose::Scan | Purpose::Setup) {
+            connection.execute("set client_connection_check_interval = 100").await.ok();
+        }
+        Ok(())
     }
 }

@@ -41,9 +41,15 @@ impl Error {
         matches!(self, Self::Said { code, .. } if classes.iter().any(|class| code.starts_with(class)))
     }
 
-    /// Whether one row or key is at fault, and not the query or the server.
+    /// Whether one row or key may be at fault, and not the query or the server.
     pub fn is_about_data(&self) -> bool {
-        self.is(&["21", "22", "P0"])
+        let of_all = ["0", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58", "F0"];
+        matches!(self, Self::Said { .. }) && !self.is(&of_all)
+    }
+
+    /// Whether the query may have been made for a schema that has since changed.
+    pub fn is_about_schema(&self) -> bool {
+        self.is(&["0A", "42"])
     }
 
     /// Whether trying again is pointless until someone changes the settings or the schema.
@@ -59,9 +65,6 @@ impl From<sqlx::Error> for Error {
                 Self::said(&said.code().unwrap_or_default(), said.message())
             }
             sqlx::Error::Io(error) => error.into(),
-            sqlx::Error::Tls(why) => Self::unfit(format!(
-                "no TLS to Postgres: {why}; mend that, or end the URL with ?sslmode=disable"
-            )),
             other => Self::Unreachable(other.to_string().into()),
         }
     }
@@ -69,11 +72,12 @@ impl From<sqlx::Error> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        match error.to_string() {
-            text if text.contains("invalid peer certificate") => Self::unfit(format!(
-                "Postgres's certificate was refused ({text}); name its authority with ?sslrootcert=FILE in the URL"
-            )),
-            text => Self::Unreachable(text.into()),
+        match error.kind() {
+            std::io::ErrorKind::InvalidData => Self::unfit(format!("no TLS to Postgres: {error}")),
+            std::io::ErrorKind::UnexpectedEof => {
+                Self::Unreachable("it closed the connection".into())
+            }
+            _ => Self::Unreachable(error.to_string().into()),
         }
     }
 }

@@ -17,13 +17,8 @@ pub enum Row {
 impl Connection {
     /// One `Row` for each key. A plan that does not batch takes a single key.
     pub async fn load(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        let Some(begin) = self.begin.clone() else { return self.query(plan, keys).await };
-        self.execute(&begin).await?;
-        let outcome = self.query(plan, keys).await;
-        if !matches!(outcome, Err(Error::Unreachable(_))) {
-            self.execute("rollback").await?;
-        }
-        outcome
+        let rows = self.query(plan, keys).await;
+        self.identity.ensure_primary().and(rows)
     }
 
     /// Loads a made-up key, because privileges are checked only when a query runs.
@@ -37,8 +32,7 @@ impl Connection {
     }
 
     async fn query(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        // A pooler may hand the next transaction to a server that never saw a named statement.
-        let mut query = sqlx::query(plan.load.clone()).persistent(self.begin.is_none());
+        let mut query = sqlx::query(plan.load.clone());
         for (at, kind) in plan.kinds.iter().enumerate() {
             query = match (&keys[0][at], kind) {
                 _ if plan.batches => {
@@ -52,7 +46,7 @@ impl Connection {
             };
         }
         let mut rows = vec![None; keys.len()];
-        for row in tokio::time::timeout(self.patience, query.fetch_all(&mut self.inner)).await?? {
+        for row in self.in_session(async |inner| Ok(query.fetch_all(inner).await?)).await? {
             let value = row.try_get_raw(1)?;
             let found = match value.as_bytes() {
                 Ok(bytes) if !value.is_null() => Row::Value(Bytes::copy_from_slice(bytes)),

@@ -9,17 +9,15 @@ use std::time::{Duration, Instant};
 use tokio::time::timeout_at;
 
 use super::changes::{BATCH, Kind};
-use super::connection::identifier;
 use super::pgoutput::{Decoder, Event};
 use super::replication::{Replication, Streamed};
-use super::{Batch, ChangeSource, Connection, Database, Error, Health, Names, Purpose, Watch};
+use super::slot::{self, Held};
+use super::{Batch, ChangeSource, Connection, Database, Error, Health, Names, Watch};
 
-const BRIEF: Duration = Duration::from_secs(5);
-/// Making a slot waits for every open transaction that has written.
-const SLOT_PATIENCE: Duration = Duration::from_secs(120);
-/// A server that is skipping through a large transaction still speaks more often than this.
+/// After this much silence, Postgres is asked whether it is still at work for us.
 const SILENCE: Duration = Duration::from_secs(8);
-const SLOT_IN_USE: [&str; 2] = ["55006", "42710"];
+/// A busy server reads nothing, so it is sent less, to keep its socket from filling.
+const REPORT_WHILE_SILENT: Duration = Duration::from_secs(2);
 pub const WAL_PAGE: u64 = 8192;
 /// How far short of a flush point the stream may stop when that point is inside a record.
 const LONGEST_RECORD: u64 = 1 << 20;
@@ -39,6 +37,11 @@ pub struct Logical {
     handed_over: u64,
     confirmed: u64,
     heard_at: Instant,
+    reported_at: Instant,
+    /// The server's process for this stream, and whether it was last seen with nothing to do.
+    walsender: u32,
+    was_idle: bool,
+    breakage: Option<Error>,
     /// Where the end of the log was, and when, for as long as we have not reached it.
     samples: VecDeque<(u64, Instant)>,
     /// Until the first sample is reached, there is no telling how old the backlog is.
@@ -49,27 +52,14 @@ impl Logical {
     pub async fn claim(
         database: &Database,
         control: &mut Connection,
+        stuck_at: Option<u64>,
     ) -> Result<Option<ChangeSource>, Error> {
-        let names = &database.names;
-        let slots = control.slots(names).await?;
-        let durable = slots.iter().find(|slot| !slot.temporary && slot.name == names.slot);
-        match durable {
-            Some(slot) if slot.active => return Ok(None),
-            Some(slot) if slot.lost => replace_slot(database, "it fell too far behind").await?,
-            None if !slots.is_empty() => return Ok(None),
-            _ => {}
-        }
-        let durable = durable.is_some();
-        let name = if durable { &names.slot } else { &names.trial_slot };
-        let mut wire = Replication::connect(database).await?;
-        let lineage = match start(&mut wire, names, name, durable).await {
-            Err(error) if error.is(&SLOT_IN_USE) => return Ok(None),
-            lineage => lineage?,
+        let Some(Held { wire, slot, lineage }) = slot::hold(database, control, stuck_at).await?
+        else {
+            return Ok(None);
         };
-        let held = control.slots(names).await?.into_iter().find(|slot| slot.name == *name);
-        let start = held
-            .and_then(|slot| slot.confirmed)
-            .ok_or_else(|| Error::Unreachable("the slot vanished".into()))?;
+        let (names, start, durable) =
+            (&database.names, slot.confirmed.unwrap_or(0), !slot.temporary);
         let logical = Self {
             wire,
             names: names.clone(),
@@ -82,6 +72,10 @@ impl Logical {
             handed_over: start,
             confirmed: start,
             heard_at: Instant::now(),
+            reported_at: Instant::now(),
+            walsender: slot.holder.unwrap_or(0),
+            was_idle: false,
+            breakage: None,
             samples: VecDeque::new(),
             has_caught_up: false,
         };
@@ -102,13 +96,8 @@ impl Logical {
         deadline: Instant,
     ) -> Result<Batch, Error> {
         if self.unseen.is_empty() {
-            match self.gather(watches, deadline).await {
-                // The log holds changes from a time with no publication, and cannot get past them.
-                Err(error) if error.is(&["42704"]) && self.durable => {
-                    return Err(Error::said("55000", &error.to_string()));
-                }
-                outcome => outcome?,
-            }
+            let gathered = self.gather(watches, deadline).await;
+            gathered.inspect_err(|error| self.breakage = Some(error.clone()))?;
         }
         let since = *self.unseen_since.get_or_insert_with(Instant::now);
         for attempt in 0.. {
@@ -176,11 +165,31 @@ impl Logical {
 
     pub async fn confirm(&mut self) -> Result<(), Error> {
         self.confirmed = self.handed_over;
+        if self.heard_at.elapsed() > REPORT_WHILE_SILENT
+            && self.reported_at.elapsed() < REPORT_WHILE_SILENT
+        {
+            return Ok(());
+        }
+        self.reported_at = Instant::now();
         self.wire.report(self.pending.position, self.confirmed, true).await
     }
 
+    pub fn breakage(&self) -> Option<(u64, &Error)> {
+        Some((self.handed_over, self.breakage.as_ref()?))
+    }
+
+    /// A server can rightly say nothing for minutes, while it works through a large transaction.
+    async fn has_gone_silent(&mut self, control: &mut Connection) -> Result<bool, Error> {
+        let is_idle = "not exists (select from pg_replication_slots left join pg_stat_activity on pid = active_pid
+                   where active_pid = $1::int and coalesce(wait_event, '') !~* '^WalSender')";
+        let is_idle = self.heard_at.elapsed() > SILENCE
+            && control.value(is_idle, &[&self.walsender.to_string()]).await?;
+        // Twice, since it may just have finished, with its news on the way.
+        Ok(std::mem::replace(&mut self.was_idle, is_idle) && is_idle)
+    }
+
     pub async fn health(&mut self, control: &mut Connection) -> Result<Health, Error> {
-        if self.heard_at.elapsed() > SILENCE {
+        if self.has_gone_silent(control).await? {
             return Err(Error::Unreachable("the replication connection has gone silent".into()));
         }
         let facts = "(select json_build_array(pg_current_wal_flush_lsn() - '0/0',
@@ -218,49 +227,6 @@ impl Logical {
 
     pub async fn release(self) {
         self.wire.close().await;
-    }
-}
-
-/// Starts streaming, and gives the lineage: the system's identifier and timeline.
-async fn start(
-    wire: &mut Replication,
-    names: &Names,
-    slot: &str,
-    durable: bool,
-) -> Result<String, Error> {
-    let slot = identifier(slot);
-    let mut system = wire.command("IDENTIFY_SYSTEM", BRIEF).await?;
-    system.truncate(2);
-    if !durable {
-        wire.command(
-            &format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT"),
-            SLOT_PATIENCE,
-        )
-        .await?;
-    }
-    let options =
-        format!("proto_version '1', publication_names '{}'", identifier(&names.publication));
-    wire.command(&format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})"), BRIEF).await?;
-    Ok(system.join(":"))
-}
-
-/// The new slot starts later than Redis's position, which tells the leader to purge.
-async fn replace_slot(database: &Database, why: &str) -> Result<(), Error> {
-    tracing::warn!("replacing the replication slot, because {why}");
-    let mut connection = database.connect(Purpose::Setup).await?;
-    connection.execute(&database.names.drop_slot()).await?;
-    connection.execute(&database.names.create_slot()).await?;
-    connection.close().await;
-    Ok(())
-}
-
-impl ChangeSource {
-    /// Lets go after `error`, and replaces a durable slot that can go no further.
-    pub async fn release_after(self, error: &Error, database: &Database) -> Result<(), Error> {
-        let is_stuck =
-            self.durable && matches!(self.kind, Kind::Logical(_)) && error.is(&["55000"]);
-        self.release().await;
-        if is_stuck { replace_slot(database, "it can go no further").await } else { Ok(()) }
     }
 }
 

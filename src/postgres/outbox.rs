@@ -9,11 +9,15 @@ use serde::Deserialize;
 
 use super::changes::{BATCH, Cell, Kind};
 use super::connection::{identifier, literal};
+use super::outbox_cursor::Cursor;
 use super::publication::briefly_locking;
 use super::{Batch, ChangeSource, Connection, Database, Error, Health, Names, Survey, Watch};
 
 /// Polled, because `NOTIFY` would make the application's commits queue for one lock.
 const POLL: Duration = Duration::from_millis(20);
+
+/// A row with more than this in its keys counts as a change to every key.
+const LONGEST_KEYS: usize = 8 * 1024;
 
 pub struct Outbox {
     table: String,
@@ -21,13 +25,14 @@ pub struct Outbox {
     unconfirmed: Vec<i64>,
     emptied_at: Instant,
     was_full: bool,
+    cursor: Cursor,
 }
 
 #[derive(Deserialize)]
 struct Entry {
     id: i64,
     relation: u32,
-    /// None for a truncation.
+    /// None for a truncation, and for keys that cannot be read.
     key_columns: Option<HashMap<String, Option<String>>>,
 }
 
@@ -51,7 +56,7 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
     }
     let triggers = tables.into_iter().map(|(table, columns)| {
         let columns = Vec::from_iter(columns).join(", ");
-        briefly_locking(&format!(
+        briefly_locking(&[table], &format!(
             "\ncreate or replace trigger {name} after insert or update or delete on {table} for each row execute function {outbox}({columns});\n\
              create or replace trigger {name}_truncate after truncate on {table} execute function {outbox}();\n\
              alter table {table} enable always trigger {name}, enable always trigger {name}_truncate;\n"
@@ -67,14 +72,34 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
     std::iter::once(objects).chain(triggers).collect()
 }
 
+/// `ENABLE TRIGGER ALL` leaves a trigger firing only for sessions that are not replicas.
+pub fn rearm_trigger(names: &Names, table: &str) -> String {
+    briefly_locking(
+        &[table],
+        &format!("alter table {table} enable always trigger {};", names.outbox),
+    )
+}
+
 pub fn remove_outbox(names: &Names) -> String {
     let name = &names.outbox;
-    briefly_locking(&format!(
-        "drop function if exists {name}() cascade; drop table if exists {name}; drop sequence if exists {name}_position;"
-    ))
+    briefly_locking(
+        &[],
+        &format!(
+            "drop function if exists {name}() cascade; drop table if exists {name}; drop sequence if exists {name}_position;"
+        ),
+    )
 }
 
 impl Connection {
+    /// Does to no row what the leader does to each.
+    pub async fn try_outbox(&mut self, names: &Names) -> Result<(), Error> {
+        let table = &names.outbox;
+        self.execute(&format!(
+            "delete from {table} where id < 0; select last_value from {table}_position"
+        ))
+        .await
+    }
+
     /// The schema that holds the outbox, or that would.
     pub async fn outbox_schema(&mut self, names: &Names) -> Result<String, Error> {
         let schema =
@@ -93,19 +118,26 @@ impl Outbox {
         if !control.try_lock(&table).await? {
             return Ok(None);
         }
-        // This takes the lock from a leader that has frozen.
-        control.execute("set idle_session_timeout = '5s'").await?;
-        let timeline = "left(pg_walfile_name(pg_current_wal_lsn()), 8)";
+        if !control.is_pooled() {
+            // The first takes the lock from a leader that has frozen. The table looks tiny to the planner,
+            // however many dead rows it has.
+            control.execute("set idle_session_timeout = '5s'; set enable_seqscan = off; set enable_bitmapscan = off").await?;
+        }
+        let timeline = control.timeline().await?;
+        let timeline =
+            timeline.map_or_else(|| control.identity.id.clone(), |it| format!("{it:08X}"));
         let facts = format!(
-            "(select json_build_array(concat('outbox:', to_regclass($1)::oid, ':', {timeline}), last_value) from {table}_position)"
+            "(select json_build_array(to_regclass($1)::oid::int8, last_value) from {table}_position)"
         );
-        let (lineage, start) = control.value(&facts, &[&table]).await?;
+        let (oid, start): (u32, u64) = control.value(&facts, &[&table]).await?;
+        let lineage = format!("outbox:{oid}:{timeline}");
         let outbox = Self {
             table,
             position: start,
             unconfirmed: Vec::new(),
             emptied_at: Instant::now(),
             was_full: false,
+            cursor: Cursor::new(),
         };
         Ok(Some(ChangeSource {
             lineage,
@@ -123,18 +155,37 @@ impl Outbox {
         deadline: Instant,
     ) -> Result<Batch, Error> {
         if !self.was_full {
-            tokio::time::sleep_until(deadline.min(self.emptied_at + POLL).into()).await;
+            tokio::time::sleep_until(deadline.min(self.cursor.polled_at + POLL).into()).await;
         }
-        let sql = format!(
-            "select id, relation::int8, key_columns from {} order by id limit {BATCH}",
-            self.table
-        );
-        let asked_at = Instant::now();
-        let entries: Vec<Entry> = control.rows(&sql, &[]).await?;
+        if self.cursor.wants_writers() {
+            self.cursor.note_writers(control.writers(&[&self.table]).await?);
+        }
+        let (poll, table) = (self.cursor.begin(), &self.table);
+        let after = poll.after.to_string();
+        let mut select = async |keys: &str| {
+            let sql = format!(
+                "select id, relation::int8, {keys} as key_columns from {table} where id > $1::int8 order by id limit {BATCH}"
+            );
+            control.rows::<Entry>(&sql, &[&after]).await
+        };
+        let entries = match select(&format!(
+            "case when octet_length(key_columns::text) <= {LONGEST_KEYS} then key_columns end"
+        ))
+        .await
+        {
+            // Some key cannot be sent, so the rows' routes are purged.
+            Err(error) if error.is_about_data() => select("null").await?,
+            entries => entries?,
+        };
         self.was_full = entries.len() == BATCH;
-        if !self.was_full {
-            self.emptied_at = asked_at;
+        if poll.is_complete() && !self.was_full {
+            self.emptied_at = self.cursor.polled_at;
         }
+        self.cursor.finish(
+            poll,
+            entries.first().zip(entries.last()).map(|(first, last)| first.id..=last.id),
+            self.was_full,
+        );
         self.position += u64::from(!entries.is_empty());
         let mut batch = Batch { position: self.position, ..Batch::default() };
         for entry in &entries {

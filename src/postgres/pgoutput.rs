@@ -7,7 +7,8 @@ use std::collections::{HashMap, HashSet};
 use bytes::Buf;
 
 use super::changes::Cell;
-use super::replication::text;
+use super::oversized::DROPPED;
+use super::wire::text;
 use super::{Change, Error, Watch};
 
 #[derive(Debug, PartialEq)]
@@ -65,7 +66,7 @@ impl Decoder {
                     let mut cells = tuple(body)?;
                     // An unchanged TOAST value is left out of the new row, but a key's is in the old.
                     for (cell, old) in
-                        cells.iter_mut().zip(&earlier).filter(|(cell, _)| **cell == Cell::Unknown)
+                        cells.iter_mut().zip(&earlier).filter(|(cell, _)| **cell == Cell::Unchanged)
                     {
                         *cell = if *old == Cell::Null { Cell::Unknown } else { *old };
                     }
@@ -101,7 +102,8 @@ impl Decoder {
 fn tuple<'a>(body: &mut &'a [u8]) -> Result<Vec<Cell<'a>>, Error> {
     let cell = |body: &mut &'a [u8]| match body.try_get_u8()? {
         b'n' => Ok(Cell::Null),
-        b'u' => Ok(Cell::Unknown),
+        b'u' => Ok(Cell::Unchanged),
+        DROPPED => Ok(Cell::Unknown),
         _ => {
             let length = body.try_get_u32()? as usize;
             skip(body, length).map(Cell::Text)
@@ -141,6 +143,8 @@ mod tests {
             changes("id", moved).unwrap(),
             ["t:1", "t:2"].map(|key| Change::Key(0, key.into())).into()
         );
+        let dropped = b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02xu";
+        assert!(changes("id", dropped).unwrap().contains(&Change::Everything(0)));
         assert_eq!(changes("name", moved).unwrap(), [Change::Everything(0)].into());
         assert_eq!(changes("id", b"U\0\0\0\x07N\0\x02un").unwrap(), [Change::Everything(0)].into());
     }

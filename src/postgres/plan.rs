@@ -11,6 +11,10 @@ use super::{Connection, Error, Names};
 use crate::config::{Route, Source};
 use crate::route::{KeyCodec, Kind};
 
+/// The application's own role must keep its policies.
+const OWN_ROLE: &str = "if every client may read every row, give snowshed a role of its own: \
+    CREATE ROLE snowshed LOGIN REPLICATION BYPASSRLS, with SELECT on the table, and put it in `url`";
+
 pub struct Plan {
     pub codec: KeyCodec,
     pub(super) kinds: Vec<Kind>,
@@ -51,7 +55,7 @@ impl super::catalog::Column {
             let collation = if self.deterministic { "" } else { " with a nondeterministic collation" };
             Error::unfit(format!(
                 "the column {name:?} is {declared}{collation}, but a placeholder must be an integer, a UUID or text; \
-                 key on another column, or use a query route with a cast"
+                 key on another column, or use a query route with a cast, and leave `columns` out of its `depends_on`"
             ))
         })
     }
@@ -82,6 +86,8 @@ impl Connection {
             Some(keys) => Some(self.plan_keys(&keys, kinds.len()).await?),
             None => None,
         };
+        // Statements are kept by their text, which must therefore change with their parameters' types.
+        let load = if batches || kinds.is_empty() { load } else { format!("{load} -- {kinds:?}") };
         let load = AssertSqlSafe(std::sync::Arc::<str>::from(load)).into_sql_str();
         Ok(Plan { codec, kinds, load, batches, keys })
     }
@@ -105,7 +111,7 @@ impl Connection {
                 (
                     relation.row_security,
                     format!(
-                        "row-level security could hide rows of {table}, which would pass for absent; run ALTER ROLE {role} BYPASSRLS"
+                        "row-level security could hide rows of {table}, which would pass for absent; {OWN_ROLE}"
                     ),
                 ),
             ];
@@ -203,11 +209,9 @@ impl Connection {
     }
 
     async fn describe(&mut self, sql: &str) -> Result<PgStatement, Error> {
-        let preparing = self.inner.prepare(AssertSqlSafe(sql).into_sql_str());
-        match tokio::time::timeout(self.patience, preparing).await?.map_err(Error::from) {
-            Err(error) if error.is(&["42501"]) => Err(Error::unfit(format!(
-                "{error}; give the role that privilege, or BYPASSRLS for row-level security"
-            ))),
+        let sql = AssertSqlSafe(sql).into_sql_str();
+        match self.in_session(async |inner| Ok(inner.prepare(sql).await?)).await {
+            Err(error) if error.is(&["42501"]) => Err(Error::unfit(error.with_privilege_remedy())),
             Err(error) if error.is_permanent() => {
                 Err(Error::unfit(format!("{error}; correct the route's SQL, and try it in psql")))
             }
@@ -225,5 +229,15 @@ fn value_cast(statement: &PgStatement) -> Result<&'static str, Error> {
             "the value must be one column, not {}; wrap them, as in json_build_object('name', name)",
             columns.len()
         ))),
+    }
+}
+
+impl Error {
+    /// For an error of the class `insufficient_privilege`.
+    pub fn with_privilege_remedy(&self) -> String {
+        let said = self.to_string();
+        let remedy =
+            if said.contains("row-level security") { OWN_ROLE } else { "GRANT that to the role" };
+        format!("{said}; {remedy}")
     }
 }

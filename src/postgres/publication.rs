@@ -10,7 +10,7 @@ use super::{Connection, Error, Names};
 
 const LOCK_TIMEOUT: &str = "150ms";
 pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
-const LOCK_TRIES: u32 = 30;
+const LOCK_PATIENCE: Duration = Duration::from_secs(35);
 const MOMENT: Duration = Duration::from_millis(100);
 
 pub fn create_publication(names: &Names) -> String {
@@ -21,13 +21,21 @@ pub fn create_publication(names: &Names) -> String {
 /// Partitions join one by one, so that a later one with no replica identity is not dragged in.
 pub fn publish_table(names: &Names, table: &str) -> String {
     let publication = identifier(&names.publication);
-    briefly_locking(&format!(
-        "lock table only {table} in share mode; alter publication {publication} add table only {table};"
-    ))
+    briefly_locking(
+        &[table],
+        &format!(
+            "lock table only {table} in share mode; alter publication {publication} add table only {table};"
+        ),
+    )
 }
 
-pub(super) fn briefly_locking(statements: &str) -> String {
-    format!("begin; set local lock_timeout = '{LOCK_TIMEOUT}'; {statements} commit;")
+/// The first lock holds up no reader or writer, and waits long enough for autovacuum to give way.
+pub(super) fn briefly_locking(tables: &[&str], statements: &str) -> String {
+    let lock = |table| format!("lock table only {table} in share update exclusive mode; ");
+    let first: String = tables.iter().map(lock).collect();
+    format!(
+        "begin; set local lock_timeout = '3s'; {first}set local lock_timeout = '{LOCK_TIMEOUT}'; {statements} commit;"
+    )
 }
 
 impl Names {
@@ -45,10 +53,10 @@ impl Names {
 }
 
 impl Connection {
-    /// The open transactions that hold a lock on any of `tables` which would keep ours waiting.
+    /// The open transactions that may have written to any of `tables`.
     pub async fn writers(&mut self, tables: &[&str]) -> Result<Vec<String>, Error> {
         let holders = "array(select virtualtransaction from pg_locks
-                             where granted and mode not in ('AccessShareLock', 'RowShareLock', 'ShareLock')
+                             where granted and mode not in ('AccessShareLock', 'RowShareLock', 'ShareLock', 'ShareUpdateExclusiveLock')
                                and database = (select oid from pg_database where datname = current_database())
                                and relation in (select to_regclass(name) from json_array_elements_text($1::json) name))";
         self.value(holders, &[&serde_json::json!(tables).to_string()]).await
@@ -69,10 +77,9 @@ impl Connection {
     }
 
     /// Asks for the lock only if it looks likely to be had, as writers queue behind the request.
-    pub async fn try_to_publish(&mut self, names: &Names, table: &str) -> Result<bool, Error> {
+    pub async fn try_between_writers(&mut self, table: &str, change: &str) -> Result<bool, Error> {
         let writers = self.writers(&[table]).await?;
-        Ok(self.lingering(&[table], writers).await?.is_empty()
-            && self.try_change(&publish_table(names, table)).await?)
+        Ok(self.lingering(&[table], writers).await?.is_empty() && self.try_change(change).await?)
     }
 
     /// Removes the tables whose replica identity is gone or unfit, as their updates would fail.
@@ -81,10 +88,13 @@ impl Connection {
         let tables: Vec<String> =
             self.value(include_str!("sql/unfit.sql"), &[&names.publication, &version]).await?;
         for table in &tables {
-            self.try_change(&briefly_locking(&format!(
-                "alter publication {} drop table only {table};",
-                identifier(&names.publication)
-            )))
+            self.try_change(&briefly_locking(
+                &[table],
+                &format!(
+                    "alter publication {} drop table only {table};",
+                    identifier(&names.publication)
+                ),
+            ))
             .await?;
         }
         Ok(tables)
@@ -94,7 +104,7 @@ impl Connection {
     /// Returns false if a table was too busy to lock.
     pub async fn try_change(&mut self, sql: &str) -> Result<bool, Error> {
         let Err(error) = self.execute(sql).await else { return Ok(true) };
-        if sql.starts_with("begin;") && matches!(error, Error::Said { .. }) {
+        if sql.starts_with("begin;") && !matches!(error, Error::Unreachable(_)) {
             self.execute("rollback").await?;
         }
         match error {
@@ -106,7 +116,8 @@ impl Connection {
 
     /// Tries until the lock is had, with pauses that let the application's writes through.
     pub async fn change(&mut self, sql: &str) -> Result<(), Error> {
-        for _ in 0..LOCK_TRIES {
+        let began = std::time::Instant::now();
+        while began.elapsed() < LOCK_PATIENCE {
             if self.try_change(sql).await? {
                 return Ok(());
             }

@@ -26,7 +26,7 @@ impl Connection {
     /// Waits until no other sidecar is scanning. The turn lasts as long as the connection.
     pub async fn wait_for_turn(&mut self, names: &Names) -> Result<(), Error> {
         let (lock, began) = (format!("{} scan", names.slot), Instant::now());
-        while !self.try_lock(&lock).await? && began.elapsed() < LONGEST_QUEUE {
+        while !self.is_pooled() && !self.try_lock(&lock).await? && began.elapsed() < LONGEST_QUEUE {
             let pause = Duration::from_millis(20).max(began.elapsed() / 20);
             tokio::time::sleep(pause).await;
         }
@@ -44,8 +44,9 @@ impl Connection {
         template: &Template,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<(), Error> {
-        let mut rows = sqlx::query(AssertSqlSafe(plan.keys_sql()?)).fetch(&mut self.inner);
-        let scanning = async {
+        let query = sqlx::query(AssertSqlSafe(plan.keys_sql()?));
+        let scanning = async |inner: &mut sqlx::PgConnection| {
+            let mut rows = query.fetch(inner);
             let (mut key, mut count) = (Vec::new(), 0_u64);
             while let Some(row) = rows.try_next().await? {
                 if render(&row, template, &mut key) {
@@ -58,13 +59,23 @@ impl Connection {
             }
             Ok(())
         };
-        tokio::time::timeout(self.patience, scanning).await?
+        self.in_session(scanning).await?;
+        self.identity.ensure_primary()
     }
 
     /// For a slow reader: Postgres sets the keys aside, and so holds no lock or snapshot.
     pub async fn open_keys(&mut self, plan: &Plan) -> Result<(), Error> {
-        self.execute(&format!("declare keys no scroll cursor with hold for {}", plan.keys_sql()?))
+        let declare = format!("declare keys no scroll cursor with hold for {}", plan.keys_sql()?);
+        // Only an open transaction keeps a pooler on one server.
+        self.execute(&(self.begin.clone().unwrap_or_default() + &declare)).await
+    }
+
+    /// Whether the role may run the query that lists the keys.
+    pub async fn try_keys(&mut self, plan: &Plan) -> Result<(), Error> {
+        let Some(keys) = &plan.keys else { return Ok(()) };
+        self.value::<bool>(&format!("exists (select from ({keys}) as listed limit 0)"), &[])
             .await
+            .map(drop)
     }
 
     /// The next of the opened keys, or nothing at their end.

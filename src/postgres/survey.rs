@@ -3,11 +3,13 @@
 //! Invariant: a table is proposed for publishing only if the log can carry its replica identity,
 //! because publishing any other makes its `UPDATE`s fail.
 
+use std::collections::hash_map::{Entry, HashMap};
+
 use serde_json::json;
 
-use super::catalog::{Column, Slot};
+use super::catalog::Column;
 use super::connection::identifier;
-use super::{APPLICATION, Connection, Database, Error, Relation, Server, Watch};
+use super::{Connection, Database, Error, Relation, Server, Slot, Watch};
 use crate::config::{Changes, Route};
 use crate::route::RouteId;
 
@@ -53,9 +55,13 @@ pub struct Footing {
     pub unowned: Vec<String>,
     /// Tables whose outbox trigger is missing or lacks a column.
     pub untriggered: Vec<String>,
+    /// Those whose trigger is there, but does not fire for every session.
+    pub half_triggered: Vec<String>,
     pub obstacles: Vec<String>,
-    /// Changes with anything that alters values without showing in the feed.
+    /// Changes with any change to its tables that does not show in the feed. It is stored.
     pub fingerprint: String,
+    /// The same for everything else that its SQL uses. Only the leader reads that.
+    pub definitions: Option<String>,
 }
 
 impl Survey {
@@ -90,20 +96,27 @@ impl Connection {
     ) -> Result<Survey, Error> {
         let server = self.server(&database.names).await?;
         let (slots, mut obstacles) = (self.slots(&database.names).await?, Vec::new());
-        if server.standby {
+        if self.identity.standby {
             obstacles.push("the server is a standby; point `url` at the primary".into());
         }
         if method == Method::Logical {
             obstacles.extend(server_obstacles(database, &server, &slots));
         }
-        let mut footings = Vec::new();
+        let (mut footings, mut families) = (Vec::new(), HashMap::new());
         for (id, route) in routes.into_iter().enumerate() {
-            footings.push(match self.footing(database, &server, method, id, route).await {
-                Err(error) if error.is_permanent() => {
-                    Footing { obstacles: vec![error.to_string()], ..Footing::default() }
+            for table in route.dependencies().into_iter().map(|it| it.table) {
+                if let Entry::Vacant(entry) = families.entry(table) {
+                    match self.family(entry.key(), &database.names).await {
+                        Err(error) if !error.is_permanent() => return Err(error),
+                        family => entry.insert(family),
+                    };
                 }
-                footing => footing?,
-            });
+            }
+            let footing = Footing::new(database, &server, method, id, route, &families);
+            footings.push(footing.unwrap_or_else(|error| Footing {
+                obstacles: vec![error.to_string()],
+                ..Footing::default()
+            }));
         }
         Ok(Survey {
             server,
@@ -112,16 +125,18 @@ impl Connection {
             routes: footings,
         })
     }
+}
 
-    async fn footing(
-        &mut self,
+impl Footing {
+    fn new(
         database: &Database,
         server: &Server,
         method: Method,
         id: RouteId,
         route: &Route,
-    ) -> Result<Footing, Error> {
-        let mut footing = Footing::default();
+        families: &HashMap<String, Result<Vec<Relation>, Error>>,
+    ) -> Result<Self, Error> {
+        let mut footing = Self::default();
         let revision = server
             .publication
             .as_ref()
@@ -129,7 +144,7 @@ impl Connection {
             .map(|found| &found.revision);
         let mut facts = vec![json!(revision)];
         for dependency in route.dependencies() {
-            let family = self.family(&dependency.table, &database.names).await?;
+            let family = families[&dependency.table].clone()?;
             let columns = dependency.columns.iter().map(|name| {
                 let column = family[0].column(name)?;
                 column.key_kind().map(|_| column.name.clone())
@@ -173,7 +188,9 @@ impl Connection {
                         facts.push(json!(table.trigger));
                         if !server.can_use_outbox || !trigger_covers(table, &columns) {
                             footing.untriggered.push(table.name.clone());
-                        }
+                        } else if !table.trigger_always_fires {
+footing.half_triggered.push(table.name.clone());
+}
                     }
                 }
             }
@@ -197,13 +214,24 @@ impl Connection {
 fn server_obstacles(database: &Database, server: &Server, slots: &[Slot]) -> Vec<String> {
     let Server { role, wal_level, .. } = server;
     let publication = identifier(&database.names.publication);
-    let application = database.direct.get_application_name().unwrap_or(APPLICATION);
+    let application = database.direct.application();
     let mut standbys = server.synchronous_standby_names.split([' ', ',', '(', ')', '"']);
+    let (to_logical, to_replicate) = match server.is_rds {
+        true => (
+            "set rds.logical_replication = 1 in the parameter group",
+            format!("GRANT rds_replication TO {role}"),
+        ),
+        false => {
+            ("run ALTER SYSTEM SET wal_level = logical", format!("ALTER ROLE {role} REPLICATION"))
+        }
+    };
     let checks = [
             (wal_level != "logical", format!(
-                "wal_level is {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart Postgres, or use changes = \"outbox\""
+                "wal_level is {wal_level}; {to_logical} and restart Postgres, or for routes that are not strict, use changes = \"outbox\""
             )),
-            (!server.can_replicate, format!("the role cannot replicate; run ALTER ROLE {role} REPLICATION")),
+            (!server.can_replicate, format!(
+                "the role cannot replicate; run {to_replicate}. That lets it read every table, so if the application logs in as {role}, first give snowshed a role of its own"
+            )),
             (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
                 "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
             )),
@@ -235,11 +263,11 @@ fn table_obstacle(
     }
     if let Some(column) = generated {
         return Some(format!(
-            "{:?} of {name} is generated, and the log leaves it out; use changes = \"outbox\"",
+            "{:?} of {name} is generated, and the log leaves it out; key on another column, or if no route is strict, use changes = \"outbox\"",
             column.name
         ));
     }
-    let listed = table.published.as_ref().and_then(|terms| terms.attnames.as_ref());
+    let listed = table.published.as_ref().map(|terms| &terms.columns);
     let is_listed = |column: &Column| listed.map(|listed| listed.contains(&column.name));
     let unfit: Vec<_> = table
         .columns
@@ -267,18 +295,16 @@ fn table_obstacle(
     if let Some(column) = missing_from(&table.identity).filter(|_| !table.full_identity) {
         return Some(format!("{column:?} is not in the replica identity of {name}; {remedy}"));
     }
-    let is_partial = table.published.as_ref()?.rowfilter.is_some()
+    let is_partial = table.published.as_ref()?.has_row_filter
         || table.columns.iter().any(|it| !it.generated && is_listed(it) == Some(false));
     is_partial.then(|| {
         format!(
-            "the publication {publication} hides rows or columns of {name}; publish the whole table"
+            "the publication {publication} hides rows or columns of {name}; run ALTER PUBLICATION {publication} DROP TABLE {name}, and then `snowshed setup`"
         )
     })
 }
 
 fn trigger_covers(table: &Relation, columns: &[String]) -> bool {
-    let Some((_, arguments)) = &table.trigger else { return false };
-    let hex =
-        |column: &String| column.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
-    columns.iter().all(|column| format!("00{arguments}").contains(&format!("00{}00", hex(column))))
+    table.trigger.is_some()
+        && table.columns.iter().all(|it| it.in_trigger || !columns.contains(&it.name))
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::verb::Verb;
-use crate::redis::{Credentials, Failure, Link, Profile, Reply, Topology};
+use crate::redis::{Credentials, Failure, Link, Profile, Reply, Sender, Topology};
 use crate::resp::{self, Protocol, Request};
 
 /// Redis hangs up on a larger request from a connection that has not logged in.
@@ -75,6 +75,17 @@ impl Doorman {
         }
     }
 
+    /// The same, waiting out a stall unless the answer is known from before.
+    pub async fn rehearse_patiently(
+        &self,
+        credentials: Option<&Credentials>,
+        request: Request,
+        has_precedent: bool,
+    ) -> Reply {
+        let attempt = async || self.rehearse(credentials, request.clone()).await;
+        if has_precedent { attempt().await } else { self.topology.outlasting_stalls(attempt).await }
+    }
+
     async fn try_once(&self, credentials: Option<&Credentials>, request: Request) -> Reply {
         let link = self.link()?;
         let reply = ask(&link, credentials, request).await;
@@ -98,7 +109,7 @@ impl Doorman {
             .find(|node| node.check().is_ok())
             .map_or_else(|| map.node(None), Ok)?;
         node.check()?;
-        Ok(Link::open(node.clone(), &Profile::default(), None))
+        Ok(Link::open(node.clone(), Sender::Snowshed, &Profile::default(), None))
     }
 }
 

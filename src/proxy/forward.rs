@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use super::session::{Session, Step};
 use super::verb::{NameBuffer, Verb, option};
-use crate::redis::{Failure, LARGEST_SHARED, Recipient, Spec, Ticket};
+use crate::redis::{Failure, LARGEST_SHARED, Recipient, Sender, Spec, Ticket};
 use crate::resp::Request;
 
 /// What a command needs of its connection.
@@ -47,7 +47,13 @@ impl Session {
         // On the client's own connection, with no routes, an unknown command needs no looking up.
         let matters = self.private.is_none() || !self.worker.cache.router.is_empty();
         if commands.is_empty() || matters && commands.find(&request).is_none() {
-            match Box::pin(self.worker.learn_commands(&self.profile)).await {
+            match Box::pin(
+                self.worker
+                    .topology
+                    .outlasting_stalls(async || self.worker.learn_commands(&self.profile).await),
+            )
+            .await
+            {
                 Err(failure)
                     if commands.is_empty() && !matches!(verb, Verb::Solitary | Verb::Rescue) =>
                 {
@@ -66,6 +72,11 @@ impl Session {
                 Ok(recipient) => to = recipient,
                 Err(failure) => return self.refuse(verb, &failure),
             }
+        }
+        match verb {
+            Verb::Watch => request.words().skip(1).for_each(|key| self.hazards.watch(key)),
+            Verb::Exec | Verb::Discard | Verb::Unwatch => self.hazards.unwatch(),
+            _ => {}
         }
         let needs = Needs::of(verb, spec, &request);
         // Redis answers a nested MULTI or WATCH with an error, and does not queue it.
@@ -127,7 +138,7 @@ impl Session {
             None => self.pool().link(self.worker.topology.map().node(None)?, &self.profile)?,
         };
         let link = self.shared.insert(link);
-        link.node().check().map(|()| &**link)
+        link.node().check_for(Sender::Clients).map(|()| &**link)
     }
 
     async fn connect_and_send(

@@ -12,6 +12,8 @@ pub struct Hazards {
     /// Reads that may yet turn into loads, and a bit for each of their keys.
     reads: Cell<usize>,
     keys: [Cell<u64>; 4],
+    /// A bit for each key under `WATCH`.
+    watched: [Cell<u64>; 4],
     pub writes: Cell<usize>,
     pub holds: Rc<Holds>,
 }
@@ -34,6 +36,20 @@ impl Hazards {
         if self.reads.get() == 0 {
             self.keys.iter().for_each(|word| word.set(0));
         }
+    }
+
+    pub fn watch(&self, key: &[u8]) {
+        let (word, bit) = place(key);
+        self.watched[word].update(|bits| bits | bit);
+    }
+
+    pub fn unwatch(&self) {
+        self.watched.iter().for_each(|word| word.set(0));
+    }
+
+    pub fn may_be_watching(&self, key: &[u8]) -> bool {
+        let (word, bit) = place(key);
+        self.watched[word].get() & bit != 0
     }
 
     pub fn has_reads(&self) -> bool {

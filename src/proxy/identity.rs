@@ -118,7 +118,10 @@ impl Session {
                 Ok(link) => link.ok_or(Closed)?.call(ping).await,
                 Err(failure) => Err(failure),
             },
-            _ => self.worker.doorman.rehearse(None, ping).await,
+            _ => {
+                let has_precedent = self.worker.cache.permits.last_accepted(&None).is_some();
+                self.worker.doorman.rehearse_patiently(None, ping, has_precedent).await
+            }
         };
         let permits = &self.worker.cache.permits;
         let wants_password = reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOAUTH"));
@@ -248,7 +251,11 @@ impl Session {
         let reply = self
             .worker
             .doorman
-            .rehearse(self.profile.credentials.as_ref().filter(|_| !starts_afresh), request)
+            .rehearse_patiently(
+                self.profile.credentials.as_ref().filter(|_| !starts_afresh),
+                request,
+                self.improvise(identity, wish).is_some(),
+            )
             .await;
         Ok((self.replies.reserve(0), reply))
     }
@@ -313,6 +320,7 @@ impl Session {
             }
             Identity::Reset => {
                 (self.labels.name, self.silence, self.permit, self.writing) = Default::default();
+                self.hazards.unwatch();
                 self.private.as_ref().inspect(|private| private.state.reset());
                 if let Some(cluster) = &mut self.cluster {
                     cluster.reset();

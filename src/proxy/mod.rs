@@ -20,4 +20,4 @@ mod worker;
 mod writes;
 mod written;
 
-pub use server::Server;
+pub use server::{Pulses, Server};

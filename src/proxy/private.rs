@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::replies::Replies;
 use super::verb::{Channels, Verb};
-use crate::redis::{Failure, Line, Link, Node, Observer, Profile, Ticket};
+use crate::redis::{Failure, Line, Link, Node, Observer, Profile, Sender, Ticket};
 use crate::resp::{self, Protocol, Request};
 
 pub struct Private {
@@ -80,7 +80,8 @@ impl Private {
         self.state.protocol.set(profile.protocol);
         self.state.is_queueing.set(false);
         self.state.node.replace(Some(node.clone()));
-        let link = Link::open(node.clone(), profile, Some(self.state.clone())).behind(line);
+        let link = Link::open(node.clone(), Sender::Clients, profile, Some(self.state.clone()))
+            .behind(line);
         replay.for_each(|request| drop(link.call(request)));
         self.link = Some(link);
     }
@@ -93,7 +94,9 @@ impl Private {
     /// With no state to lose, a connection to a node that is down is not worth waiting on.
     #[inline]
     pub fn is_connected(&self) -> bool {
-        self.link().is_some_and(|link| link.node().check().is_ok() || self.state.holds_anything())
+        self.link().is_some_and(|link| {
+            link.node().check_for(Sender::Clients).is_ok() || self.state.holds_anything()
+        })
     }
 
     #[inline]

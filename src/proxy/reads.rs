@@ -12,7 +12,7 @@ use super::hazards::Hazards;
 use super::replies::Replies;
 use super::session::Session;
 use super::worker::Worker;
-use crate::cache::Asker;
+use crate::cache::{Asker, Miss};
 use crate::redis::{self, Recipient, Reply};
 use crate::resp::{self, Request};
 use crate::route::RouteId;
@@ -58,6 +58,11 @@ impl Recipient for Reads {
     fn flush(&self) {
         self.replies.flush();
     }
+
+    /// Behind a write of the client's own, only Redis knows the answer.
+    fn has_fallback(&self, request: &Request) -> bool {
+        self.hazards.writes.get() == 0 && self.may_read_all_unasked(request)
+    }
 }
 
 impl Reads {
@@ -81,9 +86,10 @@ impl Reads {
         if let Some(frame) = self.answer_at_once(route, key, bypass) {
             return self.finish(tag, Ok(frame));
         }
-        let (this, key) = (self.clone(), Bytes::copy_from_slice(key));
+        let (this, miss, key) =
+            (self.clone(), self.kind_of_miss(key, bypass), Bytes::copy_from_slice(key));
         tokio::task::spawn_local(async move {
-            let frame = this.worker.reader.read_through(&this.asker, route, key, bypass).await;
+            let frame = this.worker.reader.read_through(&this.asker, route, key, miss).await;
             this.finish_later(tag, frame).await;
         });
     }
@@ -97,11 +103,7 @@ impl Reads {
         let is_blind = listed.is_none();
         let mut values = match listed {
             Some(values) if values.len() == count => values,
-            None if is_outage(&reply)
-                && keys().all(|key| {
-                    self.route(key).is_some_and(|route| self.may_read_unasked(route))
-                }) =>
-            {
+            None if is_outage(&reply) && self.may_read_all_unasked(&request) => {
                 vec![nil; count]
             }
             _ => return self.finish(tag, reply),
@@ -117,7 +119,12 @@ impl Reads {
             is_changed = true;
             match self.answer_at_once(route, key, bypass) {
                 Some(frame) => values[index] = frame,
-                None => misses.push((index, route, request.frame().slice_ref(key), bypass)),
+                None => misses.push((
+                    index,
+                    route,
+                    request.frame().slice_ref(key),
+                    self.kind_of_miss(key, bypass),
+                )),
             }
         }
         if misses.is_empty() {
@@ -125,8 +132,8 @@ impl Reads {
         }
         tokio::task::spawn_local(async move {
             let (reader, asker) = (&self.worker.reader, &self.asker);
-            let load = |(index, route, key, bypass): (usize, RouteId, Bytes, bool)| async move {
-                (index, reader.read_through(asker, route, key, bypass).await)
+            let load = |(index, route, key, miss): (usize, RouteId, Bytes, Miss)| async move {
+                (index, reader.read_through(asker, route, key, miss).await)
             };
             let mut loads =
                 futures_util::stream::iter(misses).map(load).buffer_unordered(MGET_LOADS);
@@ -154,6 +161,21 @@ impl Reads {
             self.worker.cache.metrics.strict_bypasses.add(1);
         }
         bypass
+    }
+
+    fn kind_of_miss(&self, key: &[u8], bypass: bool) -> Miss {
+        match bypass {
+            true => Miss::Bypass,
+            false if self.hazards.may_be_watching(key) => Miss::LeaveUnfilled,
+            false => Miss::Fill,
+        }
+    }
+
+    fn may_read_all_unasked(&self, request: &Request) -> bool {
+        request
+            .words()
+            .skip(1)
+            .all(|key| self.route(key).is_some_and(|route| self.may_read_unasked(route)))
     }
 
     fn may_read_unasked(&self, route: RouteId) -> bool {

@@ -9,7 +9,7 @@ use super::forward::Needs;
 use super::private::Private;
 use super::session::{Session, Step};
 use super::verb::Verb;
-use crate::redis::{Link, Pool, Profile, Recipient};
+use crate::redis::{Link, Pool, Profile, Recipient, Sender};
 use crate::resp::Request;
 
 impl Session {
@@ -33,7 +33,7 @@ impl Session {
         self.drain().await?;
         let profile = Profile { db: 0, ..self.profile.clone() };
         let link = match self.worker.topology.map().node(None) {
-            Ok(node) => Link::open(node.clone(), &profile, None),
+            Ok(node) => Link::open(node.clone(), Sender::Clients, &profile, None),
             Err(failure) => return self.refuse(Verb::Rescue, &failure),
         };
         link.send(self.ticket(Needs::Patience, to, request));

@@ -4,7 +4,9 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::runtime::LocalRuntime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -17,12 +19,34 @@ use crate::net::{Accepted, Listener};
 
 const HANDOFF_QUEUE: usize = 1024;
 
+const PULSE_EVERY: Duration = Duration::from_secs(1);
+/// Far longer than any one request can keep a thread.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+
+/// When each worker's thread last got round to its timers.
+#[derive(Clone)]
+pub struct Pulses(Arc<[Mutex<Instant>]>);
+
+impl Pulses {
+    pub fn is_any_stuck(&self) -> bool {
+        self.0.iter().any(|pulse| pulse.lock().elapsed() > LONGEST_SILENCE)
+    }
+
+    async fn keep_beating(self, worker: usize) {
+        loop {
+            *self.0[worker].lock() = Instant::now();
+            tokio::time::sleep(PULSE_EVERY).await;
+        }
+    }
+}
+
 pub struct Arrival {
     pub connection: Accepted,
     pub seat: OwnedSemaphorePermit,
 }
 
 pub struct Server {
+    pub pulses: Pulses,
     workers: Vec<mpsc::Sender<Arrival>>,
     seats: Arc<Semaphore>,
     metrics: Arc<Metrics>,
@@ -33,7 +57,9 @@ pub struct Server {
 impl Server {
     pub fn start(config: &Arc<Config>, feed: &Arc<Feed>) -> io::Result<Self> {
         let ((alive, ended), precedents) = (mpsc::channel(1), Arc::new(Precedents::default()));
+        let pulses = Pulses((0..config.workers).map(|_| Mutex::new(Instant::now())).collect());
         let spawn = |number: usize| {
+            let pulse = pulses.clone().keep_beating(number);
             let (sender, arrivals) = mpsc::channel(HANDOFF_QUEUE);
             let (config, feed, precedents, alive) =
                 (config.clone(), feed.clone(), precedents.clone(), alive.clone());
@@ -41,6 +67,7 @@ impl Server {
                 match LocalRuntime::new() {
                     Ok(runtime) => {
                         runtime.block_on(async {
+                            tokio::task::spawn_local(pulse);
                             Worker::new(config, feed, precedents).run(arrivals).await
                         });
                         runtime.shutdown_background();
@@ -55,6 +82,7 @@ impl Server {
             workers: (0..config.workers).map(spawn).collect::<io::Result<_>>()?,
             seats: Arc::new(Semaphore::new(config.limits.max_clients)),
             metrics: feed.cache.metrics.clone(),
+            pulses,
             ended,
         })
     }

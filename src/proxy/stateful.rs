@@ -14,7 +14,7 @@ use super::replies::Replies;
 use super::session::{Closed, Session, Step};
 use super::verb::Verb;
 use crate::config::Pooling;
-use crate::redis::{Failure, Node, Recipient, Reply, Ticket};
+use crate::redis::{Failure, Node, Recipient, Reply, Sender, Ticket};
 use crate::resp::{self, Protocol, Request};
 
 const TUNNEL_HIGH_WATER: usize = 1 << 20;
@@ -93,7 +93,7 @@ impl Session {
         let map = self.worker.topology.map();
         let node = match node
             .map_or_else(|| map.node(None), Ok)
-            .and_then(|node| node.check().map(|()| node))
+            .and_then(|node| node.check_for(Sender::Clients).map(|()| node))
         {
             Ok(node) => node,
             Err(failure) => return Ok(Err(failure)),

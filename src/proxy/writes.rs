@@ -11,14 +11,13 @@ use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 
 use super::jitter;
-
 use super::session::{Closed, Session};
 use super::verb::Verb;
 use super::worker::Worker;
 use super::written::{Touched, Written};
 use crate::cache::RoutedKey;
 use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Spec};
-use crate::resp::Request;
+use crate::resp::{self, Request};
 
 /// The most that is remembered of one transaction's routed writes: about half a million keys.
 const MAX_TRANSACTION_BYTES: usize = 64 << 20;
@@ -52,6 +51,16 @@ fn keys<'a>(spec: Option<&Spec>, request: &'a Request) -> SmallVec<[Key<'a>; 4]>
         || request.words().skip(1).map(|name| Key { name, written: true }).collect(),
         |spec| spec.keys(request),
     )
+}
+
+/// As against a refusal that may have passed by the time of the write, such as `BUSY`.
+fn is_forbidden(failure: &Failure) -> bool {
+    match failure {
+        Failure::Error(said) => {
+            ["NOPERM", "NOAUTH", "ERR "].iter().any(|code| said.starts_with(code))
+        }
+        _ => !failure.is_outage(),
+    }
 }
 
 impl Session {
@@ -124,6 +133,13 @@ impl Session {
     fn touched(&self, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
         let (cache, mut touched) =
             (&self.worker.cache, Touched { flushes: verb == Verb::Flush, ..Touched::default() });
+        if touched.flushes && request.word(0).eq_ignore_ascii_case(b"swapdb") {
+            let databases = request.words().skip(1).take(2);
+            touched
+                .swapped
+                .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
+            touched.swapped.retain(|db| cache.routes.iter().any(|route| route.config.db == *db));
+        }
         for key in keys(spec, request).iter().filter(|key| key.written) {
             let Some(route) = cache.router.find(self.db(), key.name) else { continue };
             touched.written.push(RoutedKey { route, key: Bytes::copy_from_slice(key.name) });
@@ -159,21 +175,24 @@ impl Session {
             .take_while(|touched| touched.respelt.is_empty())
             .map(|touched| all.absorb(touched))
             .count();
-        if self.prepare(all).await.is_ok() {
-            self.writing.prepared = covered + 1;
-            return Ok(());
+        match self.prepare(all).await {
+            Ok(()) => self.writing.prepared = covered + 1,
+            // On Cluster, the trouble may be with another write's shard.
+            Err(_) if covered > 0 && self.cluster.is_some() => self.prepare(own.clone()).await?,
+            Err(failure) => return Err(failure),
         }
-        self.prepare(own.clone()).await
+        Ok(())
     }
 
     async fn prepare(&self, Touched { mut written, respelt, .. }: Touched) -> Result<(), Failure> {
         let Worker { cache, reader, redis, .. } = &*self.worker;
         // A client-loaded key keeps its lease until it has a value, or a second client would build it.
         written.retain(|it| cache.routes[it.route].config.has_sql());
-        match reader.revoke_leases(&written).await {
-            Err(failure) if failure.is_outage() => return Err(failure),
-            // If Redis refuses us the leases, no load can have one either.
-            Err(failure) => reader.complain(&failure),
+        match redis.topology.outlasting_stalls(async || reader.revoke_leases(&written).await).await
+        {
+            // If Redis never lets us touch a lease, no load can have one either.
+            Err(failure) if is_forbidden(&failure) => reader.complain(&failure),
+            Err(failure) => return Err(failure),
             Ok(()) => {}
         }
         // Another spelling is answered from the canonical key, so a write to it must remove that.

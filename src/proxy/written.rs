@@ -3,6 +3,7 @@
 //! Invariant: nothing is done in snowshed's name for a write that Redis refused, and a delete is
 //! acknowledged only once the fleet has been told and any second delete is on record.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::hazards::Hazards;
@@ -20,6 +21,8 @@ pub struct Touched {
     pub respelt: Vec<RoutedKey>,
     pub deleted: Vec<RoutedKey>,
     pub flushes: bool,
+    /// The routes' databases that it swaps for others.
+    pub swapped: BTreeSet<u32>,
 }
 
 impl Touched {
@@ -28,6 +31,7 @@ impl Touched {
         self.respelt.extend(other.respelt);
         self.deleted.extend(other.deleted);
         self.flushes |= other.flushes;
+        self.swapped.extend(other.swapped);
     }
 }
 
@@ -53,8 +57,10 @@ impl Drop for Written {
 
 impl Recipient for Written {
     fn deliver(self: Rc<Self>, tag: u64, _: Request, reply: Reply) {
-        let (Worker { cache, announcer, reader, .. }, Touched { written, deleted, flushes, .. }) =
-            (&*self.worker, &self.touched);
+        let (
+            Worker { cache, announcer, reader, .. },
+            Touched { written, deleted, flushes, swapped, .. },
+        ) = (&*self.worker, &self.touched);
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these two mean that nothing happened.
         if refusal.is_some_and(|frame| {
@@ -62,7 +68,7 @@ impl Recipient for Written {
         }) {
             return self.replies.settle(tag, reply);
         }
-        written.iter().for_each(|it| cache.forget(it.route, &it.key));
+        written.iter().for_each(|it| cache.forget_written(it.route, &it.key));
         if *flushes {
             (0..cache.routes.len()).for_each(|route| cache.memory.forget_route(route));
         }
@@ -73,8 +79,9 @@ impl Recipient for Written {
             tokio::task::spawn_local(async move { reader.revoke_leases(&built).await.ok() });
         }
         let deleted = if refusal.is_none() { &deleted[..] } else { &[] };
-        let told = announcer.tell(written, deleted);
-        let Some(told) = told.filter(|_| !deleted.is_empty()) else {
+        let told = announcer.tell(written, deleted).filter(|_| !deleted.is_empty());
+        let Some(told) = flushes.then(|| announcer.tell_of_flush(swapped)).flatten().or(told)
+        else {
             return self.replies.settle(tag, reply);
         };
         let replies = self.replies.clone();

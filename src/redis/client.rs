@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Failure, Link, Node, Pool, Profile, Reply, Script, Topology};
+use super::{Failure, Link, Node, Outage, Pool, Profile, Reply, Script, Topology};
 use crate::net::Address;
 use crate::resp::{self, Request, Value};
 
@@ -42,8 +42,13 @@ impl Redirect {
         let (host, port) = words.nth(1)?.rsplit_once(':')?;
         // A node that does not know its own name means "the host that you reached me by".
         let map = topology.map();
-        let host = if host.is_empty() { map.node(None).ok()?.address.host() } else { host };
-        let node = topology.redirect_target(&Address::tcp(host, port));
+        let host = match host {
+            "" => Some(map.node(None).ok()?.address.host()),
+            // It has no name for the other, so the port must tell.
+            "?" => map.only_host_with_port(port),
+            host => Some(host),
+        };
+        let node = host.and_then(|host| topology.redirect_target(&Address::tcp(host, port)));
         if !asking || node.is_none() {
             topology.recheck();
         }
@@ -66,7 +71,7 @@ impl Client {
     /// On snowshed's identity, in database 0.
     pub fn new(topology: Arc<Topology>) -> Self {
         let profile = Profile { credentials: topology.credentials(), ..Profile::default() };
-        Self { topology, pool: Rc::default(), profile }
+        Self { topology, pool: Pool::own(), profile }
     }
 
     pub fn with_profile(&self, profile: Profile) -> Self {
@@ -75,7 +80,7 @@ impl Client {
 
     /// The same, on connections of its own.
     pub fn apart(&self) -> Self {
-        Self { pool: Rc::default(), ..self.clone() }
+        Self { pool: Pool::own(), ..self.clone() }
     }
 
     pub fn in_db(&self, db: u32) -> Self {
@@ -102,6 +107,12 @@ impl Client {
             }
             let reply = link.call(request.clone()).await?;
             match cluster.then(|| Redirect::parse(&reply, &self.topology)).flatten() {
+                None if reply.starts_with(b"-CROSSSLOT")
+                    || reply.starts_with(b"-ERR CROSSSLOT") =>
+                {
+                    self.topology.note_slots();
+                    return Ok(reply);
+                }
                 None => return Ok(reply),
                 Some(Redirect::To { node: next, asking: ask }) => (node, asking) = (next, ask),
                 Some(Redirect::Later) => {
@@ -136,15 +147,16 @@ impl Client {
         decoded(Ok(reply))
     }
 
-    /// Hands `visit` each page of the keys that match `pattern`, on every node.
+    /// Hands `visit` each page of the keys that match `pattern`, on every node outside `outage`.
     pub async fn scan<E: From<Failure>>(
         &self,
         pattern: &[u8],
+        outage: &Outage,
         mut visit: impl AsyncFnMut(Vec<Bytes>) -> Result<(), E>,
     ) -> Result<(), E> {
         let map = self.topology.map();
         map.node(None)?;
-        for node in &map.nodes {
+        for node in map.nodes.iter().filter(|node| !outage.has_node(node)) {
             let mut cursor = Bytes::from_static(b"0");
             loop {
                 let words =

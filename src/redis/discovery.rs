@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, select_ok};
 
-use super::node::Common;
-use super::{Credentials, Failure, Link, Map, Node, Profile, Topology};
+use super::{Credentials, Failure, Link, Map, Node, Profile, Sender, Topology};
 use crate::config::Deployment;
 use crate::net::Address;
 use crate::resp::{Request, Value};
@@ -51,7 +50,7 @@ async fn probe_the_fallen(topology: Arc<Topology>) {
 impl Node {
     /// Whether a new connection gets any answer, `NOAUTH` included.
     pub async fn probe(self: &Arc<Self>) -> bool {
-        let link = Link::open(self.clone(), &Profile::default(), None);
+        let link = Link::open(self.clone(), Sender::Snowshed, &Profile::default(), None);
         let answered = link.call(Request::new(&["PING"])).await.is_ok();
         if answered {
             self.mark_up();
@@ -95,17 +94,17 @@ impl Scout {
 
     /// After a failover by DNS, old connections lead to a replica and new ones do not.
     async fn leave_if_demoted(&self, address: &Address) {
-        let Some(writer) = self.topology.node_at(address).take_refused_writer() else { return };
+        let node = self.topology.node_at(address);
+        let Some(writer) = node.take_refused_writer() else { return };
         if self.is_primary(address, writer.credentials).await == Some(true) {
-            let node = Node::new(address.clone(), self.topology.common.clone());
-            self.topology.replace(Map { nodes: vec![node], ..Map::default() });
+            self.topology.reconnect(&node);
         }
         tokio::time::sleep(ROLE_REST).await;
     }
 
     /// What a new connection says, if it is allowed to ask.
     async fn is_primary(&self, address: &Address, login: Option<Credentials>) -> Option<bool> {
-        let link = self.connect(address, login);
+        let link = self.topology.connect_apart(address, login);
         let hello = ask(&link, &["HELLO", "2"]).await.ok()?;
         Some(hello.field("role").text() == b"master")
     }
@@ -183,8 +182,9 @@ impl Scout {
         };
         for login in logins {
             if outcome.is_err() {
-                let links =
-                    addresses.iter().map(|address| Rc::new(self.connect(address, login.clone())));
+                let links = addresses
+                    .iter()
+                    .map(|address| Rc::new(self.topology.connect_apart(address, login.clone())));
                 outcome = select_ok(links.map(attempt)).await.map(|(first, _)| first);
             }
         }
@@ -193,19 +193,8 @@ impl Scout {
         self.informant = Some(link);
         Ok((address, value))
     }
-
-    /// A connection whose fate says nothing about the nodes that hold the data.
-    fn connect(&self, address: &Address, credentials: Option<Credentials>) -> Link {
-        let Common { timeout, tls, metrics, .. } = &*self.topology.common;
-        let (era, recheck) = Default::default();
-        let apart =
-            Common { timeout: *timeout, tls: tls.clone(), metrics: metrics.clone(), era, recheck };
-        let node = Node::new(address.clone(), Arc::new(apart));
-        node.mute();
-        Link::open(node, &Profile { credentials, ..Profile::default() }, None)
-    }
 }
 
-async fn ask(link: &Link, words: &[&str]) -> Result<Value, Failure> {
+pub(super) async fn ask(link: &Link, words: &[&str]) -> Result<Value, Failure> {
     super::client::decoded(link.call(Request::new(words)).await)
 }

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::line::Turn;
-use super::{Failure, Line, Node, Profile, pump};
+use super::{Failure, Line, Node, Profile, Sender, pump};
 use crate::resp::{Request, WriteQueue};
 
 pub type Reply = Result<Bytes, Failure>;
@@ -24,6 +24,11 @@ pub trait Recipient {
 
     /// Called once a run of deliveries is over, so that one write can carry them all.
     fn flush(&self) {}
+
+    /// Whether it can answer `request` without Redis, and so need not wait out a stall.
+    fn has_fallback(&self, _request: &Request) -> bool {
+        false
+    }
 }
 
 pub struct Ticket {
@@ -65,6 +70,7 @@ pub trait Observer {
 /// What the handle and the task that drives the socket share.
 pub(super) struct State {
     pub node: Arc<Node>,
+    pub sender: Sender,
     pub profile: Profile,
     pub observer: Option<Rc<dyn Observer>>,
     pub turn: Cell<Option<Turn>>,
@@ -83,11 +89,17 @@ pub struct Link(Rc<State>);
 
 impl Link {
     /// Starts to connect. Requests can be sent at once.
-    pub fn open(node: Arc<Node>, profile: &Profile, observer: Option<Rc<dyn Observer>>) -> Self {
+    pub fn open(
+        node: Arc<Node>,
+        sender: Sender,
+        profile: &Profile,
+        observer: Option<Rc<dyn Observer>>,
+    ) -> Self {
         let output = RefCell::new(WriteQueue::new(observer.is_none()));
         let (turn, tickets, waker, progress, finishing, abandoned, closed) = Default::default();
         let state = Rc::new(State {
             node,
+            sender,
             profile: profile.clone(),
             observer,
             turn,
@@ -111,7 +123,9 @@ impl Link {
 
     #[inline]
     pub fn send(&self, ticket: Ticket) {
-        if let Some(failure) = self.0.closed.borrow().clone() {
+        let stall =
+            || self.0.node.check().err().filter(|_| ticket.to.has_fallback(&ticket.request));
+        if let Some(failure) = self.0.closed.borrow().clone().or_else(stall) {
             tokio::task::spawn_local(async { ticket.answer(Err(failure)) });
             return;
         }

@@ -1,10 +1,10 @@
 //! One Redis server and whether it answers.
 //!
-//! Invariant: any thread may mark a node down, and only a probe that it answered marks it up.
+//! Invariant: any thread may mark a node stalled or down, and only a probe that it answered marks it up.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -18,8 +18,15 @@ use crate::resp;
 /// Why a command has no reply, or none that snowshed can use.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
+    /// The command was not sent.
     #[error("{0}")]
     Down(Arc<str>),
+    /// Redis is late, but may only be busy. Only what is safe to repeat fails in this way.
+    #[error("{0}")]
+    Stalled(Arc<str>),
+    /// The command was sent, and its time has run out.
+    #[error("{0}")]
+    Silent(Arc<str>),
     /// The command may have been carried out.
     #[error("the connection to Redis was lost: {0}")]
     Lost(Arc<str>),
@@ -37,11 +44,16 @@ pub enum Failure {
 impl Failure {
     /// Whether Redis gave no answer, as against a refusal.
     pub fn is_outage(&self) -> bool {
-        matches!(self, Self::Down(_) | Self::Lost(_))
+        matches!(self, Self::Down(_) | Self::Stalled(_) | Self::Silent(_) | Self::Lost(_))
     }
 
+    /// Libraries take `LOADING` for an outage after which a retry is safe, and `ERR` for a fault.
     pub fn reply(&self) -> Bytes {
-        resp::error("ERR", self)
+        match self {
+            Self::Down(_) | Self::Stalled(_) => resp::error("LOADING", self),
+            Self::Error(said) => format!("-{said}\r\n").into(),
+            _ => resp::error("ERR", self),
+        }
     }
 }
 
@@ -55,6 +67,7 @@ pub fn is_unavailable(reply: &[u8]) -> bool {
 /// What all the nodes of one deployment have in common.
 pub struct Common {
     pub timeout: Duration,
+    pub forwarding_timeout: Duration,
     pub tls: Option<Tls>,
     pub metrics: Arc<Metrics>,
     /// Goes up whenever the data behind an address may have been replaced.
@@ -63,11 +76,23 @@ pub struct Common {
     pub recheck: Notify,
 }
 
+/// Whose commands a connection carries.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Sender {
+    /// They have another way to go, so they give up early.
+    Snowshed,
+    /// They have none, so they wait out a stall.
+    #[default]
+    Clients,
+}
+
 pub struct Node {
     pub address: Address,
     pub(super) common: Arc<Common>,
-    down: AtomicBool,
-    cause: Mutex<Arc<str>>,
+    /// Set while `trouble` is, so that the usual case takes no lock.
+    is_troubled: AtomicBool,
+    /// `Stalled` or `Down`, and since when.
+    trouble: Mutex<Option<(Failure, Instant)>>,
     /// Whose write it last refused.
     refused_writer: Mutex<Option<Profile>>,
     retired: watch::Sender<bool>,
@@ -75,33 +100,67 @@ pub struct Node {
 
 impl Node {
     pub(super) fn new(address: Address, common: Arc<Common>) -> Arc<Self> {
-        let (down, cause, refused_writer, retired) = Default::default();
-        Arc::new(Self { address, common, down, cause, refused_writer, retired })
+        let (is_troubled, trouble, refused_writer, retired) = Default::default();
+        Arc::new(Self { address, common, is_troubled, trouble, refused_writer, retired })
     }
 
     #[inline]
     pub fn check(&self) -> Result<(), Failure> {
-        if self.down.load(SeqCst) { Err(Failure::Down(self.cause.lock().clone())) } else { Ok(()) }
+        if !self.is_troubled.load(SeqCst) {
+            return Ok(());
+        }
+        self.trouble.lock().as_ref().map_or(Ok(()), |(failure, _)| Err(failure.clone()))
+    }
+
+    #[inline]
+    pub fn check_for(&self, sender: Sender) -> Result<(), Failure> {
+        match self.check() {
+            Err(Failure::Stalled(_)) if sender == Sender::Clients => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub(super) fn mark_down(&self, why: impl std::fmt::Display) -> Failure {
-        let cause: Arc<str> = format!("Redis at {} is down: {why}", self.address).into();
-        *self.cause.lock() = cause.clone();
-        if !self.down.swap(true, SeqCst) {
-            tracing::warn!("{cause}");
+        self.mark(Failure::Down(format!("Redis at {} is down: {why}", self.address).into()))
+    }
+
+    /// For a connection that has had no reply for `waited`.
+    pub(super) fn mark_silent(&self, waited: Duration) -> Failure {
+        let why = format!("no reply in {}", humantime::format_duration(waited));
+        let earlier = match &*self.trouble.lock() {
+            Some((Failure::Stalled(_), since)) => since.elapsed(),
+            Some(_) => Duration::MAX,
+            None => Duration::ZERO,
+        };
+        if waited.saturating_add(earlier) >= self.common.forwarding_timeout {
+            return Failure::Silent(self.mark_down(why).to_string().into());
+        }
+        self.mark(Failure::Stalled(
+            format!("Redis at {} is slow or down: {why}", self.address).into(),
+        ))
+    }
+
+    fn mark(&self, failure: Failure) -> Failure {
+        let mut trouble = self.trouble.lock();
+        let since = trouble.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+        *trouble = Some((failure.clone(), since));
+        if !self.is_troubled.swap(true, SeqCst) {
+            tracing::warn!("{failure}");
             self.lose_continuity();
             self.common.recheck.notify_one();
         }
-        Failure::Down(cause)
+        failure
     }
 
-    /// Keeps this node's fall out of the log: one that is already down has nothing to report.
+    /// Keeps this node's fall out of the log: one that is already troubled has nothing to report.
     pub(super) fn mute(&self) {
-        self.down.store(true, SeqCst);
+        self.is_troubled.store(true, SeqCst);
     }
 
     pub(super) fn mark_up(&self) {
-        if self.down.swap(false, SeqCst) {
+        let mut trouble = self.trouble.lock();
+        self.is_troubled.store(false, SeqCst);
+        if trouble.take().is_some() {
             tracing::info!("Redis at {} is back", self.address);
         }
     }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Failure, Link, Node, Profile};
+use super::{Failure, Link, Node, Profile, Sender};
 
 /// Redis hangs up on a request past `proto-max-bulk-len`, which can be set as low as 1 MB.
 pub const LARGEST_SHARED: usize = 512 * 1024;
@@ -17,12 +17,17 @@ const KEPT: usize = 32;
 
 #[derive(Default)]
 pub struct Pool {
+    sender: Sender,
     links: RefCell<HashMap<Profile, Vec<Rc<Link>>, foldhash::fast::RandomState>>,
 }
 
 impl Pool {
+    pub(super) fn own() -> Rc<Self> {
+        Rc::new(Self { sender: Sender::Snowshed, ..Self::default() })
+    }
+
     pub fn link(&self, node: &Arc<Node>, profile: &Profile) -> Result<Rc<Link>, Failure> {
-        node.check()?;
+        node.check_for(self.sender)?;
         let mut all = self.links.borrow_mut();
         let fits = |link: &&Rc<Link>| Arc::ptr_eq(link.node(), node) && !link.is_closed();
         if let Some(link) = all.get(profile).and_then(|links| links.iter().find(fits)) {
@@ -34,7 +39,7 @@ impl Pool {
             links.retain(|link| !(link.is_closed() || crowded && unused(link)));
             !links.is_empty()
         });
-        let link = Rc::new(Link::open(node.clone(), profile, None));
+        let link = Rc::new(Link::open(node.clone(), self.sender, profile, None));
         all.entry(profile.clone()).or_default().push(link.clone());
         Ok(link)
     }

@@ -2,13 +2,15 @@
 
 use bytes::Bytes;
 
-use crate::config::Secret;
+use crate::config::{RedisLogin, Secret};
 use crate::resp::{Protocol, Request};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Credentials {
     pub username: Option<Bytes>,
     pub password: Bytes,
+    /// Whether `password` may instead be the name of a user who needs none.
+    may_be_a_name: bool,
 }
 
 impl Credentials {
@@ -16,12 +18,30 @@ impl Credentials {
         Self {
             username: username.map(Bytes::copy_from_slice),
             password: Bytes::copy_from_slice(password),
+            may_be_a_name: false,
         }
     }
 
     pub fn configured(username: Option<&str>, password: Option<&Secret>) -> Option<Self> {
-        let password = password.map(Secret::expose).or(username.and(Some("")))?;
-        Some(Self::new(username.map(str::as_bytes), password.as_bytes()))
+        let password = password.map(Secret::expose).or(username.and(Some(b"")))?;
+        Some(Self::new(username.map(str::as_bytes), password))
+    }
+
+    pub fn of(login: &RedisLogin) -> Option<Self> {
+        match login {
+            RedisLogin::None => None,
+            RedisLogin::Password { username, password } => {
+                Self::configured(username.as_deref(), Some(password))
+            }
+            RedisLogin::Word(word) => {
+                Some(Self { may_be_a_name: true, ..Self::new(None, word.expose()) })
+            }
+        }
+    }
+
+    /// What to try if Redis refuses these.
+    pub(super) fn alternative(&self) -> Option<Self> {
+        self.may_be_a_name.then(|| Self::new(Some(&self.password), b""))
     }
 
     pub fn auth(&self) -> Request {

@@ -8,12 +8,13 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::link::State;
-use super::{Failure, Recipient};
+use super::{Credentials, Failure, Profile, Recipient, Sender, Ticket};
 use crate::net::Stream;
 use crate::resp::{self, ReplyScanner, Request};
 
@@ -60,29 +61,60 @@ async fn keep_guard(state: &State) -> Failure {
     let (node, timeout) = (&state.node, state.node.common.timeout);
     let mut retirement = pin!(node.retirement());
     let (mut seen, mut silent_ticks) = (0, 0);
-    while silent_ticks <= TICKS {
+    loop {
         tokio::select! {
             () = &mut retirement => return Failure::Lost("its server is no longer the primary".into()),
             () = tokio::time::sleep(timeout / TICKS) => {}
         }
-        let owed = state
-            .tickets
-            .borrow()
-            .front()
-            .is_some_and(|ticket| !ticket.patient || node.check().is_err());
+        let is_down = || node.check_for(Sender::Clients).is_err();
+        let owed =
+            state.tickets.borrow().front().is_some_and(|ticket| !ticket.patient || is_down());
         let progress = state.progress.get();
         silent_ticks = if owed && progress == seen { silent_ticks + 1 } else { 0 };
         seen = progress;
+        if timeout / TICKS * silent_ticks > patience(state) {
+            return node.mark_silent(patience(state));
+        }
+        if silent_ticks == TICKS + 1 {
+            node.mark_silent(timeout);
+        }
+        if silent_ticks > TICKS {
+            release_fallbacks(state);
+        }
     }
-    node.mark_down(format_args!("no reply in {}", humantime::format_duration(timeout)))
+}
+
+fn patience(state: &State) -> Duration {
+    match state.sender {
+        Sender::Snowshed => state.node.common.timeout,
+        Sender::Clients => state.node.common.forwarding_timeout,
+    }
+}
+
+/// Lets go of those who can do without Redis. Their replies, if they come, are dropped.
+fn release_fallbacks(state: &State) {
+    let release = |ticket: &mut Ticket| {
+        let (unheard, _) = Ticket::awaited(ticket.request.clone());
+        std::mem::replace(ticket, Ticket { tag: ticket.tag, ..unheard })
+    };
+    let released: Vec<_> = (state.tickets.borrow_mut().iter_mut())
+        .filter(|ticket| ticket.to.has_fallback(&ticket.request))
+        .map(release)
+        .collect();
+    for ticket in released {
+        ticket.answer(Err(Failure::Stalled("Redis is slow or down".into())));
+    }
 }
 
 async fn drive(state: &State) -> Failure {
-    let (timeout, turn) = (state.node.common.timeout, state.turn.take());
-    let mut pump = match tokio::time::timeout(timeout, Pump::connect(state)).await {
+    let turn = state.turn.take();
+    let mut pump = match tokio::time::timeout(patience(state), Pump::connect(state)).await {
         Ok(Ok(pump)) => pump,
         Ok(Err(failure)) => return failure,
-        Err(_) => return state.node.mark_down("connecting timed out"),
+        Err(_) => match state.node.mark_silent(patience(state)) {
+            Failure::Silent(cause) => return Failure::Down(cause),
+            stalled => return stalled,
+        },
     };
     if let Some(turn) = turn {
         turn.wait().await;
@@ -114,7 +146,7 @@ impl<'a> Pump<'a> {
         let dial = async {
             let stream = node.address.dial().await?;
             match &node.common.tls {
-                Some(tls) => tls.wrap(node.address.host(), stream).await,
+                Some(tls) => Ok(tls.wrap(node.address.host(), stream).await?.stream),
                 None => Ok(stream),
             }
         };
@@ -137,17 +169,23 @@ impl<'a> Pump<'a> {
             recipients,
         };
         // Nothing queued may go out before Redis has accepted the profile that it was sent under.
-        match pump.shake_hands(false).await {
+        let profile = &state.profile;
+        let alternative = profile.credentials.as_ref().and_then(Credentials::alternative);
+        let (why, retry) = match pump.shake_hands(profile.handshake(false)).await {
             Err(Failure::Refused(why)) if why.starts_with("NOPERM") => {
-                pump.shake_hands(true).await.map_err(|_| Failure::Refused(why))?
+                (why, profile.handshake(true))
             }
-            outcome => outcome?,
-        }
+            Err(Failure::Refused(why)) if alternative.is_some() => {
+                (why, Profile { credentials: alternative, ..profile.clone() }.handshake(false))
+            }
+            outcome => return outcome.map(|()| pump),
+        };
+        pump.shake_hands(retry).await.map_err(|_| Failure::Refused(why))?;
         Ok(pump)
     }
 
-    async fn shake_hands(&mut self, selects_first: bool) -> Result<(), Failure> {
-        for request in self.state.profile.handshake(selects_first) {
+    async fn shake_hands(&mut self, handshake: Vec<Request>) -> Result<(), Failure> {
+        for request in handshake {
             let reply = self.exchange(&request).await.map_err(lost)?;
             if resp::is_error(&reply) {
                 let is_passing = super::is_unavailable(&reply) || reply.starts_with(b"-ERR max ");

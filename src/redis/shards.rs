@@ -13,10 +13,12 @@ pub fn map(reply: &Value, informant: &Address, topology: &Topology) -> Map {
     let address = |node: &Value| {
         let port =
             node.field(if topology.settings.url.tls { "tls-port" } else { "port" }).integer()?;
-        // A node that does not know its own name is the one that was asked.
-        let host = str::from_utf8(node.field("endpoint").text())
-            .ok()
-            .filter(|host| !matches!(*host, "" | "?"));
+        // One that has no host name has `?`. One that does not know its address is the one that was asked.
+        let text = |field: &str| {
+            str::from_utf8(node.field(field).text()).ok().filter(|host| !host.is_empty())
+        };
+        let host =
+            text("endpoint").and_then(|host| if host == "?" { text("ip") } else { Some(host) });
         Some(Address::tcp(host.unwrap_or(informant.host()), port))
     };
     let mut map = Map { owners: vec![u16::MAX; SLOTS], ..Map::default() };
@@ -25,6 +27,7 @@ pub fn map(reply: &Value, informant: &Address, topology: &Topology) -> Map {
         let (nodes, ranges) = (shard.field("nodes").items(), ranges(shard));
         map.members.extend(nodes.iter().filter_map(address));
         let is_online = |node: &&Value| node.field("health").text() == b"online";
+        map.failed.extend(nodes.iter().filter(|node| !is_online(node)).filter_map(address));
         let primaries = nodes.iter().filter(|node| node.field("role").text() == b"master");
         // One with no slots yet may be importing its first.
         let primary =

@@ -4,17 +4,19 @@
 //! connections, so nobody goes on talking to a demoted primary.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 
 use super::node::Common;
-use super::{Credentials, Failure, Node};
+use super::{Credentials, Failure, Link, Node, Profile, Sender};
 use crate::config::{self, Deployment};
 use crate::metrics::Metrics;
 use crate::net::Address;
 
-const FAREWELL: std::time::Duration = std::time::Duration::from_millis(500);
+const FAREWELL: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub struct Map {
@@ -24,6 +26,8 @@ pub struct Map {
     pub(super) owners: Vec<u16>,
     /// On Cluster, the replicas too. A redirect to anywhere else is not followed.
     pub(super) members: Vec<Address>,
+    /// Those that the cluster itself counts as failed.
+    pub(super) failed: Vec<Address>,
     /// Why there are no nodes.
     pub(super) trouble: String,
 }
@@ -42,6 +46,11 @@ impl Map {
         })
     }
 
+    pub(super) fn only_host_with_port(&self, port: &str) -> Option<&str> {
+        let mut found = self.members.iter().filter(|it| **it == Address::tcp(it.host(), port));
+        found.next().filter(|_| found.next().is_none()).map(Address::host)
+    }
+
     /// One slot on each node.
     pub fn sample_slots(&self) -> Vec<u16> {
         let first = |node: usize| self.owners.iter().position(|owner| usize::from(*owner) == node);
@@ -54,13 +63,20 @@ pub struct Topology {
     pub(super) common: Arc<Common>,
     map: RwLock<Arc<Map>>,
     version: AtomicU64,
+    has_slots: AtomicBool,
+    pub(super) witnessed_era: AtomicU64,
 }
 
 impl Topology {
+    pub(super) const NO_ERA: u64 = u64::MAX;
+    /// Where Sentinel or the cluster says who the primary is, no witness is needed.
+    const EVERY_ERA: u64 = u64::MAX - 1;
+
     pub fn new(settings: &config::Redis, metrics: Arc<Metrics>) -> Arc<Self> {
         let (era, recheck) = Default::default();
         let common = Arc::new(Common {
             timeout: settings.timeout,
+            forwarding_timeout: settings.forwarding_timeout,
             tls: settings.tls.clone(),
             metrics,
             era,
@@ -77,6 +93,11 @@ impl Topology {
             common,
             map: RwLock::new(Arc::new(map)),
             version: AtomicU64::new(0),
+            has_slots: AtomicBool::new(matches!(
+                settings.url.deployment,
+                Deployment::Cluster { .. }
+            )),
+            witnessed_era: AtomicU64::new(Self::EVERY_ERA),
         })
     }
 
@@ -84,12 +105,46 @@ impl Topology {
         matches!(self.settings.url.deployment, Deployment::Cluster { .. })
     }
 
+    /// Whether the keys of one command must share a slot, as they must behind some single addresses.
+    pub fn has_slots(&self) -> bool {
+        self.has_slots.load(SeqCst)
+    }
+
+    pub(super) fn note_slots(&self) {
+        self.has_slots.store(true, SeqCst);
+    }
+
+    /// Runs `attempt` again if it is what shows that there are slots.
+    pub async fn minding_slots<T>(
+        &self,
+        mut attempt: impl AsyncFnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let knew = self.has_slots();
+        match attempt().await {
+            Err(_) if !knew && self.has_slots() => attempt().await,
+            outcome => outcome,
+        }
+    }
+
+    /// For what a client's command must wait for: repeats `attempt` while Redis may only be busy.
+    pub async fn outlasting_stalls<T>(
+        &self,
+        mut attempt: impl AsyncFnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let began = Instant::now();
+        loop {
+            match attempt().await {
+                Err(Failure::Stalled(_)) if began.elapsed() < self.settings.forwarding_timeout => {
+                    tokio::time::sleep(RETRY).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// snowshed's own identity.
     pub fn credentials(&self) -> Option<Credentials> {
-        Credentials::configured(
-            self.settings.url.username.as_deref(),
-            self.settings.url.password.as_ref(),
-        )
+        Credentials::of(&self.settings.url.login)
     }
 
     pub fn map(&self) -> Arc<Map> {
@@ -104,6 +159,11 @@ impl Topology {
     /// Differs from an earlier reading if Redis may have gone back in time since.
     pub fn era(&self) -> u64 {
         self.common.era.load(SeqCst)
+    }
+
+    /// Whether the connections made before `era` are known to have led to a primary during it.
+    pub fn is_witnessed(&self, era: u64) -> bool {
+        [era, Self::EVERY_ERA].contains(&self.witnessed_era.load(SeqCst))
     }
 
     /// For a loss of data that cost no connection, as when a proxy hides a failover.
@@ -126,6 +186,35 @@ impl Topology {
     pub(super) fn node_at(&self, address: &Address) -> Arc<Node> {
         let known = self.map().nodes.iter().find(|node| node.address == *address).cloned();
         known.unwrap_or_else(|| Node::new(address.clone(), self.common.clone()))
+    }
+
+    /// Ends every connection to a single address, which has moved to another server.
+    pub(super) fn reconnect(&self, old: &Node) {
+        if !old.is_retired() {
+            let node = Node::new(old.address.clone(), self.common.clone());
+            self.replace(Map { nodes: vec![node], ..Map::default() });
+        }
+    }
+
+    /// A connection whose fate says nothing about the nodes that hold the data.
+    pub(super) fn connect_apart(
+        &self,
+        address: &Address,
+        credentials: Option<Credentials>,
+    ) -> Link {
+        let Common { timeout, tls, metrics, .. } = &*self.common;
+        let (era, recheck) = Default::default();
+        let apart = Common {
+            timeout: *timeout,
+            forwarding_timeout: *timeout,
+            tls: tls.clone(),
+            metrics: metrics.clone(),
+            era,
+            recheck,
+        };
+        let node = Node::new(address.clone(), Arc::new(apart));
+        node.mute();
+        Link::open(node, Sender::Snowshed, &Profile { credentials, ..Profile::default() }, None)
     }
 
     /// The node that a redirect names. A replica that was just promoted joins the map at once.

@@ -1,4 +1,5 @@
--- $1 is the table, $2 the publication and $3 the outbox's trigger.
+-- $1 is the table, $2 the publication and $3 the outbox's trigger. It takes no lock on a table,
+-- as pg_publication_tables would.
 with recursive tree (oid, depth) as (
     select to_regclass($1)::oid, 0
     union
@@ -8,13 +9,6 @@ bases (oid, base) as (
     select oid, typbasetype from pg_type where typtype = 'd'
     union
     select bases.oid, typbasetype from bases join pg_type t on t.oid = base and typtype = 'd'
-),
-published as materialized (
-    select c.oid, to_jsonb(p) as terms
-    from pg_publication_tables p
-    join pg_namespace n on nspname = schemaname
-    join pg_class c on relnamespace = n.oid and relname = tablename
-    where pubname = $2
 ),
 index_columns as not materialized (
     select i.*, attname, position
@@ -56,13 +50,32 @@ select
                   and t.oid = any (atttypid || array(select base from bases where oid = atttypid))),
             'generated', attgenerated <> '',
             'is_virtual', attgenerated = 'v',
+            'in_trigger', exists (
+                select from pg_trigger where tgrelid = c.oid and tgname = $3 and position(
+                    decode('00', 'hex') || convert_to(attname, getdatabaseencoding()) || decode('00', 'hex')
+                    in decode('00', 'hex') || tgargs) > 0),
             'deterministic', not exists (
                 select from pg_collation where oid = attcollation and not collisdeterministic))
         from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped
         order by attnum
     ) as columns,
     lineage::int8[] as ancestors,
-    (select terms from published where oid = any (c.oid || lineage) limit 1) as published,
+    (
+        select json_build_object(
+            'has_row_filter', terms ->> 'prqual' is not null,
+            'columns', array(
+                select attname from pg_attribute
+                where attrelid = above.oid and attnum > 0 and not attisdropped and coalesce(
+                    nullif(terms -> 'prattrs', 'null') @> to_jsonb(attnum),
+                    attgenerated = '' or attgenerated::text = to_jsonb(p) ->> 'pubgencols')))
+        from pg_publication p
+        join pg_class above on above.oid = any (c.oid || lineage)
+        left join lateral (
+            select to_jsonb(r) from pg_publication_rel r where prpubid = p.oid and prrelid = above.oid
+        ) membership (terms) on true
+        where pubname = $2 and (terms is not null or puballtables or above.relnamespace in (select SCHEMAS))
+        order by terms ->> 'prqual' is null, terms ->> 'prattrs' is null limit 1
+    ) as published,
     array(
         select r.oid::int8 from pg_publication_rel r join pg_publication p on p.oid = prpubid
         where pubname = $2 and prrelid = any (c.oid || lineage) order by 1
@@ -70,7 +83,8 @@ select
     (
         select json_build_array(xmin::text, encode(tgargs, 'hex')) from pg_trigger
         where tgrelid = c.oid and tgname = $3 and tgenabled in ('O', 'A')
-    ) as trigger
+    ) as trigger,
+    exists (select from pg_trigger where tgrelid = c.oid and tgname = $3 and tgenabled = 'A') as trigger_always_fires
 from tree
 join pg_class c using (oid)
 join pg_namespace n on n.oid = relnamespace

@@ -4,12 +4,12 @@ select
     quote_ident(current_user) as role,
     quote_ident(current_database()) as database,
     current_setting('wal_level') as wal_level,
-    pg_is_in_recovery() as standby,
     exists (
         select from pg_roles
         where rolname = current_user and (rolreplication or rolsuper)
            or rolname = 'rds_replication' and pg_has_role(oid, 'usage')
     ) as can_replicate,
+    exists (select from pg_roles where rolname = 'rds_replication') as is_rds,
     has_database_privilege(current_database(), 'create') as can_create,
     current_setting('max_replication_slots')::int
         - (select count(*) from pg_replication_slots) as free_slots,

@@ -1,10 +1,9 @@
 -- $1 is the publication, and $2 the first version that guards a generated replica identity.
 array(
     select c.oid::regclass::text
-    from pg_publication_rel
+    from pg_publication_rel r
     join pg_publication p on p.oid = prpubid
     join pg_class c on c.oid = prrelid
-    join pg_namespace n on n.oid = relnamespace
     left join pg_index i on indrelid = c.oid and indimmediate
         and (relreplident = 'd' and indisprimary or relreplident = 'i' and indisreplident)
     where pubname = $1 and pg_has_role(pubowner, 'usage') and relkind = 'r' and (
@@ -13,7 +12,6 @@ array(
             select from pg_attribute
             where attrelid = c.oid and attgenerated <> '' and not attisdropped
               and (relreplident = 'f' or attnum = any ((indkey::int2[])[:indnkeyatts - 1]))
-              and not exists (
-                  select from pg_publication_tables t
-                  where (t.pubname, schemaname, tablename) = (p.pubname, nspname, relname)
-                    and to_jsonb(t) -> 'attnames' ? attname))))
+              and not coalesce(
+                  nullif(to_jsonb(r) -> 'prattrs', 'null') @> to_jsonb(attnum),
+                  attgenerated::text = to_jsonb(p) ->> 'pubgencols'))))

@@ -179,4 +179,8 @@ impl Recipient for Errand {
     fn flush(&self) {
         self.ticket.to.flush();
     }
+
+    fn has_fallback(&self, _: &Request) -> bool {
+        self.ticket.to.has_fallback(&self.ticket.request)
+    }
 }

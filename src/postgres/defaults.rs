@@ -1,0 +1,48 @@
+//! The settings that the application's own sessions probably have.
+//!
+//! Invariant: they are read on a connection that sets nothing.
+
+use std::time::Duration;
+
+use postgres_protocol::message::frontend;
+use serde::Deserialize;
+
+use super::login::log_in;
+use super::{Database, Error};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const QUERY: &str = "select json_build_object(
+    'time_zone', current_setting('timezone'),
+    'is_utc', extract(timezone from now()) = 0 and extract(timezone from now() + '6 months') = 0,
+    'date_style', current_setting('datestyle'),
+    'commits_asynchronously', current_setting('synchronous_commit') = 'off')";
+
+#[derive(Deserialize)]
+pub struct Defaults {
+    pub time_zone: String,
+    pub is_utc: bool,
+    pub date_style: String,
+    pub commits_asynchronously: bool,
+}
+
+impl Database {
+    pub async fn defaults(&self) -> Result<Defaults, Error> {
+        let asking = async {
+            let mut wire = log_in(&self.direct, self.direct_host(), &[]).await?;
+            frontend::query(QUERY, &mut wire.output)?;
+            frontend::terminate(&mut wire.output);
+            wire.flush().await?;
+            loop {
+                if let (b'D', row) = wire.receive().await? {
+                    // The count of columns, and the first one's length.
+                    return serde_json::from_slice(row.get(6..).unwrap_or_default()).map_err(
+                        |error| {
+                            Error::unfit(format!("an unexpected answer from Postgres: {error}"))
+                        },
+                    );
+                }
+            }
+        };
+        tokio::time::timeout(TIMEOUT, asking).await?
+    }
+}
