@@ -87,7 +87,7 @@ fn while_redis_is_down_its_last_word_stands() {
     for login in ["AUTH none n", "AUTH one o", "AUTH all wrong", "PING"] {
         assert_has(
             sidecar.client().call(&format!("{login}; GET product:2")),
-            "; -ERR snowshed: Redis at",
+            "; -LOADING snowshed: Redis at",
         );
     }
 }

@@ -269,9 +269,13 @@ fn the_outbox_trigger_breaks_no_write_and_misses_none() {
 fn nothing_is_loaded_from_a_standby() {
     let world = World::new();
     let standby = world.pg.standby();
-    let sidecar = Settings::new(&world.redis.url())
-        .postgres(&standby.url(), &format!("{SLOW}{PRODUCTS}"))
-        .serve();
+    let at = |url: &str| {
+        Settings::new(&world.redis.url()).postgres(url, &format!("{NO_FEED}{PRODUCTS}"))
+    };
+    assert_has(at(&standby.url()).refusal(), "the server is a standby");
+    let address = Relay::to(world.pg.port);
+    let sidecar = at(&format!("postgres://app@127.0.0.1:{}/shop", address.port)).start();
+    address.redirect(standby.port);
     assert_has(sidecar.call("GET product:1"), "-TRYAGAIN snowshed: the server is a standby");
 }
 

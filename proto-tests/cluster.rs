@@ -304,3 +304,53 @@ fn a_new_node_serves_while_it_imports_its_first_slot() {
     assert_eq!(sidecar.client().call("BLPOP {b}q 1.5; INCR b; DBSIZE"), "(nil); 1; 1");
     assert_eq!(cluster.nodes[3].call("DBSIZE"), "1");
 }
+
+#[test]
+fn a_shard_that_is_down_leaves_the_others_followed_and_catches_up() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    let settings = cluster
+        .settings()
+        .redis("timeout = '1s'")
+        .postgres(&pg.url(), &format!("{SLOW}{PRODUCTS}"));
+    settings.succeed(&["setup"]);
+    let owner = |key: &str| {
+        cluster
+            .nodes
+            .iter()
+            .position(|node| !node.call(&format!("EXISTS {key}")).starts_with('-'))
+            .unwrap()
+    };
+    let frozen = (owner("{feed}") + 1) % 3;
+    let id = |is_frozen: bool| {
+        (1..).find(|id| (owner(&format!("product:{id}")) == frozen) == is_frozen).unwrap()
+    };
+    let [there, elsewhere] = [true, false].map(|is_frozen| format!("product:{}", id(is_frozen)));
+    let mut fleet = [settings.start(), settings.start()];
+    let rename = |name: &str| pg.sql(&format!("update products set name = '{name}' where id < 50"));
+    for changes_leader in [false, true] {
+        rename("old");
+        [&there, &elsewhere].iter().for_each(|key| fleet[1].cache(key, "old"));
+        cluster.nodes[frozen].process.signal("STOP");
+        if changes_leader {
+            eventually(|| fleet[1].status("/feed/state"), "stale");
+            fleet[0].process.stop("TERM");
+        }
+        rename("new");
+        fleet[1].soon(&format!("GET {elsewhere}"), "new");
+        eventually(|| fleet[1].problems("feed").contains("the other shards"), true);
+        cluster.nodes[frozen].process.signal("CONT");
+        fleet[1].settle();
+        assert_eq!(stale_keys(&fleet[1], &pg), [""; 0]);
+    }
+}
+
+#[test]
+fn a_node_with_no_host_name_is_reached_by_its_address() {
+    let cluster = Cluster::new();
+    cluster.nodes.iter().for_each(|node| {
+        assert_eq!(node.call("CONFIG SET cluster-preferred-endpoint-type hostname"), "OK")
+    });
+    let sidecar = cluster.settings().start();
+    assert_eq!(sidecar.call("SET k v"), "OK");
+    cluster.migrate("k", || assert_eq!(sidecar.call("GET k"), "v"));
+}

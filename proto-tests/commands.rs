@@ -74,7 +74,7 @@ fn check_reports_every_fault_at_once_with_its_remedy() {
         "REPLICA IDENTITY FULL",
         "CREATE INDEX ON public.loose",
         "synchronous_standby_names",
-        "ACL SETUSER shed +eval +xadd ~secret:*",
+        "ACL SETUSER shed +eval +xadd ~hidden:*",
         "maxmemory-policy",
         "overlap",
         "permission denied for table secret",

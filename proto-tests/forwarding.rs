@@ -152,8 +152,9 @@ fn a_client_outlives_a_restart_unless_it_held_state() {
         watching.call("WATCH k");
         redis.kill();
         assert!(subscribed.is_closed() && queueing.is_closed() && watching.is_closed());
-        assert_has(plain.call("GET k"), "-ERR snowshed: ");
-        assert_has(moved.call("GET k"), "-ERR snowshed: ");
+        assert_has(plain.call("GET k"), " snowshed: ");
+        assert_has(plain.call("GET k"), "-LOADING snowshed: ");
+        assert_has(moved.call("GET k"), " snowshed: ");
         redis.launch();
         eventually(|| plain.call("SET k v"), "OK");
         assert_has(moved.call("CLIENT INFO"), " name=me ");

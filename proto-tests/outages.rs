@@ -20,7 +20,7 @@ fn reads_go_on_while_redis_is_dead_or_frozen_and_service_returns_with_it() {
         let (before, began) = (world.pg.loads(), Instant::now());
         (0..300).for_each(|_| assert_eq!(sidecar.call("GET product:4"), "p4"));
         assert!(world.pg.loads() - before <= began.elapsed().as_secs() + 1);
-        assert_has(old.call("SET k v"), "-ERR snowshed: Redis at");
+        assert_has(old.call("SET k v"), "-LOADING snowshed: Redis at");
         assert_eq!(sidecar.http("/readyz"), "ok\n");
         if signal == "KILL" {
             world.redis.process.wait();

@@ -13,6 +13,8 @@ tests:
       - { series: 'snowshed_breaker_open{job="shop", route="p:{id}"}', values: 0 1 0x30 }
       - { series: 'snowshed_loads_shed_total{job="shop", route="p:{id}"}', values: 0 0 500x30 }
       - { series: 'snowshed_redis_up{job="shop"}', values: 1 0 1x30 }
+      - { series: 'snowshed_problems{job="shop", kind="loads"}', values: 0 1 1 1 0x28 }
+      - { series: 'snowshed_problems{job="canary", kind="rollout"}', values: 1x32 }
     promql_expr_test:
       - expr: count_over_time(ALERTS{alertstate="firing"}[15m])
         eval_time: 15m
@@ -31,7 +33,30 @@ tests:
           - exp_labels: { job: shop, severity: critical }
             exp_annotations:
               summary: "Sidecars not following Postgres's changes: 2"
-              description: Eventual routes may be stale. See feed.trouble in /status, or run snowshed check.
+              description: Eventual routes may be stale. See problems in /status, or run snowshed check.
+
+  - name: a problem that lasts raises one alert for its kind
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_problems{job="shop", pod="a", kind="unfollowed"}', values: 3x60 }
+      - { series: 'snowshed_problems{job="shop", pod="b", kind="unfollowed"}', values: 3x60 }
+      - { series: 'snowshed_problems{job="shop", pod="b", kind="filter"}', values: 0x60 }
+      - { series: 'snowshed_problems{job="shop", pod="b", kind="rollout"}', values: 1x60 }
+    alert_rule_test:
+      - alertname: SnowshedUnprotected
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { job: shop, kind: unfollowed, severity: warning }
+            exp_annotations:
+              summary: "Sidecars with a problem of the kind unfollowed: 2"
+              description: A promise is not being kept. See problems in /status for the cause and the remedy.
+      - alertname: SnowshedRolloutStuck
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: shop, severity: warning }
+            exp_annotations:
+              summary: "Sidecars with a route that the leader lacks: 1"
+              description: Its values last a second. Finish the rollout, or undo it.
 
   - name: every sidecar reports the same slot, which counts once
     interval: 30s

@@ -10,7 +10,26 @@ groups:
           severity: critical
         annotations:
           summary: "Sidecars not following Postgres's changes: {{ $value }}"
-          description: Eventual routes may be stale. See feed.trouble in /status, or run snowshed check.
+          description: Eventual routes may be stale. See problems in /status, or run snowshed check.
+
+      - alert: SnowshedUnprotected
+        # The feed has an alert of its own, and a rollout has longer.
+        expr: count by (namespace, job, kind) (snowshed_problems{kind!~"feed|rollout"} > 0)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Sidecars with a problem of the kind {{ $labels.kind }}: {{ $value }}"
+          description: A promise is not being kept. See problems in /status for the cause and the remedy.
+
+      - alert: SnowshedRolloutStuck
+        expr: count by (namespace, job) (snowshed_problems{kind="rollout"} > 0)
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Sidecars with a route that the leader lacks: {{ $value }}"
+          description: Its values last a second. Finish the rollout, or undo it.
 
       - alert: SnowshedWalRetained
         # Half of a max_slot_wal_keep_size of 1GB. Keep it below yours.

@@ -70,6 +70,27 @@ impl Postgres {
         this
     }
 
+    /// Makes `shop` anew in another encoding.
+    pub fn recreate_in(&self, encoding: &str) {
+        let mut root = self.connect_as("postgres", "postgres").unwrap();
+        column(&mut root, "drop database shop with (force)");
+        column(
+            &mut root,
+            &format!("create database shop owner app template template0 encoding '{encoding}'"),
+        );
+        self.sql(SCHEMA);
+    }
+
+    /// `prelude` is a shell command that runs first.
+    pub fn psql_connects(&self, prelude: &str, url: &str) -> bool {
+        let mut psql = std::process::Command::new("sh");
+        psql.arg("-c")
+            .arg(format!("{prelude}\nexec \"$0\" -Xwc '' \"$1\""))
+            .arg(program("psql"))
+            .arg(url);
+        psql.output().unwrap().status.success()
+    }
+
     pub fn standby(&self) -> Self {
         Self::from_tool(
             "pg_basebackup",
@@ -147,6 +168,12 @@ impl Postgres {
     /// Runs `sql` and leaves the session open.
     pub fn session(&self, sql: &str) -> Client {
         let mut client = self.connect();
+        column(&mut client, sql);
+        client
+    }
+
+    pub fn superuser_session(&self, sql: &str) -> Client {
+        let mut client = self.connect_as("postgres", "shop").unwrap();
         column(&mut client, sql);
         client
     }

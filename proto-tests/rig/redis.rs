@@ -66,6 +66,10 @@ impl Redis {
             .into()
     }
 
+    pub fn soon_has(&self, key: &str) {
+        eventually(|| self.call(&format!("EXISTS {key}")), "1");
+    }
+
     pub fn replica(&self) -> Self {
         let replica = Self::start(&["--replicaof", "127.0.0.1", &self.port.to_string()]);
         eventually(|| replica.info("master_link_status"), "up");

@@ -36,6 +36,10 @@ impl Settings {
         Self { redis: format!("{earlier}{lines}\n"), ..self }
     }
 
+    pub fn with_default_timeouts(self) -> Self {
+        Self { redis: self.redis.replace("timeout = '30s'", ""), ..self }
+    }
+
     pub fn postgres(self, url: &str, rest: &str) -> Self {
         Self { rest: format!("[postgres]\nurl = '{url}'\n{rest}\n"), ..self }
     }
@@ -86,6 +90,14 @@ impl Settings {
             .arg(env!("CARGO_BIN_EXE_snowshed"));
         command.args(arguments).arg("--config").arg(path);
         run(command)
+    }
+
+    /// Starts a subcommand, and does not wait for it.
+    pub fn spawn(&self, arguments: &[&str]) -> Process {
+        let mut process = Process::new();
+        let mut command = self.prepare(&process, arguments, |command| command);
+        process.spawn(&mut command);
+        process
     }
 
     /// Does not wait for it to serve.
@@ -172,6 +184,20 @@ impl Sidecar {
             .map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
             .reduce(|a, b| a + b)
             .expect(name)
+    }
+
+    /// The messages of one kind of problem.
+    pub fn problems(&self, kind: &str) -> String {
+        let all = self.status("/problems");
+        let of_kind = all.as_array().unwrap().iter().filter(|problem| problem["kind"] == kind);
+        of_kind.map(|problem| problem["message"].as_str().unwrap()).collect()
+    }
+
+    /// Reads `key` until Redis holds it as `value`, for longer than a test lasts.
+    #[track_caller]
+    pub fn cache(&self, key: &str, value: &str) {
+        let lasts = || self.call(&format!("TTL {key}")).parse().is_ok_and(|ttl: i64| ttl > 100);
+        eventually(|| (self.call(&format!("GET {key}")), lasts()), (value.to_owned(), true));
     }
 
     pub fn leads(&self) -> bool {

@@ -93,7 +93,13 @@ ensure_postgres() {
     export PG_BIN
 }
 
-ensure_cargo() { has cargo || die "cargo is missing; install Rust from https://rustup.rs"; }
+# Everything that a build needs.
+ensure_cargo() {
+    has cargo || die "cargo is missing; install Rust from https://rustup.rs"
+    ensure_program cc build-essential gcc
+    ensure_program pkg-config pkg-config pkgconf
+    pkg-config --exists openssl || install_packages libssl-dev openssl@3
+}
 
 # Sets SNOWSHED_BIN, building a release binary unless it is set already.
 ensure_snowshed() {

@@ -74,9 +74,9 @@ pub async fn check_access(
     let own_keys =
         (!config.routes.is_empty()).then(|| format!("{}:*", config.namespace).into_bytes());
     for pattern in config.routes.iter().map(|route| route.key.sample("*")).chain(own_keys) {
-        // It asks to read and write, and fails on its last word.
+        // It asks to read and write, and fails on its last word. Without `+set`, there is no telling.
         let said = refusal(&[b"SET", &pattern, b"v", b"GET", b"?"]).await?;
-        if said.starts_with("NOPERM") && said.contains(" key") {
+        if said.starts_with("NOPERM") {
             grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
         }
     }

@@ -1,7 +1,7 @@
 //! Tries for the lead when heartbeats stop.
 //!
 //! Invariant: Postgres decides the election, by letting one sidecar hold the source of changes.
-//! A sidecar that cannot write to Redis does not stand.
+//! A sidecar that cannot write to Redis does not stand. Of two servers, the later timeline wins.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use super::curator::curate;
 use super::journal::Head;
 use super::leader::{Leader, Setback};
+use super::shared::SILENCE;
 use super::{Feed, Journal};
 use crate::cache::Reader;
 use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Purpose, Survey};
@@ -108,7 +109,8 @@ impl Candidate {
             // One who can reach every shard goes first.
             tokio::time::sleep(LONGEST_PAUSE).await;
         }
-        Journal::new(&self.feed.cache, &self.redis).append(None, &[], &Head::default()).await?;
+        let journal = Journal::new(&self.feed.cache, &self.redis);
+        journal.append(None, &[], &Head::default()).await?;
         let mut control = database.connect(Purpose::Control).await?;
         let slots = if method == Method::Logical {
             control.slots(&database.names).await?
@@ -121,8 +123,9 @@ impl Candidate {
         return self.stand_in().await.map(|()| None);
     }
     Some(_) => self.feed.view.lock().trouble = Some("another process holds the replication slot, and no heartbeat of its has reached this Redis; if it serves another Redis, give one of them another `namespace`".into()),
-    None => {
-        let survey = curate(&self.feed, database, method, &mut control).await?;
+    None if self.is_outranked(&journal, &mut control).await? => {}
+None => {
+                let survey = curate(&self.feed, database, method, &mut control).await?;
         if !(0..survey.routes.len()).any(|route| survey.is_following(route)) {
             self.feed.cache.replan.notify_one();
         } else if let Some(source) = self.claim(&mut control).await? {
@@ -132,6 +135,21 @@ impl Candidate {
 }
         control.close().await;
         Ok(None)
+    }
+
+    /// Whether someone leads on a server that a failover has put in the place of ours.
+    async fn is_outranked(
+        &self,
+        journal: &Journal,
+        control: &mut Connection,
+    ) -> Result<bool, Setback> {
+        let (ours, theirs) =
+            (control.timeline().await?, journal.ledger().await?.and_then(|it| it.timeline()));
+        if ours.is_none() || ours >= theirs {
+            return Ok(false);
+        }
+        tokio::time::sleep(SILENCE).await;
+        Ok(self.feed.view.lock().is_beating())
     }
 
     async fn claim(&self, control: &mut Connection) -> Result<Option<ChangeSource>, Error> {

@@ -23,7 +23,7 @@ impl Candidate {
         let (feed, journal) = (&self.feed, Journal::new(&self.feed.cache, &self.redis));
         let mut connection = self.database.connect(Purpose::Control).await?;
         // Before the very first leader, nothing lasting has been stored.
-        let has_had_a_leader = journal.has_ledger().await? || feed.view.lock().beat.is_some();
+        let has_had_a_leader = journal.ledger().await?.is_some() || feed.view.lock().beat.is_some();
         let mut purges = None;
         let is_being_made = |slot: &Slot| slot.holder.is_some() && slot.confirmed.is_none();
         while let Some(slot) =

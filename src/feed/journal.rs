@@ -76,6 +76,13 @@ pub struct Ledger {
     pub recovery: Option<String>,
 }
 
+impl Ledger {
+    pub fn timeline(&self) -> Option<u32> {
+        let (source, timeline) = self.lineage.rsplit_once(':')?;
+        u32::from_str_radix(timeline, if source.starts_with("outbox") { 16 } else { 10 }).ok()
+    }
+}
+
 /// What a new leader finds in Redis. With no ledger, it is the very first.
 pub struct Inheritance {
     pub ledger: Option<Ledger>,
@@ -185,8 +192,11 @@ impl Journal {
         self.own_tail.take();
     }
 
-    pub async fn has_ledger(&self) -> Result<bool, Failure> {
-        Ok(self.redis.call(&[b"HGET", &self.state, b"ledger"]).await? != Value::Nil)
+    /// What the last leader left, if there has been one.
+    pub async fn ledger(&self) -> Result<Option<Ledger>, Failure> {
+        let stored = self.redis.call(&[b"HGET", &self.state, b"ledger"]).await?;
+        Ok((stored != Value::Nil)
+            .then(|| serde_json::from_slice(stored.text()).unwrap_or_default()))
     }
 
     pub async fn is_deposed(&self, term: &str) -> Result<bool, Failure> {

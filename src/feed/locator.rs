@@ -24,7 +24,7 @@ pub async fn keep_locating(feed: Arc<Feed>, database: Arc<Database>) {
             (view.leader, view.server.clone().filter(|_| view.is_beating()))
         };
         let disagreement = leaders.as_ref().filter(|(id, _)| *id != ours.identity.id);
-        if disagreement.is_none() {
+        if leaders.is_some() && disagreement.is_none() {
             whereabouts.is_superseded.store(false, SeqCst);
         }
         let looked_at = ours.at.max(tried_at);
@@ -52,6 +52,9 @@ async fn look(feed: &Feed, database: &Database, compares_timelines: bool) -> Res
         let ours = connection.timeline().await?;
         let leaders = feed.view.lock().timeline();
         database.whereabouts.is_superseded.store(ours.is_some() && ours < leaders, SeqCst);
+        if leaders.is_some() && ours > leaders {
+            feed.vacancy.notify_one();
+        }
     }
     connection.close().await;
     Ok(())

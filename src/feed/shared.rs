@@ -20,7 +20,7 @@ use crate::postgres::{DATE_STYLE, Database, Method, UTC};
 use crate::redis::{Client, Topology, keep_witness};
 
 /// After this long with no heartbeat, there may be no leader.
-const SILENCE: Duration = Duration::from_secs(1);
+pub(super) const SILENCE: Duration = Duration::from_secs(1);
 const REASSESS_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -212,9 +212,8 @@ impl View {
         leaders.or(self.trouble.clone())
     }
 
-    /// The timeline of a logical feed.
     pub fn timeline(&self) -> Option<u32> {
-        self.beat.as_ref()?.ledger.lineage.rsplit(':').next()?.parse().ok()
+        self.beat.as_ref()?.ledger.timeline()
     }
 
     pub fn lag(&self) -> Option<Duration> {

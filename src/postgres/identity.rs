@@ -62,6 +62,7 @@ impl Whereabouts {
         let mut latest = self.latest.lock();
         if latest.as_ref().is_some_and(|known| known.identity != sighting.identity) {
             tracing::info!("Postgres has restarted, or its address leads to another server");
+            self.is_superseded.store(false, SeqCst);
             self.renew_connections();
         }
         if latest.as_ref().is_none_or(|known| known.at < sighting.at) {

@@ -54,26 +54,26 @@ with recursive used (catalog, oid) as (
 ),
 definitions (definition) as (
     select row(oid, proname, prosrc, probin, prosqlbody, proconfig, proargdefaults, proisstrict, prosecdef)::text
-    from pg_proc join used using (oid) where catalog = tableoid
+    from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
     union all
-    select row(oid, ev_action)::text from pg_rewrite join used using (oid) where catalog = tableoid
+    select row(oid, ev_action)::text from pg_rewrite join used using (oid) where catalog = 'pg_rewrite'::regclass
     union all
     select row(oid, case relkind when 'm' then relfilenode end, array(
         select row(attname, atttypid, atttypmod, attcollation) from pg_attribute
         where attrelid = oid and attnum > 0 and not attisdropped order by attnum))::text
-    from pg_class c join used using (oid) where catalog = c.tableoid
+    from pg_class join used using (oid) where catalog = 'pg_class'::regclass
     union all
     select row(used.oid, enumlabel, enumsortorder)::text from pg_enum join used on enumtypid = used.oid
     union all
-    select row(oid, castfunc, castmethod)::text from pg_cast join used using (oid) where catalog = tableoid
+    select row(oid, castfunc, castmethod)::text from pg_cast join used using (oid) where catalog = 'pg_cast'::regclass
     union all
-    select row(oid, oprcode::oid)::text from pg_operator join used using (oid) where catalog = tableoid
+    select row(oid, oprcode::oid)::text from pg_operator join used using (oid) where catalog = 'pg_operator'::regclass
     union all
     select map::text from pg_ts_config_map map join used on mapcfg = used.oid
     union all
-    select row(oid, dictinitoption)::text from pg_ts_dict join used using (oid) where catalog = tableoid
+    select row(oid, dictinitoption)::text from pg_ts_dict join used using (oid) where catalog = 'pg_ts_dict'::regclass
     union all
-    select row(oid, extversion)::text from pg_extension join used using (oid) where catalog = tableoid
+    select row(oid, extversion)::text from pg_extension join used using (oid) where catalog = 'pg_extension'::regclass
     union all
     -- Emptying the outbox loses changes.
     select relfilenode::text from pg_class where oid = to_regclass(nullif($3, ''))
@@ -94,16 +94,16 @@ select
     (select coalesce(sum(hashtextextended(definition, 0)), 0)::text from definitions) as digest,
     array(
         select json_build_object('oid', oid::int8, 'name', oid::regclass::text, 'kind', relkind::text)
-        from pg_class join used using (oid) where catalog = tableoid and relkind in ('r', 'p', 'm', 'f')
+        from pg_class join used using (oid) where catalog = 'pg_class'::regclass and relkind in ('r', 'p', 'm', 'f')
           and exists (
               select from pg_proc p join used u using (oid)
-              where u.catalog = p.tableoid and strpos(lower(concat(prosrc, pg_get_function_sqlbody(p.oid))), lower(relname)) > 0)
+              where u.catalog = 'pg_proc'::regclass and strpos(lower(concat(prosrc, pg_get_function_sqlbody(p.oid))), lower(relname)) > 0)
           and $4::bool
     ) as tables_in_functions,
     (
         select (regexp_match(source, '\m((?:now|random|gen_random_uuid|(?:clock|statement|transaction)_timestamp)(?=\s*\()|(?:current_date|current_time(?:stamp)?|localtime(?:stamp)?)\M)', 'i'))[1] as name
         from (
-            select $1 union all select prosrc from pg_proc join used using (oid) where catalog = tableoid
+            select $1 union all select prosrc from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
         ) sources (source)
         where $4::bool
         order by name nulls last limit 1
