@@ -134,6 +134,11 @@ fn urls_and_passwords_are_read_as_psql_reads_them() {
             .postgres(&format!("postgres://app@{place}?require_auth={method}"), PRODUCTS)
     };
     insisting("scram-sha-256").succeed(&["check"]);
+    assert_has(insisting("!pasword").fail(&["check"]), "must list some of");
+    world.pg.as_superuser("alter role app password 'a b'");
+    Settings::new(&world.redis.url())
+        .postgres(&format!("postgres://app@{place}?password=a+b"), PRODUCTS)
+        .succeed(&["check"]);
     assert_has(insisting("!scram-sha-256").fail(&["check"]), "require_auth");
 }
 
@@ -184,6 +189,13 @@ fn a_pooler_that_drops_our_options_hides_no_row_and_keeps_no_setting() {
     let pooler = Pooler::start(&world.pg, "ignore_startup_parameters = options");
     let settings = Settings::new(&world.redis.url())
         .postgres(&pooler.url(), &loading("name || current_setting('transaction_read_only')"));
+    assert_has(settings.succeed(&["check"]), "leads to a connection pooler");
+    let outbox = format!("changes = 'outbox'\n{PRODUCTS}");
+    world.setup(&outbox);
+    assert_has(
+        Settings::new(&world.redis.url()).postgres(&pooler.url(), &outbox).fail(&["check"]),
+        "cannot hold the outbox's lock",
+    );
     let sidecar = settings.start();
     (1..=8)
         .for_each(|id| assert_eq!(sidecar.call(&format!("GET product:{id}")), format!("p{id}on")));

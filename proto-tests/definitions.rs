@@ -18,6 +18,7 @@ fn a_changed_definition_purges_the_routes_that_use_it_and_no_other() {
          create operator <+> (leftarg = text, rightarg = text, function = glue);
          create function show(code) returns json language sql return '1'::json;
          create view rate as select 1 as percent;
+         create aggregate total(int) (sfunc = int4pl, stype = int, initcond = '0');
          create sequence counter; create materialized view drawn as select nextval('counter') as n;",
     );
     let cases = [
@@ -53,15 +54,27 @@ fn a_changed_definition_purges_the_routes_that_use_it_and_no_other() {
             "create or replace view rate as select 2 as percent",
             "2",
         ),
+        (
+            "(select total(1))",
+            "1",
+            "create or replace aggregate total(int) (sfunc = int4pl, stype = int, initcond = '5')",
+            "6",
+        ),
+        (
+            "coalesce(current_setting('app.unit', true), 'none')",
+            "none",
+            "alter database shop set app.unit = 'kg'",
+            "kg",
+        ),
         ("(select n from drawn)", "1", "refresh materialized view drawn", "2"),
     ];
     let routes: String =
         cases.iter().zip(0..).map(|(case, n)| route(&format!("r{n}"), case.0)).collect();
     let sidecar = world.sidecar(&format!("{SLOW}{routes}"));
-    world.pg.sql("create function unrelated() returns int return 1; grant execute on function label to public; create temp table rate ()");
+    world.pg.sql("create function unrelated() returns int return 1; create temp table rate ()");
     for ((_, before, change, after), n) in cases.iter().zip(0..).skip(1) {
         sidecar.cache(&format!("r{n}:1"), before);
-        world.pg.sql(change);
+        world.pg.as_superuser(change);
         sidecar.soon(&format!("GET r{n}:1"), after);
         eventually(|| sidecar.metric("purges_total"), f64::from(n));
         assert_has(sidecar.process.log(), &format!("has changed route=\"r{n}:{{id}}\""));
@@ -190,4 +203,19 @@ fn a_key_column_that_is_widened_goes_on_loading() {
     world.pg.sql("alter table t alter id type bigint; insert into t values (5000000000, 'wide')");
     sidecar.soon("GET t:5000000000", "wide");
     assert_eq!(sidecar.call("GET t:2"), "v");
+}
+
+#[test]
+fn a_partition_that_is_half_detached_is_gone() {
+    let world = World::new();
+    world.pg.sql("create table events (id int primary key) partition by range (id); create table early partition of events for values from (0) to (9); insert into events values (1)");
+    let sidecar = world.sidecar("[[route]]\nkey = 'event:{id}'\ntable = 'events'\nvalue = 'id'");
+    sidecar.cache("event:1", "1");
+    let _reader = world.pg.session("begin; select from events");
+    let detach = world
+        .pg
+        .session("set statement_timeout = 300")
+        .batch_execute("alter table events detach partition early concurrently");
+    assert!(detach.is_err());
+    sidecar.soon("GET event:1", NIL);
 }

@@ -126,3 +126,19 @@ fn of_several_hosts_the_primary_is_used() {
     standby.sql("update products set name = 'new' where id = 1");
     sidecar.soon("GET product:1", "new");
 }
+
+#[test]
+fn of_several_hosts_a_fenced_primary_is_left() {
+    let world = World::new();
+    let new = world.pg.standby();
+    let url = format!(
+        "postgres://app@127.0.0.1:{},127.0.0.1:{}/shop?target_session_attrs=read-write",
+        world.pg.port, new.port
+    );
+    let sidecar = Settings::new(&world.redis.url()).postgres(&url, &strict()).start();
+    sidecar.cache("product:1", "p1");
+    world.pg.set("default_transaction_read_only", "on");
+    new.as_superuser("select pg_promote()");
+    new.sql("update products set name = 'new' where id = 1");
+    sidecar.soon("GET product:1", "new");
+}

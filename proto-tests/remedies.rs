@@ -30,7 +30,10 @@ fn the_manuals_acl_is_enough_and_so_is_the_one_that_check_prints() {
     };
     assert_works(&as_user("snowshed", ""), &world.pg);
     world.redis.call("ACL SETUSER bare on >PASSWORD");
-    let bare = as_user("bare", "local = true\ndelete_again_after = '1s'");
+    let bare = as_user(
+        "bare",
+        "local = true\ndelete_again_after = '1s'\n[[route]]\nkey = 'my item[{id}]'\nloader = 'client'",
+    );
     assert_eq!(world.redis.call(phrase(&bare.fail(&["check"]), "ACL SETUSER", &['\n'])), "OK");
     assert_works(&bare, &world.pg);
 }
@@ -103,18 +106,10 @@ fn row_level_security_is_met_with_another_role_and_not_by_weakening_the_applicat
 fn a_lost_slot_is_named_and_setup_replaces_it() {
     let world = World::new();
     world.setup(PRODUCTS);
-    world.pg.set("max_slot_wal_keep_size", "1MB");
-    let status = || {
-        world.pg.as_superuser(
-            "select pg_logical_emit_message(true, '', ''), pg_switch_wal(); checkpoint",
-        );
-        world.pg.sql("select wal_status from pg_replication_slots")
-    };
-    eventually(status, "lost");
-    world.pg.set("max_slot_wal_keep_size", "1GB");
+    world.pg.lose_slot();
     assert_has(world.settings(PRODUCTS).succeed(&["check"]), "slot is lost");
     world.setup(PRODUCTS);
-    assert_eq!(status(), "reserved");
+    assert_eq!(world.pg.sql("select wal_status from pg_replication_slots"), "reserved");
 }
 
 #[test]

@@ -176,3 +176,42 @@ fn a_log_that_nobody_reads_holds_up_no_reply() {
     assert_eq!(sidecar.http("/livez"), "ok\n");
     assert!(sidecar.process.stop("TERM").success());
 }
+
+#[test]
+fn a_row_that_raises_a_syntax_error_opens_no_breaker() {
+    let world = World::new();
+    world.pg.sql("update products set name = 'a b' where id = 1");
+    let sidecar =
+        world.sidecar(&format!("{NO_FEED}{}", PRODUCTS.replace("'name'", "'to_tsquery(name)'")));
+    (0..8).for_each(|_| assert_has(sidecar.call("GET product:1"), "syntax error"));
+    assert_eq!(sidecar.call("GET product:2"), "'p2'");
+}
+
+#[test]
+fn a_role_that_may_not_read_pg_locks_still_leads_and_purges() {
+    let world = World::new();
+    let rest = format!("changes = 'outbox'\n{PRODUCTS}");
+    world.setup(&rest);
+    world.pg.as_superuser("revoke select on pg_locks from public");
+    assert_has(world.settings(&rest).succeed(&["check"]), "GRANT SELECT ON pg_locks");
+    let sidecar = world.sidecar(&rest);
+    world.pg.sql("update products set name = 'new' where id = 1");
+    sidecar.cache("product:1", "new");
+    world.pg.sql("alter table products alter name type text using upper(name)");
+    sidecar.soon("GET product:1", "NEW");
+    assert!(!sidecar.process.log().contains("gave up the lead"));
+}
+
+#[test]
+fn a_sidecar_that_is_stopped_while_it_replaces_a_lost_slot_leaves_a_durable_one() {
+    let world = World::new();
+    world.setup(PRODUCTS);
+    world.pg.lose_slot();
+    let open = world.pg.session("begin; create table pending ()");
+    let mut sidecar = world.settings(PRODUCTS).serve();
+    eventually(|| world.pg.waiting_for("transactionid"), "1");
+    sidecar.process.stop("TERM");
+    eventually(|| world.pg.waiting_for("transactionid"), "0");
+    drop(open);
+    assert_eq!(world.sidecar(PRODUCTS).status("/feed/durable"), true);
+}

@@ -200,6 +200,19 @@ impl Postgres {
         eventually(|| self.as_superuser(&format!("show {name}")), value);
     }
 
+    /// Writes WAL until Postgres gives the durable slot up.
+    pub fn lose_slot(&self) {
+        self.set("max_slot_wal_keep_size", "1MB");
+        let status = || {
+            self.as_superuser(
+                "select pg_logical_emit_message(true, '', ''), pg_switch_wal(); checkpoint",
+            );
+            self.sql("select wal_status from pg_replication_slots")
+        };
+        eventually(status, "lost");
+        self.set("max_slot_wal_keep_size", "1GB");
+    }
+
     /// How many queries have loaded products, by Postgres's own count.
     pub fn loads(&self) -> u64 {
         let sql = r"select coalesce(sum(calls), 0) from pg_stat_statements where query ~ '\mproducts\M.*\mlimit\M'";

@@ -285,7 +285,7 @@ impl Reader {
     /// An outage is reported where it is noticed; a refusal would otherwise go unreported.
     pub fn complain(&self, failure: &Failure) {
         let text = match failure {
-            _ if failure.is_outage() => return,
+            _ if failure.is_outage() || redis::is_unavailable(&failure.reply()) => return,
             Failure::Error(said) if said.starts_with("OOM") => {
                 "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
                     .into()

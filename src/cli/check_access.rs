@@ -4,8 +4,8 @@
 //! none of ours behind.
 
 use super::check::Report;
-use crate::config::{Config, Deployment, Pooling};
-use crate::redis::{Failure, Link};
+use crate::config::{Config, Deployment, Pooling, RedisLogin};
+use crate::redis::{Failure, Link, glob_escaped};
 use crate::resp::{self, Request};
 
 /// Each command that snowshed or its scripts send, with `K` for a key that does not exist. Redis
@@ -72,10 +72,17 @@ pub async fn check_access(
     };
     let (mut grants, mut missing) = (Vec::new(), Vec::new());
     let own_keys =
-        (!config.routes.is_empty()).then(|| format!("{}:*", config.namespace).into_bytes());
-    for pattern in config.routes.iter().map(|route| route.key.sample("*")).chain(own_keys) {
+        (!config.routes.is_empty()).then(|| format!("{}:\0", config.namespace).into_bytes());
+    let as_glob = |byte: u8| match byte {
+        0 => b'*',
+        b' ' => b'?',
+        byte => byte,
+    };
+    for key in config.routes.iter().map(|route| route.key.sample("\0")).chain(own_keys) {
+        let pattern: Vec<_> = glob_escaped(&key).into_iter().map(as_glob).collect();
+        let key: Vec<_> = key.into_iter().map(|byte| if byte == 0 { b'*' } else { byte }).collect();
         // It asks to read and write, and fails on its last word. Without `+set`, there is no telling.
-        let said = refusal(&[b"SET", &pattern, b"v", b"GET", b"?"]).await?;
+        let said = refusal(&[b"SET", &key, b"v", b"GET", b"?"]).await?;
         if said.starts_with("NOPERM") {
             grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
         }
@@ -107,7 +114,8 @@ pub async fn check_access(
     match (config.redis.url.login.username(), grants.join(" ")) {
         (_, grants) if grants.is_empty() => {}
         (Some(user), grants) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER {user} {grants}")),
-        (None, grants) => report.fault(format_args!(
+        (None, grants) if matches!(config.redis.url.login, RedisLogin::Word(_)) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER with its name and {grants}")),
+(None, grants) => report.fault(format_args!(
             "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
         )),
     }

@@ -186,9 +186,10 @@ impl Check<'_> {
         }
         if defaults.date_style != DATE_STYLE && !session.has_chosen_date_style {
             self.report.warning(format_args!(
-                "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to the URL",
+                "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to `{}`",
                 defaults.date_style,
-                defaults.date_style.replace(' ', "")
+                defaults.date_style.replace(' ', ""),
+if self.database.has_pooler() { "direct_url" } else { "url" }
             ));
         }
         if defaults.commits_asynchronously && config.routes.iter().any(|route| route.strict) {
@@ -208,7 +209,11 @@ impl Check<'_> {
         config: &Config,
     ) -> Result<(), Error> {
         let (database, report) = (self.database, &mut *self.report);
+        if let Err(error @ Error::Said { .. }) = self.control.writers(&[]).await {
+            report.warning(format_args!("open transactions cannot be waited for: {error}; run GRANT SELECT ON pg_locks TO {0}; GRANT EXECUTE ON FUNCTION pg_lock_status TO {0}", server.role));
+        }
         if method == Method::Outbox {
+            database.ensure_sessions_last(&mut self.control).await?;
             return match self.control.try_outbox(&database.names).await {
                 Err(error @ Error::Said { .. }) => {
                     report.fault(format_args!(

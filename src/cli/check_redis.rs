@@ -26,6 +26,12 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
             Err(Failure::Error(said)) if said.starts_with("NOAUTH") => {
                 report.fault("Redis wants a password; set SNOWSHED_REDIS_PASSWORD, or `password_file` in [redis]");
             }
+            Err(failure) if failure.to_string().contains("certificate required") => {
+                report.fault("Redis wants a client certificate; set `tls_cert_file` and `tls_key_file` in [redis]");
+            }
+            Err(Failure::Error(said)) if said.starts_with("ERR unknown command") => {
+                report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
+            }
             Err(failure) => report.fault(format_args!("{failure}; check `url` in [redis]")),
             Ok(()) => {}
         }

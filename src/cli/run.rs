@@ -19,6 +19,7 @@ use crate::cache::{keep_filters, keep_tracking};
 use crate::config::{Config, Deployment, Faults};
 use crate::feed::inspect;
 use crate::net::{Address, Listener};
+use crate::postgres;
 use crate::proxy::Server;
 use crate::redis::keep_watch;
 
@@ -98,6 +99,7 @@ async fn start(
     if let Some(database) = &feed.database {
         match inspect(feed, database).await {
             Ok(findings) if !findings.faults.is_empty() => bail!(Faults(findings.faults)),
+            Err(error @ postgres::Error::Unfit(_)) => bail!(error),
             Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
             outcome => feed.warn_of(outcome),
         }

@@ -50,7 +50,11 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
         if *statement == database.names.create_slot() {
             complain("creating the slot, which waits for open transactions to end");
         }
-        match connection.change(statement).await {
+        let outcome = tokio::select! {
+            outcome = connection.change(statement) => outcome,
+            _ = tokio::signal::ctrl_c() => bail!("interrupted; a slot that was being made is dropped"),
+        };
+        match outcome {
             Err(error) if error.is(&["42501"]) => {
                 bail!("{error}; add --print to this command, and have a DBA run what it shows")
             }

@@ -20,6 +20,8 @@ const ESCAPED_IN_QUERY: &AsciiSet = &ESCAPED.remove(b'/').remove(b',').remove(b'
 pub struct PostgresUrl {
     parameters: BTreeMap<&'static str, String>,
     pub password: Option<Secret>,
+    /// What `?password=` means if its `+` is a space, as a form writes it. It is tried second.
+    pub password_with_spaces: Option<Secret>,
     /// Of the client's private key.
     pub key_password: Option<Secret>,
 }
@@ -67,6 +69,7 @@ impl PostgresUrl {
         url.parameters.extend(self.parameters.clone());
         url.set("options", options.as_bytes())?;
         url.password = self.password.clone().or(url.password);
+        url.password_with_spaces = self.password_with_spaces.clone();
         url.key_password = self.key_password.clone().or(url.key_password);
         Ok(url)
     }
@@ -102,11 +105,15 @@ impl PostgresUrl {
         }
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            if name == "password" && value.contains('+') {
+                self.password_with_spaces = Some(decoded(&value.replace('+', " ")).into());
+            }
             // Forms write a space as `+`. Between options it can mean nothing else.
             let spaced = || value.replace("-c+", "-c ").replace("+-", " -");
             let value = if name == "options" { decoded(&spaced()) } else { decoded(value) };
             match (&*percent_decode_str(name).decode_utf8_lossy(), &value[..]) {
                 ("ssl", b"true") | ("requiressl", b"1") => self.set("sslmode", b"require")?,
+                ("sslmode", b"") => return Err("sslmode has no value".into()),
                 ("requiressl", b"0") => self.set("sslmode", b"prefer")?,
                 (name, value) => self.set_named(name, value, query.contains("password"))?,
             }

@@ -23,16 +23,19 @@ pub async fn curate(
     database: &Database,
     method: Method,
     connection: &mut Connection,
+    mut may_wait: bool,
 ) -> Result<Survey, Error> {
     let routes = || feed.cache.routes.iter().map(|route| &route.config);
     let mut survey = connection.survey(database, method, routes()).await?;
     let mended = match method {
         _ if !survey.obstacles.is_empty() => return Ok(survey),
-        Method::Logical => mend_publication(feed, &database.names, &survey, connection).await,
-        Method::Outbox => mend_triggers(&database.names, &survey, connection).await,
+        Method::Logical => {
+            mend_publication(feed, &database.names, &survey, connection, &mut may_wait).await
+        }
+        Method::Outbox => mend_triggers(&database.names, &survey, connection, &mut may_wait).await,
     };
     match mended {
-        Ok(false) => {}
+        Ok(false) => feed.clear_trouble(),
         Ok(true) => survey = connection.survey(database, method, routes()).await?,
         Err(error @ Error::Unreachable(_)) => return Err(error),
         Err(error) => {
@@ -67,6 +70,7 @@ async fn mend_triggers(
     names: &Names,
     survey: &Survey,
     connection: &mut Connection,
+    may_wait: &mut bool,
 ) -> Result<bool, Error> {
     let tables = survey.routes.iter().flat_map(|footing| {
         footing
@@ -77,7 +81,7 @@ async fn mend_triggers(
     });
     let tables: BTreeSet<_> = tables.map(|table| &*table.name).collect();
     for table in &tables {
-        if connection.try_between_writers(table, &rearm_trigger(names, table)).await? {
+        if connection.try_between_writers(table, &rearm_trigger(names, table), may_wait).await? {
             tracing::info!(table, "made the outbox's trigger fire for every session again");
         }
     }
@@ -90,6 +94,7 @@ async fn mend_publication(
     names: &Names,
     survey: &Survey,
     connection: &mut Connection,
+    may_wait: &mut bool,
 ) -> Result<bool, Error> {
     let unfit = connection.unpublish_the_unfit(names).await?;
     for table in &unfit {
@@ -105,11 +110,11 @@ async fn mend_publication(
         connection.try_change(&create_publication(names)).await?;
     }
     for table in &tables {
-        if connection.try_between_writers(table, &publish_table(names, table)).await? {
+        if connection.try_between_writers(table, &publish_table(names, table), may_wait).await? {
             tracing::info!(table, "added a table to the publication");
         } else {
             feed.report_trouble(format!(
-                "{table} cannot be published until the transactions that have written to it end"
+                "{table} cannot be published until the transactions that have written to it, or locked it, end"
             ));
         }
     }
@@ -125,21 +130,21 @@ pub async fn keep_curating(
 ) -> Error {
     let watching = async {
         let mut connection = database.connect(Purpose::Control).await?;
-        let mut pause = LOOK_EVERY;
+        let (mut pause, mut may_wait) = (LOOK_EVERY, false);
         loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
-            if connection.generation != database.whereabouts.generation() {
-                std::mem::replace(&mut connection, database.connect(Purpose::Control).await?)
-                    .close()
-                    .await;
+            if connection.generation != database.whereabouts.generation()
+                && let Ok(new) = database.connect(Purpose::Control).await
+            {
+                std::mem::replace(&mut connection, new).close().await;
             }
-            let survey = match curate(&feed, &database, method, &mut connection).await {
+            let survey = match curate(&feed, &database, method, &mut connection, may_wait).await {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 // Rows can still be followed meanwhile.
                 Err(error) => {
                     let text = format!(
-                        "a change to the schema would go unseen, as the catalog cannot be read: {error}; look for a lock in pg_locks"
+                        "a change to the schema would go unseen, as the catalog cannot be read: {error}"
                     );
                     feed.cache.metrics.problems.raise_briefly(Problem::Catalog, "survey", text);
                     continue;
@@ -151,6 +156,11 @@ pub async fn keep_curating(
                 feed.cache.replan.notify_one();
                 return Err::<std::convert::Infallible, _>(Error::unfit(obstacle.as_str()));
             }
+            // Only once the leader knows what is left to do.
+            may_wait = survey
+                .routes
+                .iter()
+                .any(|it| !it.unpublished.is_empty() || !it.half_triggered.is_empty());
             latest.set(Some(survey));
             // A large catalog, or a lock that keeps timing out, is tried less often.
             pause = (began.elapsed() * 10).clamp(LOOK_EVERY, LOOK_EVERY * 10);

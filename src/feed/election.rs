@@ -42,6 +42,13 @@ pub struct Victory {
 }
 
 impl Feed {
+    pub(super) fn clear_trouble(&self) {
+        let mut view = self.view.lock();
+        if view.leader {
+            view.trouble = None;
+        }
+    }
+
     fn set_leader(&self, leads: bool) {
         let mut view = self.view.lock();
         (view.leader, view.trouble) = (leads, None);
@@ -125,12 +132,18 @@ impl Candidate {
     Some(_) => self.feed.view.lock().trouble = Some("another process holds the replication slot, and no heartbeat of its has reached this Redis; if it serves another Redis, give one of them another `namespace`".into()),
     None if self.is_outranked(&journal, &mut control).await? => {}
 None => {
-                let survey = curate(&self.feed, database, method, &mut control).await?;
-        if !(0..survey.routes.len()).any(|route| survey.is_following(route)) {
-            self.feed.cache.replan.notify_one();
+                let follows_any = |survey: &Survey| (0..survey.routes.len()).any(|route| survey.is_following(route));
+let mut survey = curate(&self.feed, database, method, &mut control, false).await?;
+if !follows_any(&survey) {
+    survey = curate(&self.feed, database, method, &mut control, true).await?;
+}
+if !follows_any(&survey) {
+self.feed.cache.replan.notify_one();
         } else if let Some(source) = self.claim(&mut control).await? {
             return Ok(Some(Victory { source, control, survey }));
-        }
+} else if method == Method::Outbox {
+self.feed.view.lock().trouble = Some("another session holds the outbox's advisory lock, and no heartbeat of its has reached this Redis; find it in pg_locks".into());
+}
     }
 }
         control.close().await;

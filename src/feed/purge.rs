@@ -68,7 +68,19 @@ impl Purge {
                 Start::OnceSettled { mut heartbeats, writers, tables } => {
                     heartbeats.changed().await.ok();
                     sleep(WORD_TO_SPREAD).await;
-                    while outlast_writers(&reader, route, &writers, &tables).await.is_err() {
+                    while let Err(error) = outlast_writers(&reader, route, &writers, &tables).await
+                    {
+                        if error.is_permanent() {
+                            let text = format!(
+                                "a purge cannot wait for open transactions, whose changes may be missed: {error}; let the role read pg_locks"
+                            );
+                            reader.cache.metrics.problems.raise_briefly(
+                                Problem::Catalog,
+                                "locks",
+                                text,
+                            );
+                            break;
+                        }
                         sleep(RETRY).await;
                     }
                 }

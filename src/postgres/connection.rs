@@ -24,6 +24,8 @@ pub struct Connection {
     /// Behind a pooler, that of the server which ran the last query.
     pub identity: Identity,
     pub(super) version: u32,
+    /// Whether the server made it so, as it does on a standby or a primary that has been fenced.
+    pub(super) is_read_only: bool,
     /// That of `Whereabouts` when it was made.
     pub generation: u64,
 }

@@ -44,6 +44,7 @@ pub struct Database {
 struct Greeting {
     identity: Identity,
     has_options: bool,
+    is_read_only: bool,
     version: u32,
     encoding: String,
 }
@@ -54,7 +55,7 @@ impl Database {
         let pooler =
             settings.direct_url.as_ref().map(|_| Target::new(&settings.url)).transpose()?;
         Ok(Self {
-            session: Session::new(settings, [pooler.as_ref().unwrap_or(&direct), &direct]),
+            session: Session::new(settings),
             direct,
             pooler,
             last_hosts: Default::default(),
@@ -69,7 +70,7 @@ impl Database {
         })
     }
 
-    /// Of several hosts, it takes the first that is a primary.
+    /// Of several hosts, it takes the first that accepts writes, or else a primary that does not.
     pub async fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
         let pooler = self.pooler.as_ref().filter(|_| purpose == Purpose::Load);
         let (target, last) =
@@ -84,11 +85,21 @@ impl Database {
             match tokio::time::timeout(limit, opening).await.map_err(Error::from).flatten() {
                 Err(Error::Unreachable(why)) => failures.push(format!("{}: {why}", host.address)),
                 Err(error) => return Err(error),
-                Ok(standby) if standby.identity.standby => found = Some(standby),
-                Ok(primary) => {
+                Ok(fenced)
+                    if fenced.is_read_only && !fenced.identity.standby && target.needs_writes() =>
+                {
+                    failures.push(format!(
+                        "{}: it is read-only, and the URL has target_session_attrs=read-write",
+                        host.address
+                    ));
+                    fenced.close().await;
+                }
+                Ok(standby) if standby.identity.standby && found.is_some() => standby.close().await,
+                Ok(connection) => {
                     last.store(index, Relaxed);
-                    found = Some(primary);
-                    break;
+                    if !found.insert(connection).is_read_only {
+                        break;
+                    }
                 }
             }
         }
@@ -107,6 +118,27 @@ impl Database {
     /// The host on which `connect` last found the primary.
     pub(super) fn direct_host(&self) -> &Host {
         &self.direct.hosts[self.last_hosts[0].load(Relaxed)]
+    }
+
+    /// Fails if `direct` leads to a pooler that moves a connection between sessions.
+    pub async fn ensure_sessions_last(&self, first: &mut Connection) -> Result<(), Error> {
+        if !first.is_pooled() {
+            return Ok(());
+        }
+        let (mut second, mut seen) = (self.connect(Purpose::Control).await?, Vec::new());
+        for is_first in [true, true, false, false, true, false, true] {
+            let process: u32 = if is_first { &mut *first } else { &mut second }
+                .value("pg_backend_pid()", &[])
+                .await?;
+            seen.push((is_first, process));
+        }
+        second.close().await;
+        if seen.iter().all(|(is_first, process)| *is_first == (*process == seen[0].1)) {
+            return Ok(());
+        }
+        Err(Error::unfit(
+            "the URL leads to a transaction pooler, which cannot hold the outbox's lock; set `direct_url` in [postgres] to the server itself",
+        ))
     }
 
     pub fn has_pooler(&self) -> bool {
@@ -163,14 +195,17 @@ impl Database {
             identity: Identity::default(),
             version: 0,
             generation: 0,
+            is_read_only: false,
         };
         let greeting = format!(
             "select json_build_object('identity', {IDENTITY}, 'encoding', getdatabaseencoding(), \
              'version', current_setting('server_version_num')::int, \
+             'is_read_only', current_setting('transaction_read_only')::bool, \
              'has_options', (select source = 'client' from pg_settings where name = 'row_security'))"
         );
         let greeting: Greeting = connection.simple_value(&greeting).await?;
         (connection.identity, connection.version) = (greeting.identity.clone(), greeting.version);
+        connection.is_read_only = greeting.is_read_only;
         Ok((connection, greeting))
     }
 

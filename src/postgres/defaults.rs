@@ -30,18 +30,22 @@ impl Database {
         let asking = async {
             let mut wire = log_in(&self.direct, self.direct_host(), &[]).await?;
             frontend::query(QUERY, &mut wire.output)?;
-            frontend::terminate(&mut wire.output);
             wire.flush().await?;
+            let mut row = bytes::Bytes::new();
             loop {
-                if let (b'D', row) = wire.receive().await? {
-                    // The count of columns, and the first one's length.
-                    return serde_json::from_slice(row.get(6..).unwrap_or_default()).map_err(
-                        |error| {
-                            Error::unfit(format!("an unexpected answer from Postgres: {error}"))
-                        },
-                    );
+                match wire.receive().await? {
+                    (b'D', body) => row = body,
+                    (b'Z', _) => break,
+                    _ => {}
                 }
             }
+            // Only now: a pooler takes an earlier goodbye for a client that has gone.
+            frontend::terminate(&mut wire.output);
+            wire.flush().await?;
+            // After the count of columns, and the first one's length.
+            serde_json::from_slice(row.get(6..).unwrap_or_default()).map_err(|error| {
+                Error::unfit(format!("an unexpected answer from Postgres: {error}"))
+            })
         };
         tokio::time::timeout(TIMEOUT, asking).await?
     }

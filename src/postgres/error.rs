@@ -24,6 +24,12 @@ impl Error {
             "28P01" => Self::unfit(format!(
                 "{message}; give it in SNOWSHED_POSTGRES_PASSWORD, or name a `password_file`"
             )),
+            "22023" if message.contains("TimeZone") => {
+                Self::unfit(format!("{message}; give `time_zone` a name from pg_timezone_names"))
+            }
+            "08P01" if message.contains("statement pooling") => Self::unfit(format!(
+                "{message}; set the pooler's pool_mode to transaction or session"
+            )),
             // Connection trouble, shutdown or start-up, and too many connections.
             code if code.starts_with("08") || code.starts_with("57P") || code == "53300" => {
                 Self::Unreachable(message.into())
@@ -45,6 +51,14 @@ impl Error {
     pub fn is_about_data(&self) -> bool {
         let of_all = ["0", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58", "F0"];
         matches!(self, Self::Said { .. }) && !self.is(&of_all)
+    }
+
+    pub(super) fn blamed_on_data(self) -> Self {
+        if let Self::Said { message, .. } = self {
+            Self::Said { code: "22000".into(), message }
+        } else {
+            self
+        }
     }
 
     /// Whether the query may have been made for a schema that has since changed.

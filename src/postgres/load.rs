@@ -17,18 +17,23 @@ pub enum Row {
 impl Connection {
     /// One `Row` for each key. A plan that does not batch takes a single key.
     pub async fn load(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        let rows = self.query(plan, keys).await;
+        let rows = match self.query(plan, keys).await {
+            // A row can raise such an error too, as through `to_tsquery`. Then other keys still load.
+            Err(error)
+                if error.is_about_schema()
+                    && self.query(plan, &[&made_up_key(plan)]).await.is_ok() =>
+            {
+                Err(error.blamed_on_data())
+            }
+            rows => rows,
+        };
         self.identity.ensure_primary().and(rows)
     }
 
     /// Loads a made-up key, because privileges are checked only when a query runs.
     pub async fn try_out(&mut self, plan: &Plan) -> Result<(), Error> {
-        let made_up = plan.kinds.iter().map(|kind| match kind {
-            Kind::Int2 | Kind::Int4 | Kind::Int8 => Param::Integer(0),
-            Kind::Uuid => Param::Uuid(uuid::Uuid::nil()),
-            Kind::Text => Param::Text("0".into()),
-        });
-        self.load(plan, &[&made_up.collect::<Vec<_>>()]).await.map(drop)
+        let rows = self.query(plan, &[&made_up_key(plan)]).await;
+        self.identity.ensure_primary().and(rows).map(drop)
     }
 
     async fn query(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
@@ -58,4 +63,13 @@ impl Connection {
         }
         Ok(rows.into_iter().map(|row| row.unwrap_or(Row::Absent)).collect())
     }
+}
+
+fn made_up_key(plan: &Plan) -> Vec<Param> {
+    let param = |kind: &Kind| match kind {
+        Kind::Int2 | Kind::Int4 | Kind::Int8 => Param::Integer(0),
+        Kind::Uuid => Param::Uuid(uuid::Uuid::nil()),
+        Kind::Text => Param::Text("0".into()),
+    };
+    plan.kinds.iter().map(param).collect()
 }

@@ -14,13 +14,29 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::target::{Host, SslMode, Target};
 use super::wire::Wire;
 use super::{Error, pgpass};
+use crate::config::Secret;
 use crate::net::{Secured, Stream};
 
 /// Gives the connection once it is ready for a query.
 pub async fn log_in(target: &Target, host: &Host, startup: &[(&str, &str)]) -> Result<Wire, Error> {
+    let first = log_in_with(target, host, startup, target.url.password.as_ref()).await;
+    match (&first, &target.url.password_with_spaces) {
+        (Err(Error::Unfit(_)), Some(other)) => {
+            log_in_with(target, host, startup, Some(other)).await.or(first)
+        }
+        _ => first,
+    }
+}
+
+async fn log_in_with(
+    target: &Target,
+    host: &Host,
+    startup: &[(&str, &str)],
+    password: Option<&Secret>,
+) -> Result<Wire, Error> {
     let asks_for_tls = matches!(host.ssl_mode, SslMode::Prefer | SslMode::Require(_));
     let mut could_differ = !asks_for_tls;
-    let first = attempt(target, host, startup, asks_for_tls, &mut could_differ).await;
+    let first = attempt(target, host, startup, password, asks_for_tls, &mut could_differ).await;
     let Err(error) = &first else { return first };
     host.forget_tls();
     // pg_hba.conf may admit only the other kind of connection.
@@ -28,7 +44,7 @@ pub async fn log_in(target: &Target, host: &Host, startup: &[(&str, &str)]) -> R
         error.is(&["28000"]) || asks_for_tls && matches!(error, Error::Unreachable(_));
     if could_differ && may_be_its_kind && matches!(host.ssl_mode, SslMode::Allow | SslMode::Prefer)
     {
-        return attempt(target, host, startup, !asks_for_tls, &mut false).await.or(first);
+        return attempt(target, host, startup, password, !asks_for_tls, &mut false).await.or(first);
     }
     first
 }
@@ -37,6 +53,7 @@ async fn attempt(
     target: &Target,
     host: &Host,
     startup: &[(&str, &str)],
+    password: Option<&Secret>,
     asks_for_tls: bool,
     has_tried_tls: &mut bool,
 ) -> Result<Wire, Error> {
@@ -53,7 +70,7 @@ async fn attempt(
         ("application_name", target.application()),
     ];
     frontend::startup_message(identity.iter().chain(startup).copied(), &mut wire.output)?;
-    authenticate(&mut wire, target, host, end_point).await?;
+    authenticate(&mut wire, target, host, password, end_point).await?;
     while wire.receive().await?.0 != b'Z' {}
     Ok(wire)
 }
@@ -86,6 +103,7 @@ async fn authenticate(
     wire: &mut Wire,
     target: &Target,
     host: &Host,
+    password: Option<&Secret>,
     end_point: Option<Vec<u8>>,
 ) -> Result<(), Error> {
     let (number, mut body) = request(wire).await?;
@@ -118,7 +136,7 @@ async fn authenticate(
     if number == 0 {
         return Ok(());
     }
-    let given = target.url.password.as_ref().map(|password| password.expose().to_vec());
+    let given = password.map(|password| password.expose().to_vec());
     let Some(password) = given.or_else(|| pgpass::password(target, host)) else {
         return Err(Error::said(
             "28P01",

@@ -115,14 +115,14 @@ impl Outbox {
         control: &mut Connection,
     ) -> Result<Option<ChangeSource>, Error> {
         let table = database.names.outbox.clone();
+        database.ensure_sessions_last(control).await?;
         if !control.try_lock(&table).await? {
             return Ok(None);
         }
-        if !control.is_pooled() {
-            // The first takes the lock from a leader that has frozen. The table looks tiny to the planner,
-            // however many dead rows it has.
-            control.execute("set idle_session_timeout = '5s'; set enable_seqscan = off; set enable_bitmapscan = off").await?;
-        }
+        // This takes the lock from a leader that has frozen.
+        control.execute("set idle_session_timeout = '5s'").await?;
+        // The table looks tiny to the planner, however many dead rows it has.
+        control.execute("set enable_seqscan = off; set enable_bitmapscan = off").await?;
         let timeline = control.timeline().await?;
         let timeline =
             timeline.map_or_else(|| control.identity.id.clone(), |it| format!("{it:08X}"));
@@ -158,7 +158,11 @@ impl Outbox {
             tokio::time::sleep_until(deadline.min(self.cursor.polled_at + POLL).into()).await;
         }
         if self.cursor.wants_writers() {
-            self.cursor.note_writers(control.writers(&[&self.table]).await?);
+            match control.writers(&[&self.table]).await {
+                // Without pg_locks, nothing is settled, and polls cost more beside a long transaction.
+                Err(Error::Said { .. }) => self.cursor.skip_writers(),
+                writers => self.cursor.note_writers(writers?),
+            }
         }
         let (poll, table) = (self.cursor.begin(), &self.table);
         let after = poll.after.to_string();

@@ -67,6 +67,10 @@ impl Cursor {
         open.retain(|writer| writers.contains(writer));
     }
 
+    pub fn skip_writers(&mut self) {
+        self.writers_due = Instant::now() + SETTLE_EVERY * 60;
+    }
+
     pub fn begin(&mut self) -> Poll {
         self.polled_at = Instant::now();
         match self.polled_at {

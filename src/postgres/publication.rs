@@ -77,7 +77,23 @@ impl Connection {
     }
 
     /// Asks for the lock only if it looks likely to be had, as writers queue behind the request.
-    pub async fn try_between_writers(&mut self, table: &str, change: &str) -> Result<bool, Error> {
+    /// Autovacuum gives way after a second or so. That is waited for once, if `may_wait` is set.
+    pub async fn try_between_writers(
+        &mut self,
+        table: &str,
+        change: &str,
+        may_wait: &mut bool,
+    ) -> Result<bool, Error> {
+        let is_autovacuum = "(select bool_and(usesysid is null) from pg_locks left join pg_stat_activity using (pid)
+                          where granted and mode = 'ShareUpdateExclusiveLock' and relation = to_regclass($1)
+                            and database = (select oid from pg_database where datname = current_database()))";
+        if self
+            .value::<Option<bool>>(is_autovacuum, &[table])
+            .await?
+            .is_some_and(|it| !(it && std::mem::take(may_wait)))
+        {
+            return Ok(false);
+        }
         let writers = self.writers(&[table]).await?;
         Ok(self.lingering(&[table], writers).await?.is_empty() && self.try_change(change).await?)
     }

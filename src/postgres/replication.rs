@@ -36,7 +36,11 @@ impl Replication {
             [("replication", "database"), ("client_encoding", "UTF8"), ("options", &options)];
         let wire =
             timeout(target.connect_timeout().unwrap_or(BRIEF), log_in(target, host, &startup));
-        let mut this = Self { wire: wire.await??, oversized: None };
+        let wire = wire.await?.map_err(|error| match error.to_string() {
+    text if text.contains("unsupported startup parameter") => Error::unfit("the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself"),
+    _ => error,
+})?;
+        let mut this = Self { wire, oversized: None };
         // Such a database may hold any bytes, which Postgres would refuse to send as UTF-8.
         if this.command("SHOW server_encoding", BRIEF).await? == ["SQL_ASCII"] {
             this.command("SET client_encoding = SQL_ASCII", BRIEF).await?;

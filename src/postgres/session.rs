@@ -6,7 +6,6 @@
 use std::time::Duration;
 
 use super::connection::literal;
-use super::target::Target;
 use crate::config::{self, TimeZone};
 
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,9 +33,14 @@ pub struct Session {
 }
 
 impl Session {
-    /// `targets` are searched for `options`, in order.
-    pub fn new(settings: &config::Postgres, targets: [&Target; 2]) -> Self {
-        let in_url = |name| targets.iter().find_map(|it| option(it.url.get("options")?, name));
+    /// `PGOPTIONS` does not count, as it may be set for other programs on one machine of a fleet.
+    pub fn new(settings: &config::Postgres) -> Self {
+        let in_url = |name| {
+            [&settings.url]
+                .into_iter()
+                .chain(&settings.direct_url)
+                .find_map(|it| option(it.get("options")?, name))
+        };
         Self {
             time_zone: match &settings.time_zone {
                 Some(TimeZone::Named(zone)) => Some(zone.clone()),
@@ -73,21 +77,25 @@ impl Session {
     /// For the startup message. If the server lacks them afterwards, a pooler has dropped them.
     pub fn options(&self, purpose: Purpose) -> String {
         let last = match purpose {
-            Purpose::Load | Purpose::Scan => "default_transaction_read_only=on",
+            Purpose::Load | Purpose::Scan => "",
             // Our own bookkeeping must not wait for a standby.
-            Purpose::Control | Purpose::Setup => "synchronous_commit=local",
+            Purpose::Control | Purpose::Setup => "-c synchronous_commit=local",
         };
         let timeout = self.timeout(purpose).as_millis();
-        format!("-c statement_timeout={timeout} -c row_security=off -c {last}")
+        format!("-c statement_timeout={timeout} -c row_security=off {last}")
     }
 
     /// For a session that is ours alone, whatever the role's defaults are.
     pub fn statements(&self, purpose: Purpose) -> String {
-        let writes = "set default_transaction_read_only = off; set default_transaction_isolation = 'read committed';";
+        // The catalog's statistics are stale after a migration, and its indexes are always right.
+        let writes = "set default_transaction_read_only = off; set default_transaction_isolation = 'read committed'; \
+                      set enable_seqscan = off; set plan_cache_mode = force_generic_plan;";
         // A lock on one route's table must not hold up the others' turns.
         let own = match purpose {
-            Purpose::Load => String::new(),
-            Purpose::Scan => "set lock_timeout = '1s';".into(),
+            Purpose::Load => "set default_transaction_read_only = on;".into(),
+            Purpose::Scan => {
+                "set default_transaction_read_only = on; set lock_timeout = '1s';".into()
+            }
             Purpose::Control => format!("set lock_timeout = '200ms'; {writes}"),
             Purpose::Setup => format!("set lock_timeout = 0; {writes}"),
         };

@@ -142,8 +142,22 @@ async fn skip_backlog(database: &Database) -> Result<(), Error> {
 async fn replace(database: &Database, why: &str) -> Result<(), Error> {
     tracing::warn!("replacing the replication slot, because {why}");
     let mut connection = database.connect(Purpose::Setup).await?;
-    connection.execute(&database.names.drop_slot()).await?;
-    connection.execute(&database.names.create_slot()).await?;
+    let (names, Names { slot, trial_slot, .. }) = (&database.names, &database.names);
+    // The long wait comes first, so that a sidecar which is stopped in it leaves a durable slot.
+    let create = match connection
+        .execute(&format!(
+            "select pg_create_logical_replication_slot('{trial_slot}', 'pgoutput', true)"
+        ))
+        .await
+    {
+        Ok(()) => format!(
+            "select pg_copy_logical_replication_slot('{trial_slot}', '{slot}', false); select pg_drop_replication_slot('{trial_slot}')"
+        ),
+        // No slot is free.
+        Err(error) if error.is(&["53400"]) => names.create_slot(),
+        Err(error) => return Err(error),
+    };
+    connection.execute(&format!("{} {create}", names.drop_slot())).await?;
     connection.close().await;
     Ok(())
 }

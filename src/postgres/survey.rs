@@ -107,6 +107,13 @@ impl Connection {
             for table in route.dependencies().into_iter().map(|it| it.table) {
                 if let Entry::Vacant(entry) = families.entry(table) {
                     match self.family(entry.key(), &database.names).await {
+                        Err(Error::TimedOut) => {
+                            let text = format!(
+                                "reading the partitions of {} from the catalog took too long; have a superuser run ANALYZE",
+                                entry.key()
+                            );
+                            return Err(Error::said("53000", &text));
+                        }
                         Err(error) if !error.is_permanent() => return Err(error),
                         family => entry.insert(family),
                     };

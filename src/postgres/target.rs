@@ -81,6 +81,10 @@ impl Target {
         })
     }
 
+    pub fn needs_writes(&self) -> bool {
+        self.url.get("target_session_attrs") == Some("read-write")
+    }
+
     pub fn starts_with_tls(&self) -> bool {
         self.url.get("sslnegotiation") == Some("direct")
     }
@@ -112,13 +116,13 @@ impl Target {
                 None => at_home("root.crt"),
             },
             trusts_system_cas: matches!(root, None | Some("system")),
-            crl_file: path("sslcrl").or_else(|| at_home("root.crl")),
+            crl_file: path("sslcrl").or_else(|| at_home("root.crl")).filter(|path| path.exists()),
             crl_folder: url.get("sslcrldir").map(From::from),
             key_file: cert_file.as_ref().and(key_file),
             cert_file,
             key_password: url.key_password.iter().flat_map(|it| it.expose()).copied().collect(),
             server_name: None,
-            omits_sni: url.get("sslsni") == Some("0"),
+            omits_sni: url.get("sslsni").is_some_and(|it| !it.starts_with('1')),
             versions: match () {
                 () if is_version("ssl_min_protocol_version", "tlsv1.3") => TlsVersions::Only13,
                 () if is_version("ssl_max_protocol_version", "tlsv1.2") => TlsVersions::Only12,
@@ -189,7 +193,9 @@ fn ssl_mode(url: &PostgresUrl, address: &Address) -> Result<SslMode, String> {
         Some("disable") => SslMode::Disable,
         Some("allow") => SslMode::Allow,
         Some("prefer") => SslMode::Prefer,
-        Some("require") if root.is_none() => SslMode::Require(Verify::Nothing),
+        Some("require") if root.is_none() && at_home("root.crt").is_none() => {
+            SslMode::Require(Verify::Nothing)
+        }
         Some("require" | "verify-ca") => SslMode::Require(Verify::Authority),
         _ => SslMode::Require(Verify::Full),
     };

@@ -75,7 +75,8 @@ impl Session {
         }
         match verb {
             Verb::Watch => request.words().skip(1).for_each(|key| self.hazards.watch(key)),
-            Verb::Exec | Verb::Discard | Verb::Unwatch => self.hazards.unwatch(),
+            Verb::Exec | Verb::Discard if self.is_in_transaction() => self.hazards.unwatch(),
+            Verb::Unwatch => self.hazards.unwatch(),
             _ => {}
         }
         let needs = Needs::of(verb, spec, &request);

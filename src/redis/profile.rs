@@ -39,6 +39,11 @@ impl Credentials {
         }
     }
 
+    /// A name goes into the `ACL LOG` of a server that refuses it, so a sentinel is never sent one.
+    pub(super) fn without_alternative(self) -> Self {
+        Self { may_be_a_name: false, ..self }
+    }
+
     /// What to try if Redis refuses these.
     pub(super) fn alternative(&self) -> Option<Self> {
         self.may_be_a_name.then(|| Self::new(Some(&self.password), b""))

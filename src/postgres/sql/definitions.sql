@@ -36,6 +36,7 @@ with recursive used (catalog, oid) as (
         ) named (catalog, oid, schema)
         join pg_namespace n on n.oid = named.schema
         where nspname = any (words || current_schemas(false))
+           or n.oid = (select pronamespace from pg_proc where used.catalog = 'pg_proc'::regclass and oid = used.oid)
         union all
         select refclassid, refobjid from pg_depend
         where classid = used.catalog and objid = used.oid and deptype in ('n', 'i', 'e')
@@ -52,11 +53,23 @@ with recursive used (catalog, oid) as (
     -- Lower numbers are Postgres's own.
     where found.oid >= 16384
 ),
+sources (source) as (
+    select $1 union all select prosrc from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
+),
+named_settings (name) as (
+    select lower(match[1]) from sources, regexp_matches(source, 'current_setting\s*\(\s*''(\w+\.[\w.]+)''', 'gi') match
+),
+-- A row's xmin also shows a change that was undone between two looks.
 definitions (definition) as (
-    select row(oid, proname, prosrc, probin, prosqlbody, proconfig, proargdefaults, proisstrict, prosecdef)::text
-    from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
+    select row(adrelid, adnum, adbin)::text from pg_attrdef join used on adrelid = used.oid
+    where exists (select from pg_attribute where (attrelid, attnum) = (adrelid, adnum) and attgenerated <> '')
     union all
-    select row(oid, ev_action)::text from pg_rewrite join used using (oid) where catalog = 'pg_rewrite'::regclass
+    select name || '=' || current_setting(name, true) from named_settings
+    union all
+    select row(p.oid, p.xmin, (select xmin from pg_aggregate where aggfnoid = p.oid))::text
+    from pg_proc p join used on used.oid = p.oid where catalog = 'pg_proc'::regclass
+    union all
+    select row(r.oid, r.xmin)::text from pg_rewrite r join used on used.oid = r.oid where catalog = 'pg_rewrite'::regclass
     union all
     select row(oid, case relkind when 'm' then relfilenode end, array(
         select row(attname, atttypid, atttypmod, attcollation) from pg_attribute
@@ -88,7 +101,8 @@ definitions (definition) as (
         from unnest(array['timezone', 'intervalstyle', 'extra_float_digits', 'bytea_output', 'search_path',
                           'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmlbinary']) name
     ) settings (setting)
-    where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary|[^=]*\.[^=]*)='
+    where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
+       or lower(split_part(setting, '=', 1)) in (table named_settings)
 )
 select
     (select coalesce(sum(hashtextextended(definition, 0)), 0)::text from definitions) as digest,
@@ -101,9 +115,14 @@ select
           and $4::bool
     ) as tables_in_functions,
     (
-        select (regexp_match(source, '\m((?:now|random|gen_random_uuid|(?:clock|statement|transaction)_timestamp)(?=\s*\()|(?:current_date|current_time(?:stamp)?|localtime(?:stamp)?)\M)', 'i'))[1] as name
+        select (regexp_match(source, '\m((?:now|age|lo_get|random|gen_random_uuid|(?:clock|statement|transaction)_timestamp)(?=\s*\()|(?:current_date|current_time(?:stamp)?|localtime(?:stamp)?)\M)', 'i'))[1] as name
         from (
-            select $1 union all select prosrc from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
+            table sources
+            union all
+            select case when not $4::bool then null
+                        when catalog = 'pg_proc'::regclass then pg_get_function_sqlbody(oid)
+                        when catalog = 'pg_rewrite'::regclass then pg_get_ruledef(oid) end
+            from used
         ) sources (source)
         where $4::bool
         order by name nulls last limit 1

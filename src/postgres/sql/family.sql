@@ -3,7 +3,7 @@
 with recursive tree (oid, depth) as (
     select to_regclass($1)::oid, 0
     union
-    select inhrelid, depth + 1 from pg_inherits join tree on inhparent = tree.oid
+    select inhrelid, depth + 1 from pg_inherits join tree on inhparent = tree.oid and not inhdetachpending
 ),
 bases (oid, base) as (
     select oid, typbasetype from pg_type where typtype = 'd'
@@ -71,14 +71,16 @@ select
         from pg_publication p
         join pg_class above on above.oid = any (c.oid || lineage)
         left join lateral (
-            select to_jsonb(r) from pg_publication_rel r where prpubid = p.oid and prrelid = above.oid
-        ) membership (terms) on true
+            select to_jsonb(r), prpubid from pg_publication_rel r where prrelid = above.oid offset 0
+        ) membership (terms, publication) on publication = p.oid
         where pubname = $2 and (terms is not null or puballtables or above.relnamespace in (select SCHEMAS))
         order by terms ->> 'prqual' is null, terms ->> 'prattrs' is null limit 1
     ) as published,
     array(
-        select r.oid::int8 from pg_publication_rel r join pg_publication p on p.oid = prpubid
-        where pubname = $2 and prrelid = any (c.oid || lineage) order by 1
+        select r.oid::int8
+        from (select * from pg_publication_rel where prrelid = any (c.oid || lineage) offset 0) r
+        join pg_publication p on p.oid = prpubid
+        where pubname = $2 order by 1
     ) as memberships,
     (
         select json_build_array(xmin::text, encode(tgargs, 'hex')) from pg_trigger

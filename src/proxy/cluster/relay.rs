@@ -146,8 +146,14 @@ impl Errand {
         }
         self.relay.in_flight.update(|count| count - 1);
         self.relay.blocked.set(false);
+        let has_partly_run =
+            self.shares.borrow().iter().any(|it| !matches!(it.reply, Some(Err(Failure::Down(_)))));
         let parts: Result<Vec<Bytes>, _> =
             self.shares.take().into_iter().filter_map(|share| share.reply).collect();
+        let parts = parts.map_err(|failure| match failure {
+            Failure::Down(cause) if has_partly_run => Failure::Silent(cause),
+            failure => failure,
+        });
         let Ticket { to, tag, request, .. } = &self.ticket;
         to.clone().deliver(*tag, request.clone(), parts.map(|parts| self.merge.apply(parts)));
     }
