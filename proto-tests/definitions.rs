@@ -211,7 +211,7 @@ fn a_partition_that_is_half_detached_is_gone() {
     world.pg.sql("create table events (id int primary key) partition by range (id); create table early partition of events for values from (0) to (9); insert into events values (1)");
     let sidecar = world.sidecar("[[route]]\nkey = 'event:{id}'\ntable = 'events'\nvalue = 'id'");
     sidecar.cache("event:1", "1");
-    let _reader = world.pg.session("begin; select from events");
+    let _reader = world.pg.session("begin; select id from events");
     let detach = world
         .pg
         .session("set statement_timeout = 300")

@@ -174,7 +174,8 @@ impl Check<'_> {
 
     /// Where our sessions differ from the application's.
     async fn session(&mut self, config: &Config) -> Result<(), Error> {
-        let (defaults, session) = (self.database.defaults().await?, &self.database.session);
+        let (defaults, session) =
+            (self.database.defaults(self.control.is_pooled()).await?, &self.database.session);
         if !defaults.is_utc
             && self.database.settings.time_zone.is_none()
             && session.time_zone.as_deref() == Some(UTC)

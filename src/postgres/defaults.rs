@@ -1,6 +1,6 @@
 //! The settings that the application's own sessions probably have.
 //!
-//! Invariant: they are read on a connection that sets nothing.
+//! Invariant: they are read on a connection that sets none of them.
 
 use std::time::Duration;
 
@@ -26,9 +26,11 @@ pub struct Defaults {
 }
 
 impl Database {
-    pub async fn defaults(&self) -> Result<Defaults, Error> {
+    pub async fn defaults(&self, is_pooled: bool) -> Result<Defaults, Error> {
         let asking = async {
-            let mut wire = log_in(&self.direct, self.direct_host(), &[]).await?;
+            // The role's own timeout may be tiny. A pooler would refuse the parameter.
+            let no_timeout: &[_] = if is_pooled { &[] } else { &[("statement_timeout", "0")] };
+            let mut wire = log_in(&self.direct, self.direct_host(), no_timeout).await?;
             frontend::query(QUERY, &mut wire.output)?;
             wire.flush().await?;
             let mut row = bytes::Bytes::new();
