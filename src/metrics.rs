@@ -1,7 +1,8 @@
 //! Figures out. Invariant: counting is one relaxed atomic add, and every label comes from the
 //! configuration or a fixed list, never from traffic.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::problems::Problems;
@@ -123,12 +124,4 @@ pub struct Metrics {
     pub strict_probes: Counter,
     pub strict_bypasses: Counter,
     pub problems: Problems,
-    /// Indexed like the configuration's routes.
-    pub routes: Vec<RouteMetrics>,
-}
-
-impl Metrics {
-    pub fn new(routes: usize) -> Self {
-        Self { routes: (0..routes).map(|_| RouteMetrics::default()).collect(), ..Self::default() }
-    }
 }

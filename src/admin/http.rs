@@ -14,15 +14,16 @@ use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Semaphore;
 
-use super::{Status, prometheus};
+use super::prometheus::render_metrics;
+use super::status::Status;
 use crate::feed::Feed;
 use crate::metrics::Counter;
 use crate::net::Listener;
-use crate::proxy::Pulses;
+use crate::proxy::WorkerHeartbeats;
 
 const MAX_CONNECTIONS: usize = 256;
 /// A connection carries one request, and has this long for it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST: usize = 16 * 1024;
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -36,14 +37,14 @@ pub enum Phase {
 pub struct Admin {
     pub feed: Arc<Feed>,
     pub phase: Cell<Phase>,
-    pub workers: OnceCell<Pulses>,
+    pub workers: OnceCell<WorkerHeartbeats>,
     pub dropped_log_lines: Arc<Counter>,
 }
 
 impl Admin {
     pub async fn serve(self: Rc<Self>, mut listener: Listener) {
-        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let accepted = listener.accept().await;
             let (admin, is_local) = (self.clone(), accepted.is_from_this_machine());
             let Ok(stream) = accepted.into_stream() else { continue };
@@ -59,8 +60,8 @@ impl Admin {
                     .keep_alive(false)
                     .max_buf_size(MAX_REQUEST)
                     .serve_connection(TokioIo::new(stream), service);
-                tokio::time::timeout(PATIENCE, connection).await.ok();
-                drop(seat);
+                tokio::time::timeout(TIMEOUT, connection).await.ok();
+                drop(permit);
             });
         }
     }
@@ -71,7 +72,7 @@ impl Admin {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
             }
             ("/livez" | "/readyz", Phase::Serving)
-                if self.workers.get().is_some_and(Pulses::is_any_stuck) =>
+                if self.workers.get().is_some_and(WorkerHeartbeats::is_any_stuck) =>
             {
                 (StatusCode::SERVICE_UNAVAILABLE, TEXT, "a worker is stuck\n".into())
             }
@@ -85,7 +86,7 @@ impl Admin {
             ("/metrics", _) => (
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                prometheus::render(&self.feed, self.dropped_log_lines.get()),
+                render_metrics(&self.feed, self.dropped_log_lines.get()),
             ),
             ("/status", _) => {
                 let json = serde_json::to_string_pretty(&Status::of(&self.feed, is_local))

@@ -2,8 +2,8 @@
 
 use std::fmt::{Display, Write};
 
-use crate::cache::Coverage;
-use crate::feed::{Feed, State};
+use crate::cache::{Coverage, Route, RouteTable};
+use crate::feed::{Feed, FeedState};
 use crate::metrics::{Counter, Histogram, RouteMetrics, Served};
 use crate::problems::Problem;
 
@@ -39,15 +39,12 @@ impl Page {
         self.sample("", &[], value);
     }
 
-    fn by_route<V: Display>(&mut self, names: &[String], value: impl Fn(usize) -> V) {
-        names
-            .iter()
-            .enumerate()
-            .for_each(|(route, name)| self.sample("", &[("route", name)], value(route)));
+    fn by_route<V: Display>(&mut self, routes: &RouteTable, value: impl Fn(&Route) -> V) {
+        routes.iter().for_each(|route| self.sample("", &[("route", &route.name)], value(route)));
     }
 }
 
-pub fn render(feed: &Feed, dropped_log_lines: u64) -> String {
+pub fn render_metrics(feed: &Feed, dropped_log_lines: u64) -> String {
     let mut page = Page::default();
     sidecar(&mut page, feed);
     page.family("log_lines_dropped_total", "Log lines lost because nobody was reading them.")
@@ -77,7 +74,7 @@ fn sidecar(page: &mut Page, feed: &Feed) {
     page.family("redis_connections", "Open connections to Redis.")
         .only(metrics.redis_connections.get());
     page.family("memory_bytes", "Negative entries and local values.")
-        .only(feed.cache.memory.bytes());
+        .only(feed.cache.local.bytes());
     let problems = metrics.problems.list();
     page.family("problems", "Reasons why a promise is not being kept; /status lists them.");
     for (kind, name) in Problem::ALL {
@@ -93,18 +90,18 @@ fn sidecar(page: &mut Page, feed: &Feed) {
 }
 
 fn changes(page: &mut Page, feed: &Feed) {
-    let (metrics, standing) = (&feed.cache.metrics, feed.standing());
+    let (metrics, status) = (&feed.cache.metrics, feed.status());
     page.family("feed_state", "1 for the state that the feed is in.");
-    State::ALL.iter().for_each(|(state, name)| {
-        page.sample("", &[("state", name)], u8::from(*state == standing.state))
+    FeedState::ALL.iter().for_each(|(state, name)| {
+        page.sample("", &[("state", name)], u8::from(*state == status.state))
     });
     page.family("feed_leader", "Whether this sidecar leads the feed.")
-        .only(u8::from(standing.leader));
-    let lag = standing.lag.map_or(f64::NAN, |lag| lag.as_secs_f64());
+        .only(u8::from(status.is_leader));
+    let lag = status.lag.map_or(f64::NAN, |lag| lag.as_secs_f64());
     page.family("feed_lag_seconds", "The leader's lag plus the age of its last heartbeat.")
         .only(lag);
     page.family("feed_retained_wal_bytes", "WAL that the slot holds back.")
-        .only(standing.retained_wal.unwrap_or(0));
+        .only(status.retained_wal.unwrap_or(0));
     page.family("feed_gaps_total", "Times that this sidecar lost its place in the stream.")
         .only(metrics.feed_gaps.get());
     page.family("strict_probes_total", "Queries for the log's position, for strict reads.")
@@ -114,16 +111,19 @@ fn changes(page: &mut Page, feed: &Feed) {
 }
 
 fn routes(page: &mut Page, feed: &Feed) {
-    let (cache, metrics) = (&feed.cache, &feed.cache.metrics.routes);
-    let names: &Vec<_> = &cache.routes.iter().map(|route| route.config.name()).collect();
+    let (cache, routes) = (&feed.cache, &feed.cache.routes);
     page.family("reads_total", "Routed reads, by how they were served.");
-    for (name, metrics) in names.iter().zip(metrics) {
+    for route in routes.iter() {
         Served::ALL.iter().for_each(|(how, served)| {
-            page.sample("", &[("route", name), ("served", served)], metrics.served(*how).get())
+            page.sample(
+                "",
+                &[("route", &route.name), ("served", served)],
+                route.metrics.served(*how).get(),
+            )
         });
     }
     let mut count = |name, help, counter: fn(&RouteMetrics) -> &Counter| {
-        page.family(name, help).by_route(names, |route| counter(&metrics[route]).get())
+        page.family(name, help).by_route(routes, |route| counter(&route.metrics).get())
     };
     count("queries_total", "Queries made for loads.", |it| &it.queries);
     count("query_errors_total", "Queries for loads that failed.", |it| &it.query_errors);
@@ -141,17 +141,18 @@ fn routes(page: &mut Page, feed: &Feed) {
     });
     count("purges_total", "Times that this sidecar purged the route.", |it| &it.purges);
     page.family("queued_loads", "Loads waiting for Postgres.")
-        .by_route(names, |route| cache.gate.queued(route));
+        .by_route(routes, |route| cache.loads.queued(route));
     page.family("breaker_open", "Whether the circuit breaker is open.")
-        .by_route(names, |route| u8::from(cache.gate.is_open(route)));
+        .by_route(routes, |route| u8::from(cache.loads.is_breaker_open(route)));
     page.family("route_followed", "Whether the feed vouches for the route.")
-        .by_route(names, |route| u8::from(cache.routes[route].coverage() == Coverage::Live));
+        .by_route(routes, |route| u8::from(route.coverage() == Coverage::Live));
     page.family("filter_ready", "Whether the filter is built and trusted.")
-        .by_route(names, |route| u8::from(cache.routes[route].filter_state() == "ready"));
+        .by_route(routes, |route| u8::from(route.filter_state() == "ready"));
     page.family("filter_bytes", "The size of the filter.")
-        .by_route(names, |route| cache.routes[route].filter_bytes());
+        .by_route(routes, |route| route.filter.bytes());
     page.family("query_duration_seconds", "How long queries for loads took.");
-    for (name, RouteMetrics { query_time, .. }) in names.iter().zip(metrics) {
+    for route in routes.iter() {
+        let (name, query_time) = (&*route.name, &route.metrics.query_time);
         let (bounds, mut count) =
             (Histogram::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]), 0);
         for (bound, bucket) in bounds.zip(&query_time.buckets) {

@@ -14,8 +14,8 @@ pub struct Status {
     pub clients: u64,
     pub commands: u64,
     pub problems: Vec<ProblemStatus>,
-    pub redis: RedisStatus,
-    pub feed: FeedStatus,
+    pub redis: RedisSection,
+    pub feed: FeedSection,
     pub max_queries_per_second: Option<u32>,
     pub memory_bytes: u64,
     pub routes: Vec<RouteStatus>,
@@ -25,7 +25,7 @@ pub struct Status {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct RedisStatus {
+pub struct RedisSection {
     pub up: bool,
     pub primaries: Vec<String>,
     pub trouble: Option<String>,
@@ -33,7 +33,7 @@ pub struct RedisStatus {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct FeedStatus {
+pub struct FeedSection {
     pub state: String,
     pub leader: bool,
     pub lag_seconds: Option<f64>,
@@ -70,23 +70,20 @@ pub struct HotKey {
 
 impl Status {
     pub fn of(feed: &Feed, shows_keys: bool) -> Self {
-        let (cache, standing, trouble) =
-            (&feed.cache, feed.standing(), feed.topology.check().err());
-        let routes = cache.routes.iter().zip(&cache.metrics.routes).enumerate().map(
-            |(id, (route, metrics))| RouteStatus {
-                key: route.config.key.to_string(),
-                db: route.config.db,
-                coverage: route.coverage().name().into(),
-                filter: route.filter_state().into(),
-                breaker: if cache.gate.is_open(id) { "open" } else { "closed" }.into(),
-                queued: cache.gate.queued(id),
-                queries: metrics.queries.get(),
-                served: Served::ALL
-                    .iter()
-                    .map(|(how, name)| ((*name).into(), metrics.served(*how).get()))
-                    .collect(),
-            },
-        );
+        let (cache, status, trouble) = (&feed.cache, feed.status(), feed.topology.check().err());
+        let routes = cache.routes.iter().map(|route| RouteStatus {
+            key: route.config.key.to_string(),
+            db: route.config.db,
+            coverage: route.coverage().name().into(),
+            filter: route.filter_state().into(),
+            breaker: if cache.loads.is_breaker_open(route) { "open" } else { "closed" }.into(),
+            queued: cache.loads.queued(route),
+            queries: route.metrics.queries.get(),
+            served: Served::ALL
+                .iter()
+                .map(|(how, name)| ((*name).into(), route.metrics.served(*how).get()))
+                .collect(),
+        });
         let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -95,7 +92,7 @@ impl Status {
             problems: (cache.metrics.problems.list().into_iter())
                 .map(|(kind, message)| ProblemStatus { kind: kind.name().into(), message })
                 .collect(),
-            redis: RedisStatus {
+            redis: RedisSection {
                 up: trouble.is_none(),
                 primaries: feed
                     .topology
@@ -106,22 +103,22 @@ impl Status {
                     .collect(),
                 trouble: trouble.map(|failure| failure.to_string()),
             },
-            feed: FeedStatus {
-                state: standing.state.name().into(),
-                leader: standing.leader,
-                lag_seconds: standing.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
-                durable: standing.durable,
-                retained_wal_bytes: standing.retained_wal,
-                trouble: standing.trouble,
-                warnings: standing.warnings,
+            feed: FeedSection {
+                state: status.state.name().into(),
+                leader: status.is_leader,
+                lag_seconds: status.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
+                durable: status.durable,
+                retained_wal_bytes: status.retained_wal,
+                trouble: status.trouble,
+                warnings: status.warnings,
             },
             max_queries_per_second: feed
                 .database
                 .as_ref()
                 .map(|database| database.settings.max_queries_per_second),
-            memory_bytes: cache.memory.bytes(),
+            memory_bytes: cache.local.bytes(),
             routes: routes.collect(),
-            hottest: shows_keys.then(|| cache.hottest.leaders().into_iter().map(hot_key).collect()),
+            hottest: shows_keys.then(|| cache.top_keys.top().into_iter().map(hot_key).collect()),
         }
     }
 }

@@ -2,6 +2,7 @@
 //! time, with the feed given time to catch up in between.
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -10,26 +11,25 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::terminal::{preview, say};
 use super::wiring::Parts;
-use crate::cache::{Coverage, Lane, RoutedKey};
+use crate::cache::{Coverage, Priority, Route, RoutedKey};
 use crate::config::Config;
-use crate::feed::Announcer;
-use crate::postgres::Purpose;
+use crate::feed::{Announcer, LONGEST_BARRIER_WAIT, follow_feed};
+use crate::postgres::{Method, Purpose};
 use crate::redis::{Failure, Outage};
 use crate::resp::Value;
-use crate::route::RouteId;
 
 const SECOND_LOOKS: usize = 2;
 const MOST_SUSPECTS: usize = 10_000;
 /// Time for an application's own delete, or a fill that nobody vouches for, to pass.
 const SETTLE: Duration = Duration::from_millis(1100);
-const FEED_PATIENCE: Duration = Duration::from_secs(60);
+const FEED_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A key, and a digest of the value that it held.
-type Suspect = (RoutedKey, [u8; 20]);
+type Suspect = (Bytes, [u8; 20]);
 
 struct Audit<'a> {
     parts: &'a Parts,
-    route: RouteId,
+    route: &'a Arc<Route>,
     repair: bool,
     checked: usize,
     stale: usize,
@@ -37,28 +37,26 @@ struct Audit<'a> {
 
 pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<ExitCode> {
     let parts = Parts::connected(config).await?;
-    parts.feed.follow().await;
+    follow_feed(&parts.feed).await;
     let mut remaining = 0;
     for route in parts.routes(name)? {
         let (mut audit, mut suspects) =
             (Audit { parts: &parts, route, repair, checked: 0, stale: 0 }, Vec::new());
         let visit = async |page: Vec<RoutedKey>| {
             audit.checked += page.len();
-            suspects.extend(audit.differing(page).await?);
+            suspects.extend(audit.differing(page.into_iter().map(|it| it.key).collect()).await?);
             if suspects.len() >= MOST_SUSPECTS {
                 audit.judge(std::mem::take(&mut suspects)).await
             } else {
                 Ok(())
             }
         };
-        parts.reader.scan_values(route, &Outage::default(), visit).await?;
+        parts.own.invalidator.scan_values(route, &Outage::default(), visit).await?;
         audit.judge(suspects).await?;
         let fate = if repair && audit.stale > 0 { ", now deleted" } else { "" };
         say(format_args!(
             "{}: {} keys checked, {} stale{fate}",
-            config.routes[route].name(),
-            audit.checked,
-            audit.stale
+            route.name, audit.checked, audit.stale
         ));
         remaining += if repair { 0 } else { audit.stale };
     }
@@ -76,36 +74,48 @@ impl Audit<'_> {
                 suspects.retain(|suspect| earlier.contains(suspect));
             }
         }
-        let stale: Vec<_> = suspects.into_iter().map(|(key, _)| key).collect();
+        let stale: Vec<_> = suspects
+            .into_iter()
+            .map(|(key, _)| RoutedKey { route: self.route.clone(), key })
+            .collect();
         stale.iter().for_each(|it| say(format_args!("stale: {}", preview(&it.key))));
         self.stale += stale.len();
         if self.repair {
-            self.parts.reader.invalidate(&stale).await?;
-            Announcer::new(&self.parts.reader, &self.parts.redis).announce(&stale).await?;
+            self.parts.own.invalidator.invalidate(&stale).await?;
+            Announcer::new(&self.parts.feed.cache, &self.parts.redis).announce(&stale).await?;
         }
         Ok(())
     }
 
     async fn let_changes_land(&self) -> Result<()> {
-        let (feed, began) = (&self.parts.feed, Instant::now());
-        let route = &feed.cache.routes[self.route];
-        tokio::time::sleep(SETTLE + route.config.delete_again_after.unwrap_or_default()).await;
-        while self.is_being_followed().await? && !feed.has_caught_up().await {
+        let began = Instant::now();
+        tokio::time::sleep(SETTLE + self.route.config.delete_again_after.unwrap_or_default()).await;
+        while self.is_being_followed().await? && !self.has_feed_caught_up().await {
             tokio::time::sleep(SETTLE / 10).await;
             anyhow::ensure!(
-                began.elapsed() < FEED_PATIENCE,
+                began.elapsed() < FEED_TIMEOUT,
                 "the feed is too far behind to tell stale keys from changes in flight; try again later"
             );
         }
         Ok(())
     }
 
+    /// Whether, after a short wait, everything committed before the call has been invalidated.
+    async fn has_feed_caught_up(&self) -> bool {
+        let feed = &self.parts.feed;
+        if feed.method == Some(Method::Logical) {
+            return feed.strict_reads.pass().await.era.is_some();
+        }
+        tokio::time::sleep(LONGEST_BARRIER_WAIT).await;
+        feed.status().lag.is_some_and(|lag| lag < LONGEST_BARRIER_WAIT)
+    }
+
     /// A leader that has frozen sends no heartbeat, but still holds the slot.
     async fn is_being_followed(&self) -> Result<bool> {
         let (feed, database) = (&self.parts.feed, self.parts.database()?);
-        Ok(match feed.cache.routes[self.route].coverage() {
+        Ok(match self.route.coverage() {
             Coverage::Live | Coverage::Lagging => true,
-            Coverage::Uncovered if feed.standing().lag.is_none() => {
+            Coverage::Uncovered if feed.status().lag.is_none() => {
                 let mut connection = database.connect(Purpose::Control).await?;
                 let slots = connection.slots(&database.names).await?;
                 connection.close().await;
@@ -115,37 +125,32 @@ impl Audit<'_> {
         })
     }
 
-    async fn differing(&self, keys: Vec<RoutedKey>) -> Result<Vec<Suspect>> {
-        let batches =
-            self.parts.feed.cache.routes[self.route].plan().is_ok_and(|plan| plan.batches);
+    async fn differing(&self, keys: Vec<Bytes>) -> Result<Vec<Suspect>> {
+        let batches = self.route.plan().is_ok_and(|plan| plan.batches);
         let at_once = if batches { 128 } else { self.parts.database()?.settings.max_connections };
         let compared =
             futures_util::stream::iter(keys).map(|key| self.compare(key)).buffer_unordered(at_once);
         compared.try_filter_map(async |suspect| Ok(suspect)).try_collect().await
     }
 
-    async fn compare(&self, it: RoutedKey) -> Result<Option<Suspect>> {
+    async fn compare(&self, key: Bytes) -> Result<Option<Suspect>> {
         let cache = &self.parts.feed.cache;
-        if !cache.is_loadable(it.route, &it.key) {
+        if !cache.routes.is_loadable(self.route, &key) {
             return Ok(None);
         }
-        let cached: Bytes = match self
-            .parts
-            .redis
-            .in_db(cache.routes[it.route].config.db)
-            .call(&[b"GET", &it.key])
-            .await
-        {
-            Ok(Value::Text(cached)) => cached,
-            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
-            other => return Ok(other.map(|_| None)?),
-        };
+        let cached: Bytes =
+            match self.parts.redis.in_db(self.route.config.db).call(&[b"GET", &key]).await {
+                Ok(Value::Text(cached)) => cached,
+                Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
+                other => return Ok(other.map(|_| None)?),
+            };
         let deadline = Instant::now() + self.parts.database()?.settings.timeout;
         let current = cache
-            .load(it.route, &it.key, Lane::Normal, deadline)
+            .loads
+            .load(self.route, &key, Priority::Normal, deadline)
             .await
-            .with_context(|| format!("cannot load {}", preview(&it.key)))?;
+            .with_context(|| format!("cannot load {}", preview(&key)))?;
         Ok((current.as_ref() != Some(&cached))
-            .then(|| (it, sha1_smol::Sha1::from(&cached).digest().bytes())))
+            .then(|| (key, sha1_smol::Sha1::from(&cached).digest().bytes())))
     }
 }

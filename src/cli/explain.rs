@@ -1,19 +1,19 @@
 //! `snowshed explain`. Invariant: it only reads, so asking does not change the answer.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
 
-use super::terminal::{preview, say};
+use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
-use crate::cache::Lane;
-use crate::config::{Config, Route};
+use crate::cache::{Priority, Route};
+use crate::config::{Config, RouteConfig};
 use crate::feed::inspect;
-use crate::redis::{Client, Failure, keep_watch};
+use crate::redis::{Client, Failure, start_discovery};
 use crate::resp::Value;
-use crate::route::RouteId;
 
 fn row(label: &str, text: impl Display) {
     for (number, line) in text.to_string().split('\n').enumerate() {
@@ -22,16 +22,16 @@ fn row(label: &str, text: impl Display) {
 }
 
 fn shown(bytes: &[u8]) -> String {
-    super::terminal::harmless(&preview(bytes))
+    harmless(&preview(bytes))
 }
 
 pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     let parts = Parts::new(config)?;
-    keep_watch(&parts.feed.topology).await;
+    start_discovery(&parts.feed.topology).await;
     let redis = parts.redis.in_db(db);
     row("key", shown(key));
-    let Some(route) = parts.feed.cache.router.find(db, key) else {
-        let templates: Vec<_> = config.routes.iter().map(Route::name).collect();
+    let Some(route) = parts.feed.cache.routes.find(db, key) else {
+        let templates: Vec<_> = config.routes.iter().map(RouteConfig::name).collect();
         row("route", "none, so snowshed only forwards it");
         row(
             "routes",
@@ -52,8 +52,8 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
         show_redis(&redis, key).await;
         return Ok(());
     };
-    row("route", config.routes[route].name());
-    if config.routes[route].has_sql() {
+    row("route", &route.name);
+    if route.config.is_loaded_by_sql() {
         explain_load(&parts, &redis, route, key).await
     } else {
         show_redis(&redis, key).await;
@@ -66,12 +66,12 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     }
 }
 
-async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8]) -> Result<()> {
+async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[u8]) -> Result<()> {
     let (cache, database) = (&parts.feed.cache, parts.database()?);
-    let settings = &cache.routes[route].config;
+    let settings = &route.config;
     let survey = inspect(&parts.feed, database).await.ok().and_then(|findings| findings.survey);
     let mut cached = show_redis(redis, key).await;
-    let plan = match cache.routes[route].plan() {
+    let plan = match route.plan() {
         Ok(plan) => plan,
         Err(why) => {
             row("postgres", why);
@@ -94,7 +94,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8])
         .zip(&params)
         .map(|(it, param)| format!("{} = {}", it.name, shown(param.text().as_bytes())));
     row("params", named.collect::<Vec<_>>().join(", "));
-    let canonical = cache.canonical_spelling(route, key);
+    let canonical = cache.routes.canonical_spelling(route, key);
     if let Some(canonical) = &canonical {
         row("stored as", shown(canonical));
         cached = cached.or(show_redis(redis, canonical).await);
@@ -102,8 +102,10 @@ async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8])
     let key = canonical.as_deref().unwrap_or(key);
     show_lease(parts, redis, key).await;
     row("sql", plan.sql());
-    let current =
-        cache.load(route, key, Lane::Normal, Instant::now() + database.settings.timeout).await;
+    let current = cache
+        .loads
+        .load(route, key, Priority::Normal, Instant::now() + database.settings.timeout)
+        .await;
     row(
         "postgres",
         current.as_ref().map_or_else(ToString::to_string, |value| {
@@ -113,11 +115,11 @@ async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8])
     row(
         "changes",
         match &survey {
-            Some(survey) if survey.can_follow(route) => "followed".into(),
+            Some(survey) if survey.can_follow(route.id) => "followed".into(),
             Some(survey) => ["not followed, so a value lasts until its TTL or a delete".into()]
                 .into_iter()
                 .chain(survey.obstacles.clone())
-                .chain(survey.routes[route].own_obstacles())
+                .chain(survey.routes[&route.id].own_obstacles())
                 .collect::<Vec<String>>()
                 .join("\n"),
             None => "not followed, so a value lasts until its TTL or a delete".into(),
@@ -136,7 +138,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: RouteId, key: &[u8])
     Ok(())
 }
 
-fn absence(route: &Route) -> String {
+fn absence(route: &RouteConfig) -> String {
     route
         .absent
         .as_ref()

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use super::options::Servers;
 use super::terminal::{complain, say};
 use crate::config::{
-    self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl,
+    self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl, RouteId,
 };
 use crate::postgres::{Database, Method, Purpose, Relation};
 
@@ -44,7 +44,8 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
         bail!(Faults(faults));
     }
     let routes = Config::parse(None, &text, Overrides::default())?.routes;
-    let survey = connection.survey(&database, Method::Logical, &routes).await?;
+    let survey =
+        connection.survey(&database, Method::Logical, RouteId::sequence().zip(&routes)).await?;
     connection.close().await;
     text.lines().for_each(say);
     notes.iter().for_each(|note| complain(format_args!("note: {note}")));
@@ -56,7 +57,7 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     let obstacles: Vec<_> = survey
         .obstacles
         .iter()
-        .chain(survey.routes.iter().flat_map(|footing| &footing.obstacles))
+        .chain(survey.routes.values().flat_map(|route_survey| &route_survey.obstacles))
         .collect();
     if let [first, rest @ ..] = &obstacles[..] {
         let more = if rest.is_empty() {

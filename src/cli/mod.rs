@@ -4,9 +4,6 @@
 mod arguments;
 mod audit;
 mod check;
-mod check_access;
-mod check_postgres;
-mod check_redis;
 mod explain;
 mod init;
 mod log;
@@ -46,7 +43,7 @@ pub fn main() -> ExitCode {
 async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
     match command {
         Command::Run { options } => run::run(options.load()?, log).await?,
-        Command::Check { options } => return check::check(&options).await,
+        Command::Check { options } => return check::command::check(&options).await,
         Command::Init { tables, servers } => init::init(&servers, &tables).await?,
         Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
         Command::Teardown { options } => setup::teardown(&options.load()?).await?,
@@ -63,7 +60,7 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
-            String::from_utf8_lossy(&script).lines().for_each(say);
+            String::from_utf8_lossy(&script).lines().for_each(|line| say(line));
         }
     }
     Ok(ExitCode::SUCCESS)

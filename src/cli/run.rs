@@ -17,11 +17,11 @@ use super::wiring::Parts;
 use crate::admin::{Admin, Phase};
 use crate::cache::{keep_filters, keep_tracking};
 use crate::config::{Config, Deployment, Faults};
-use crate::feed::inspect;
+use crate::feed::{inspect, publish_findings, start_feed};
 use crate::net::{Address, Listener};
 use crate::postgres;
 use crate::proxy::Server;
-use crate::redis::keep_watch;
+use crate::redis::start_discovery;
 
 const HAND_OVER: Duration = Duration::from_secs(3);
 
@@ -56,7 +56,7 @@ pub async fn run(config: Config, log: &Log) -> Result<()> {
         () = signalled() => return Ok(()),
     };
     let server = Server::start(&config, &parts.feed).context("cannot start the workers")?;
-    admin.workers.get_or_init(|| server.pulses.clone());
+    admin.workers.get_or_init(|| server.heartbeats.clone());
     admin.phase.set(Phase::Serving);
     let redis = &config.redis.url.deployment;
     tracing::info!(%listen, admin = %admin_address, %redis, routes = config.routes.len(), "snowshed {} is serving", env!("CARGO_PKG_VERSION"));
@@ -92,22 +92,22 @@ async fn bind(address: &Address, setting: &str) -> Result<Listener> {
 }
 
 async fn start(
-    Parts { feed, redis, reader }: &Parts,
+    Parts { feed, redis, .. }: &Parts,
     stopped: watch::Receiver<bool>,
 ) -> Result<Option<tokio::task::JoinHandle<()>>> {
-    keep_watch(&feed.topology).await;
+    start_discovery(&feed.topology).await;
     if let Some(database) = &feed.database {
         match inspect(feed, database).await {
             Ok(findings) if !findings.faults.is_empty() => bail!(Faults(findings.faults)),
             Err(error @ postgres::Error::Unfit(_)) => bail!(error),
             Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
-            outcome => feed.warn_of(outcome),
+            outcome => publish_findings(feed, outcome),
         }
     }
     if feed.cache.routes.is_empty() {
         return Ok(None);
     }
-    let election = feed.start(reader, redis, stopped).await;
+    let election = start_feed(feed, redis, stopped).await;
     spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
     if let Some(database) = &feed.database {
         spawn_local(keep_filters(feed.cache.clone(), database.clone()));

@@ -16,13 +16,16 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
     let database = parts.database()?;
     let method = parts.feed.method.context("changes = \"off\" needs no setup")?;
     let mut connection = database.connect(Purpose::Setup).await?;
-    let survey = connection.survey(database, method, &config.routes).await?;
-    let of_routes = config.routes.iter().zip(&survey.routes).flat_map(|(route, footing)| {
-        footing.obstacles.iter().map(|obstacle| format!("route {:?}: {obstacle}", route.name()))
+    let survey = connection.survey(database, method, parts.feed.cache.routes.configs()).await?;
+    let of_routes = parts.feed.cache.routes.iter().flat_map(|route| {
+        survey.routes[&route.id]
+            .obstacles
+            .iter()
+            .map(|obstacle| format!("route {:?}: {obstacle}", route.name))
     });
     let obstacles: Vec<_> = survey.obstacles.iter().cloned().chain(of_routes).collect();
     let is_possible = survey.obstacles.is_empty()
-        && survey.routes.iter().any(|it| it.obstacles.is_empty() && !it.watches.is_empty());
+        && survey.routes.values().any(|it| it.obstacles.is_empty() && !it.watches.is_empty());
     if !print
         && !obstacles.is_empty()
         && (!is_possible || database.settings.changes != Changes::Auto)
@@ -55,7 +58,7 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
             _ = tokio::signal::ctrl_c() => bail!("interrupted; a slot that was being made is dropped"),
         };
         match outcome {
-            Err(error) if error.is(&["42501"]) => {
+            Err(error) if error.is_permission_denied() => {
                 bail!("{error}; add --print to this command, and have a DBA run what it shows")
             }
             outcome => outcome?,
@@ -92,10 +95,10 @@ async fn logical_statements(
     let names = &database.names;
     let own = survey
         .routes
-        .iter()
+        .values()
         .filter(|it| for_a_dba || it.obstacles.is_empty())
         .flat_map(|it| &it.unpublished);
-    let others = survey.routes.iter().filter(|_| for_a_dba).flat_map(|it| &it.unowned);
+    let others = survey.routes.values().filter(|_| for_a_dba).flat_map(|it| &it.unowned);
     let tables: std::collections::BTreeSet<_> = own.chain(others).collect();
     let slot = connection.slots(names).await?.into_iter().find(|slot| slot.name == names.slot);
     let is_lost = slot.as_ref().is_some_and(|slot| slot.lost);

@@ -4,9 +4,7 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-
 use ratatui::widgets::Paragraph;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

@@ -13,17 +13,17 @@ use tokio::sync::{Semaphore, watch};
 
 use super::terminal::{complain, say};
 use super::wiring::Parts;
-use crate::cache::{Coverage, Warmed};
+use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
+use crate::feed::start_feed;
 use crate::postgres::Purpose;
-use crate::route::RouteId;
 
-const FEED_PATIENCE: Duration = Duration::from_secs(30);
+const FEED_TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_AT_ONCE: usize = 1024;
 const TRIES: u32 = 3;
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     filled: Cell<u64>,
     skipped: Cell<u64>,
     failed: Cell<u64>,
@@ -33,20 +33,20 @@ struct Tally {
 pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     let parts = Parts::connected(config).await?;
     let mut routes = parts.routes(name)?;
-    routes.retain(|route| config.routes[*route].can_list_keys());
+    routes.retain(|route| route.config.can_list_keys());
     if routes.is_empty() {
         bail!(
             "a query route can be warmed only if it has `keys`: a query that lists every key's columns"
         );
     }
     let (stop, stopped) = watch::channel(false);
-    let election = parts.feed.start(&parts.reader, &parts.redis, stopped).await;
+    let election = start_feed(&parts.feed, &parts.redis, stopped).await;
     let mut outcome = Ok(());
     for route in routes {
         outcome = outcome.and(warm_route(&parts, route).await);
     }
-    let standing = parts.feed.standing();
-    if standing.leader && standing.durable == Some(false) {
+    let status = parts.feed.status();
+    if status.is_leader && status.durable == Some(false) {
         complain(
             "warning: with no sidecar running and no durable slot, the next to start will purge these keys; run `snowshed setup` first",
         );
@@ -58,19 +58,18 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     outcome
 }
 
-async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
-    let (state, database, began) =
-        (&parts.feed.cache.routes[route], parts.database()?, Instant::now());
-    let name = state.config.name();
-    while state.coverage() == Coverage::Uncovered {
-        if began.elapsed() > FEED_PATIENCE {
+async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
+    let (database, began) = (parts.database()?, Instant::now());
+    let name = &route.name;
+    while route.coverage() == Coverage::Uncovered {
+        if began.elapsed() > FEED_TIMEOUT {
             bail!(
                 "the feed does not cover {name}, so its keys would last a second; do the sidecars run this same config?"
             );
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    let plan = state.plan().map_err(|why| anyhow!("{name}: {why}"))?;
+    let plan = route.plan().map_err(|why| anyhow!("{name}: {why}"))?;
     let mut connection = database.connect(Purpose::Scan).await?;
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} keys, {eta} left")?;
@@ -85,26 +84,27 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
     let at_once = (queries as usize).clamp(1, database.settings.max_connections * 4)
         * if plan.batches { 64 } else { 1 };
     let at_once = at_once.min(MOST_AT_ONCE);
-    let (turns, tally) = (Arc::new(Semaphore::new(at_once)), Rc::new(Tally::default()));
+    let (turns, counts) = (Arc::new(Semaphore::new(at_once)), Rc::new(Counts::default()));
     let visit = async |key: Bytes| {
         let turn = turns.clone().acquire_owned().await;
-        let (reader, tally, bar) = (parts.reader.clone(), tally.clone(), bar.clone());
+        let (filler, route, counts, bar) =
+            (parts.own.filler.clone(), route.clone(), counts.clone(), bar.clone());
         tokio::task::spawn_local(async move {
-            let mut outcome = reader.warm(route, &key).await;
+            let mut outcome = filler.warm(&route, &key).await;
             for _ in 1..TRIES {
                 // Once keys have failed for good, the cause is not a passing one.
-                if matches!(outcome, Warmed::Failed(_)) && tally.failed.get() == 0 {
+                if matches!(outcome, Warmed::Failed(_)) && counts.failed.get() == 0 {
                     tokio::time::sleep(Duration::from_secs(1)).await;
-                    outcome = reader.warm(route, &key).await;
+                    outcome = filler.warm(&route, &key).await;
                 }
             }
-            tally.record(outcome);
+            counts.record(outcome);
             bar.inc(1);
             drop(turn);
         });
     };
     connection.open_keys(&plan).await?;
-    while let Some(keys) = connection.next_keys(&state.config.key).await? {
+    while let Some(keys) = connection.next_keys(&route.config.key).await? {
         for key in keys {
             visit(key.into()).await;
         }
@@ -113,19 +113,19 @@ async fn warm_route(parts: &Parts, route: RouteId) -> Result<()> {
     drop(turns.acquire_many(at_once as u32).await);
     bar.finish_and_clear();
     let (filled, skipped, seconds) =
-        (tally.filled.get(), tally.skipped.get(), began.elapsed().as_secs_f64());
+        (counts.filled.get(), counts.skipped.get(), began.elapsed().as_secs_f64());
     say(format_args!(
         "{name}: filled {filled} keys in {seconds:.1} s; {skipped} were there already or have no value"
     ));
-    match tally.failed.get() {
+    match counts.failed.get() {
         0 => Ok(()),
         failed => {
-            bail!("{name}: {failed} keys failed, the last because {}", tally.last_failure.borrow())
+            bail!("{name}: {failed} keys failed, the last because {}", counts.last_failure.borrow())
         }
     }
 }
 
-impl Tally {
+impl Counts {
     fn record(&self, outcome: Warmed) {
         let count = match outcome {
             Warmed::Filled => &self.filled,

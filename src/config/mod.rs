@@ -2,10 +2,13 @@
 //!
 //! Invariant: a `Config` exists only if every setting in it was understood.
 
+mod changes;
 mod libpq;
+mod overrides;
 mod postgres_url;
 mod redis_url;
 mod route;
+mod route_id;
 mod secret;
 mod section;
 mod servers;
@@ -14,12 +17,15 @@ mod value;
 use std::path::Path;
 use std::time::Duration;
 
+pub use changes::Changes;
+pub use overrides::Overrides;
 pub use postgres_url::PostgresUrl;
 pub use redis_url::{Deployment, RedisLogin, RedisUrl};
-pub use route::{Expiry, Jitter, Route, Source};
+pub use route::{Expiry, Jitter, RouteConfig, Source};
+pub use route_id::RouteId;
 pub use secret::Secret;
 use section::{Document, Section};
-pub use servers::{Changes, Pooling, Postgres, Redis, TimeZone};
+pub use servers::{Pooling, Postgres, Redis, TimeZone};
 use value::{duration, integer, parsed, size};
 
 use crate::net::Address;
@@ -40,7 +46,7 @@ pub struct Config {
     pub redis: Redis,
     /// Present if any route needs it.
     pub postgres: Option<Postgres>,
-    pub routes: Vec<Route>,
+    pub routes: Vec<RouteConfig>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,23 +55,6 @@ pub struct Limits {
     pub max_request_size: usize,
     pub max_pending_replies: usize,
     pub max_output_buffer: usize,
-}
-
-/// What flags and `SNOWSHED_*` variables say.
-#[derive(Default)]
-pub struct Overrides {
-    pub listen: Option<Address>,
-    pub admin: Option<Address>,
-    pub namespace: Option<String>,
-    pub workers: Option<usize>,
-    pub redis: Option<RedisUrl>,
-    pub redis_password: Option<Secret>,
-    pub postgres: Option<PostgresUrl>,
-    pub postgres_direct: Option<PostgresUrl>,
-    pub postgres_password: Option<Secret>,
-    pub sentinel_password: Option<Secret>,
-    /// Key templates and their tables. If there are any, they replace the file's routes.
-    pub routes: Vec<(String, String)>,
 }
 
 #[derive(Debug, thiserror::Error)]

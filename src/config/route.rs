@@ -1,4 +1,4 @@
-//! The settings of one route. Invariant: a `Route` holds only settings that apply to its source.
+//! The settings of one route. Invariant: a `RouteConfig` holds only settings that apply to its source.
 
 use std::time::Duration;
 
@@ -10,10 +10,10 @@ use super::section::Section;
 use super::value::{
     boolean, duration, integer, names, nonzero_duration, one_of, parsed, rate, text,
 };
-use crate::route::{Rule, Template};
+use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug)]
-pub struct Route {
+pub struct RouteConfig {
     pub key: Template,
     pub db: u32,
     pub source: Source,
@@ -76,9 +76,19 @@ pub struct Setting<'a> {
     pub cluster: bool,
 }
 
-impl Route {
-    pub fn has_sql(&self) -> bool {
+impl RouteConfig {
+    /// Whether snowshed makes its values, and not the application.
+    pub fn is_loaded_by_sql(&self) -> bool {
         !matches!(self.source, Source::Client { .. })
+    }
+
+    /// Whether it names tables, whose changes can be followed.
+    pub fn has_tables(&self) -> bool {
+        !self.dependencies().is_empty()
+    }
+
+    pub fn needs_postgres(&self) -> bool {
+        self.is_loaded_by_sql() || self.has_tables()
     }
 
     pub fn dependencies(&self) -> Vec<Dependency> {
@@ -146,7 +156,7 @@ impl Expiry {
     }
 }
 
-pub fn read_all(sections: Vec<Section<'_>>, setting: Setting<'_>) -> Vec<Route> {
+pub fn read_all(sections: Vec<Section<'_>>, setting: Setting<'_>) -> Vec<RouteConfig> {
     let mut routes = Vec::new();
     for mut section in sections {
         match read(&mut section, &routes, setting) {
@@ -157,7 +167,11 @@ pub fn read_all(sections: Vec<Section<'_>>, setting: Setting<'_>) -> Vec<Route> 
     routes
 }
 
-fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting<'_>) -> Option<Route> {
+fn read(
+    section: &mut Section<'_>,
+    earlier: &[RouteConfig],
+    setting: Setting<'_>,
+) -> Option<RouteConfig> {
     if !section.has("key") {
         section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
     }
@@ -184,14 +198,14 @@ fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting<'_>) -> O
             format_args!("the route {other:?} takes all these keys; move this one above it"),
         );
     }
-    let mut route = Route::plain(key, db, source);
+    let mut route = RouteConfig::plain(key, db, source);
     route.local = section.get("local", boolean).unwrap_or(false);
     route.delete_again_after = section.get("delete_again_after", nonzero_duration);
     let jitter = section.get("jitter", duration);
     if section.get("jitter_writes", boolean) == Some(true) {
         route.jitter_writes = Some(jitter.map_or(Jitter::FifthOfTtl, Jitter::Fixed));
     }
-    if route.has_sql() {
+    if route.is_loaded_by_sql() {
         route.expiry = expiry(section, jitter);
         read_loading(section, &mut route, setting);
     }
@@ -204,7 +218,7 @@ fn read(section: &mut Section<'_>, earlier: &[Route], setting: Setting<'_>) -> O
 }
 
 /// The settings that only a route with SQL has.
-fn read_loading(section: &mut Section<'_>, route: &mut Route, setting: Setting<'_>) {
+fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig, setting: Setting<'_>) {
     route.rules = rules(section, &route.key);
     route.negative_ttl = section.get("negative_ttl", duration).unwrap_or(route.negative_ttl);
     route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
@@ -232,7 +246,7 @@ fn read_loading(section: &mut Section<'_>, route: &mut Route, setting: Setting<'
             "\"strict\" needs a logical feed; set changes = \"logical\" in [postgres]",
         );
     }
-    if route.strict && route.dependencies().is_empty() {
+    if route.strict && !route.has_tables() {
         section
             .fault("consistency", "\"strict\" needs `depends_on`: the tables that the query reads");
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::section::Section;
 use super::value::{integer, nonzero_duration, one_of, parsed, text};
-use super::{Deployment, Overrides, PostgresUrl, RedisUrl, Route, Secret};
+use super::{Changes, Deployment, Overrides, PostgresUrl, RedisUrl, RouteConfig, Secret};
 use crate::net::{Tls, TlsSettings, Verify};
 
 /// Redis answers `BUSY` after 5 s of a slow script, and that is the answer to wait for.
@@ -49,14 +49,6 @@ pub enum TimeZone {
     Named(String),
     /// Whichever the database gives a session of this role.
     Database,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Changes {
-    Auto,
-    Logical,
-    Outbox,
-    Off,
 }
 
 impl Redis {
@@ -120,18 +112,6 @@ impl Redis {
     }
 }
 
-impl Changes {
-    pub(super) fn read(section: &mut Section<'_>) -> Self {
-        let choices = [
-            ("auto", Self::Auto),
-            ("logical", Self::Logical),
-            ("outbox", Self::Outbox),
-            ("off", Self::Off),
-        ];
-        section.get("changes", one_of(&choices)).unwrap_or(Self::Auto)
-    }
-}
-
 impl TimeZone {
     fn parse(text: &str) -> Result<Self, String> {
         if text.is_empty() || text.contains(char::is_control) {
@@ -164,7 +144,7 @@ impl Postgres {
         mut section: Section<'_>,
         overrides: &Overrides,
         changes: Changes,
-        routes: &[Route],
+        routes: &[RouteConfig],
     ) -> Option<Self> {
         let url = overrides.postgres.clone().or(section.get("url", parsed(PostgresUrl::parse)));
         let direct = section.get("direct_url", parsed(PostgresUrl::parse));
@@ -180,7 +160,7 @@ impl Postgres {
             section.fault("max_lag", "`max_lag` must be at least \"1s\", to span a few heartbeats");
         }
         let time_zone = section.get("time_zone", parsed(TimeZone::parse));
-        if !routes.iter().any(Route::has_sql) {
+        if !routes.iter().any(RouteConfig::needs_postgres) {
             return None;
         }
         if url.is_none() && !section.has("url") {

@@ -1,25 +1,33 @@
 //! Following changes. One sidecar leads: it reads Postgres, invalidates Redis and writes the
 //! journal. Every sidecar follows the journal, and trusts only what it vouches for.
 
-mod announce;
-mod barrier;
-mod coverage;
-mod curator;
-mod election;
+mod coverage_tracker;
+mod feed;
 mod follower;
-mod history;
-mod interim;
-mod journal;
 mod leader;
-mod ledger;
-mod locator;
-mod marks;
 mod planner;
-mod purge;
-mod shared;
+mod server_watch;
+mod status;
+mod stream;
+mod strict;
+mod tasks;
+mod view;
 
-pub use announce::Announcer;
-pub use barrier::Passage;
-pub use journal::Journal;
-pub use planner::{Findings, inspect, left_out};
-pub use shared::{Feed, State};
+pub use feed::Feed;
+pub use follower::follower::{Follower, FollowerAction, FollowerEvent};
+pub use leader::action::{LeaderAction, LeaderEvent};
+pub use leader::error::LeaderError;
+pub use leader::leader::Leader;
+pub use leader::purge::HEARTBEAT_SPREAD;
+pub use leader::purge_tracker::{PurgeStart, RouteFacts};
+pub use leader::takeover::Takeover;
+pub use planner::{Findings, inspect, left_out, publish_findings};
+pub use status::FeedState;
+pub use stream::announcer::Announcer;
+pub use stream::change_stream::ChangeStream;
+pub use stream::format::{
+    Appended, Author, Basis, EntryId, Head, Heartbeat, Inheritance, LeaderState, Mark, Page,
+    StreamEntry,
+};
+pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
+pub use tasks::{follow_feed, start_feed};

@@ -4,14 +4,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Feed, Journal};
-use crate::cache::{Coverage, RouteState};
-use crate::config::{Changes, Route, Source};
+use super::feed::Feed;
+use crate::cache::{Coverage, Route};
+use crate::config::{Changes, RouteConfig, RouteId, Source};
+use crate::feed::stream::change_stream::ChangeStream;
 use crate::postgres::{Connection, Database, Error, Purpose, Survey, TableRead};
 use crate::problems::Problem;
-use crate::route::RouteId;
 
 const WHILE_WELL: Duration = Duration::from_secs(30);
 const WHILE_FAILING: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ pub struct Findings {
     /// Reasons why a route lives on TTLs and deletes.
     pub warnings: Vec<String>,
     /// Changes that a followed route would miss.
-    pub blind_spots: Vec<(RouteId, String)>,
+    pub unfollowed_reads: Vec<(RouteId, String)>,
     pub survey: Option<Survey>,
 }
 
@@ -42,26 +42,25 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
     let mut connection = database.connect(Purpose::Control).await?;
     connection.identity.ensure_primary()?;
     let (mut findings, mut broken) = (Findings::default(), HashMap::new());
-    for (id, route) in routes.iter().enumerate().filter(|(_, route)| route.config.has_sql()) {
+    for route in routes.iter().filter(|route| route.config.is_loaded_by_sql()) {
         let plan = connection.plan(&route.config, &database.names).await;
         match &plan {
             Err(error @ Error::Unreachable(_)) => return Err(error.clone()),
             Err(error) if error.is_permanent() => {
-                findings.faults.push(format!("route {:?}: {error}", route.config.name()));
-                broken.insert(id, error.to_string());
+                findings.faults.push(format!("route {:?}: {error}", route.name));
+                broken.insert(route.id, error.to_string());
             }
             _ => {}
         }
         route.set_plan(plan.map_err(|error| error.to_string().into()));
     }
     if let Some(method) = feed.method {
-        let survey =
-            connection.survey(database, method, routes.iter().map(|route| &route.config)).await?;
+        let survey = connection.survey(database, method, routes.configs()).await?;
         let insists = |strict: bool| strict || database.settings.changes != Changes::Auto;
         let mut report = |is_fault: bool, text: String| {
             if is_fault { &mut findings.faults } else { &mut findings.warnings }.push(text)
         };
-        if survey.routes.iter().any(|footing| !footing.families.is_empty()) {
+        if survey.routes.values().any(|route_survey| !route_survey.families.is_empty()) {
             for obstacle in &survey.obstacles {
                 report(
                     insists(routes.iter().any(|route| route.config.strict)),
@@ -69,55 +68,49 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
                 );
             }
         }
-        for (id, route) in routes.iter().enumerate() {
-            for obstacle in survey.routes[id]
+        for route in routes.iter() {
+            for obstacle in survey.routes[&route.id]
                 .own_obstacles()
                 .into_iter()
-                .filter(|it| broken.get(&id) != Some(it))
+                .filter(|it| broken.get(&route.id) != Some(it))
             {
                 report(
                     insists(route.config.strict),
-                    format!(
-                        "route {:?}: changes cannot be followed: {obstacle}",
-                        route.config.name()
-                    ),
+                    format!("route {:?}: changes cannot be followed: {obstacle}", route.name),
                 );
             }
         }
-        for (id, route) in routes.iter().enumerate().filter(|(id, _)| survey.can_follow(*id)) {
-            let spots = blind_spots(&mut connection, route, &survey, id).await?;
-            findings.blind_spots.extend(
-                spots
-                    .into_iter()
-                    .map(|text| (id, format!("route {:?}: {text}", route.config.name()))),
+        for route in routes.iter().filter(|route| survey.can_follow(route.id)) {
+            let spots = unfollowed_reads(&mut connection, route, &survey).await?;
+            findings.unfollowed_reads.extend(
+                spots.into_iter().map(|text| (route.id, format!("route {:?}: {text}", route.name))),
             );
         }
-        feed.view.lock().followable =
-            (0..routes.len()).map(|route| survey.can_follow(route)).collect();
+        feed.view.lock().followable = survey.followable().collect();
         feed.view.lock().retained_wal = survey.retained_wal;
-        feed.reassess();
+        feed.reassess(Instant::now());
         findings.survey = Some(survey);
     }
     connection.close().await;
     Ok(findings)
 }
 
-async fn blind_spots(
+async fn unfollowed_reads(
     connection: &mut Connection,
-    route: &RouteState,
+    route: &Route,
     survey: &Survey,
-    id: RouteId,
 ) -> Result<Vec<String>, Error> {
     let read = match route.plan() {
-        Ok(plan) => connection.tables_read(&plan).await,
+        Ok(plan) => connection.tables_read(plan.sql()).await,
         Err(_) => Ok(Vec::new()),
     };
     let read = match read {
         Err(error @ Error::Unreachable(_)) => return Err(error),
         read => read.unwrap_or_default(),
     };
-    let tables = read.iter().filter(|table| table.can_be_followed() && !survey.watches(id, table));
-    let triggers = survey.routes[id].half_triggered.iter().map(|table| {
+    let tables =
+        read.iter().filter(|table| table.can_be_followed() && !survey.watches(route.id, table));
+    let triggers = survey.routes[&route.id].half_triggered.iter().map(|table| {
         format!("the outbox's trigger on {table} misses writes under session_replication_role = replica; run `snowshed setup` as its owner")
     });
     Ok(tables
@@ -127,7 +120,7 @@ async fn blind_spots(
 }
 
 /// Names a table that a route reads and does not follow, and what to do.
-pub fn left_out(route: &Route, table: &TableRead) -> String {
+pub fn left_out(route: &RouteConfig, table: &TableRead) -> String {
     let (name, entry) = (&table.name, toml::Value::from(&*table.name));
     match route.source {
         _ if !table.can_be_followed() => format!(
@@ -142,36 +135,37 @@ pub fn left_out(route: &Route, table: &TableRead) -> String {
     }
 }
 
-impl Feed {
-    /// Makes known what the last look at the catalog found wrong.
-    pub fn warn_of(&self, outcome: Result<Findings, Error>) {
-        let (faults, warnings) = match outcome {
-            Ok(found) => (
-                found.faults,
-                found
-                    .warnings
-                    .into_iter()
-                    .chain(found.blind_spots.into_iter().map(|(_, text)| text))
-                    .collect(),
-            ),
-            Err(error) => (vec![error.to_string()], Vec::new()),
-        };
-        self.cache.metrics.problems.replace(Problem::Postgres, &faults);
-        self.cache.metrics.problems.replace(Problem::Unfollowed, &warnings);
-        self.view.lock().warned_of = [faults, warnings].concat();
-    }
+/// Makes known what the last look at the catalog found wrong.
+pub fn publish_findings(feed: &Feed, outcome: Result<Findings, Error>) {
+    let (faults, warnings) = match outcome {
+        Ok(found) => (
+            found.faults,
+            found
+                .warnings
+                .into_iter()
+                .chain(found.unfollowed_reads.into_iter().map(|(_, text)| text))
+                .collect(),
+        ),
+        Err(error) => (vec![error.to_string()], Vec::new()),
+    };
+    feed.cache.metrics.problems.replace(Problem::Postgres, &faults);
+    feed.cache.metrics.problems.replace(Problem::Unfollowed, &warnings);
+    feed.view.lock().warnings = [faults, warnings].concat();
 }
 
-pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, journal: Journal) {
+pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, stream: ChangeStream) {
     let mut has_failed = false;
     loop {
         let routes =
             feed.cache.routes.iter().filter(|route| !route.config.dependencies().is_empty());
         for route in routes.filter(|route| route.coverage() == Coverage::Unfollowed) {
-            journal.note_unfollowed(&route.config.name()).await.ok();
+            stream.note_unfollowed(&route.name).await.ok();
         }
-        let lacks_a_plan =
-            feed.cache.routes.iter().any(|route| route.config.has_sql() && route.plan().is_err());
+        let lacks_a_plan = feed
+            .cache
+            .routes
+            .iter()
+            .any(|route| route.config.is_loaded_by_sql() && route.plan().is_err());
         let pause = if has_failed || lacks_a_plan {
             WHILE_FAILING
         } else {
@@ -180,7 +174,7 @@ pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, journal: Jo
         tokio::time::timeout(pause, feed.cache.replan.notified()).await.ok();
         let outcome = inspect(&feed, &database).await;
         has_failed = outcome.is_err();
-        feed.warn_of(outcome);
+        publish_findings(&feed, outcome);
         tokio::time::sleep(SHORTEST_REST).await;
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
-use super::address::tune;
-use super::{Address, Keepalive, Reader, Writer};
+use super::address::{Address, Keepalive, tune};
+use super::socket::{Reader, Writer};
 
 const BACKLOG: u32 = 4096;
 const RETRY: Duration = Duration::from_millis(100);

@@ -2,6 +2,10 @@
 
 use std::sync::Arc;
 
+/// The application's own role must keep its policies.
+pub const OWN_ROLE: &str = "if every client may read every row, give snowshed a role of its own: \
+    CREATE ROLE snowshed LOGIN REPLICATION BYPASSRLS, with SELECT on the table, and put it in `url`";
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// No usable connection. Another try may work.
@@ -18,7 +22,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn said(code: &str, message: &str) -> Self {
+    pub fn said(code: &str, message: &str) -> Self {
         match code {
             "57014" => Self::TimedOut,
             "28P01" => Self::unfit(format!(
@@ -43,8 +47,25 @@ impl Error {
     }
 
     /// Whether the SQLSTATE starts with any of `classes`.
-    pub fn is(&self, classes: &[&str]) -> bool {
+    pub(in crate::postgres) fn is(&self, classes: &[&str]) -> bool {
         matches!(self, Self::Said { code, .. } if classes.iter().any(|class| code.starts_with(class)))
+    }
+
+    /// For an error that `is_permission_denied`.
+    pub fn with_privilege_remedy(&self) -> String {
+        let said = self.to_string();
+        let remedy =
+            if said.contains("row-level security") { OWN_ROLE } else { "GRANT that to the role" };
+        format!("{said}; {remedy}")
+    }
+
+    pub fn is_permission_denied(&self) -> bool {
+        self.is(&["42501"])
+    }
+
+    /// Whether a prepared statement is from before a schema change, which a new connection mends.
+    pub fn is_outdated_statement(&self) -> bool {
+        self.is(&["0A"])
     }
 
     /// Whether one row or key may be at fault, and not the query or the server.

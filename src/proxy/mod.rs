@@ -1,23 +1,15 @@
-//! Serving clients. `session.rs` is the loop of one client, and `get.rs` the path of one `GET`.
+//! Serving clients. `session.rs` is the loop of one client, and `routed/reads.rs` starts one `GET`.
 
+mod client;
+mod clients;
 mod cluster;
-mod doorman;
-mod forward;
-mod get;
-mod hazards;
-mod identity;
-mod intake;
-mod jitter;
-mod private;
-mod reads;
-mod replies;
-mod scripts;
+mod login;
+mod read_op;
+mod routed;
 mod server;
 mod session;
-mod stateful;
+mod upstream;
 mod verb;
 mod worker;
-mod writes;
-mod written;
 
-pub use server::{Pulses, Server};
+pub use server::{Server, WorkerHeartbeats};

@@ -8,47 +8,43 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::runtime::LocalRuntime;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 
-use super::doorman::Precedents;
+use super::clients::{Clients, NewClient};
 use super::worker::Worker;
 use crate::config::Config;
 use crate::feed::Feed;
 use crate::metrics::Metrics;
-use crate::net::{Accepted, Listener};
+use crate::net::Listener;
+use crate::proxy::login::login_checker::HandshakeCache;
 
 const HANDOFF_QUEUE: usize = 1024;
 
-const PULSE_EVERY: Duration = Duration::from_secs(1);
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 /// Far longer than any one request can keep a thread.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
 /// When each worker's thread last got round to its timers.
 #[derive(Clone)]
-pub struct Pulses(Arc<[Mutex<Instant>]>);
+pub struct WorkerHeartbeats(Arc<[Mutex<Instant>]>);
 
-impl Pulses {
+impl WorkerHeartbeats {
     pub fn is_any_stuck(&self) -> bool {
-        self.0.iter().any(|pulse| pulse.lock().elapsed() > LONGEST_SILENCE)
+        self.0.iter().any(|heartbeat| heartbeat.lock().elapsed() > LONGEST_SILENCE)
     }
 
     async fn keep_beating(self, worker: usize) {
         loop {
             *self.0[worker].lock() = Instant::now();
-            tokio::time::sleep(PULSE_EVERY).await;
+            tokio::time::sleep(HEARTBEAT_EVERY).await;
         }
     }
 }
 
-pub struct Arrival {
-    pub connection: Accepted,
-    pub seat: OwnedSemaphorePermit,
-}
-
 pub struct Server {
-    pub pulses: Pulses,
-    workers: Vec<mpsc::Sender<Arrival>>,
-    seats: Arc<Semaphore>,
+    pub heartbeats: WorkerHeartbeats,
+    workers: Vec<mpsc::Sender<NewClient>>,
+    permits: Arc<Semaphore>,
     metrics: Arc<Metrics>,
     /// Closes when the last worker has ended.
     ended: mpsc::Receiver<()>,
@@ -56,19 +52,20 @@ pub struct Server {
 
 impl Server {
     pub fn start(config: &Arc<Config>, feed: &Arc<Feed>) -> io::Result<Self> {
-        let ((alive, ended), precedents) = (mpsc::channel(1), Arc::new(Precedents::default()));
-        let pulses = Pulses((0..config.workers).map(|_| Mutex::new(Instant::now())).collect());
+        let ((alive, ended), handshakes) = (mpsc::channel(1), Arc::new(HandshakeCache::default()));
+        let heartbeats =
+            WorkerHeartbeats((0..config.workers).map(|_| Mutex::new(Instant::now())).collect());
         let spawn = |number: usize| {
-            let pulse = pulses.clone().keep_beating(number);
-            let (sender, arrivals) = mpsc::channel(HANDOFF_QUEUE);
-            let (config, feed, precedents, alive) =
-                (config.clone(), feed.clone(), precedents.clone(), alive.clone());
+            let heartbeat = heartbeats.clone().keep_beating(number);
+            let (sender, incoming) = mpsc::channel(HANDOFF_QUEUE);
+            let (config, feed, handshakes, alive) =
+                (config.clone(), feed.clone(), handshakes.clone(), alive.clone());
             std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 match LocalRuntime::new() {
                     Ok(runtime) => {
                         runtime.block_on(async {
-                            tokio::task::spawn_local(pulse);
-                            Worker::new(config, feed, precedents).run(arrivals).await
+                            tokio::task::spawn_local(heartbeat);
+                            Clients::new(Worker::new(config, feed, handshakes)).run(incoming).await
                         });
                         runtime.shutdown_background();
                     }
@@ -80,9 +77,9 @@ impl Server {
         };
         Ok(Self {
             workers: (0..config.workers).map(spawn).collect::<io::Result<_>>()?,
-            seats: Arc::new(Semaphore::new(config.limits.max_clients)),
+            permits: Arc::new(Semaphore::new(config.limits.max_clients)),
             metrics: feed.cache.metrics.clone(),
-            pulses,
+            heartbeats,
             ended,
         })
     }
@@ -91,12 +88,12 @@ impl Server {
     pub async fn accept(&self, listener: &mut Listener) {
         for worker in self.workers.iter().cycle() {
             let connection = listener.accept().await;
-            let Ok(seat) = self.seats.clone().try_acquire_owned() else {
+            let Ok(permit) = self.permits.clone().try_acquire_owned() else {
                 self.metrics.clients_refused.add(1);
                 connection.refuse(b"-ERR max number of clients reached\r\n");
                 continue;
             };
-            if worker.send(Arrival { connection, seat }).await.is_err() {
+            if worker.send(NewClient { connection, permit }).await.is_err() {
                 return;
             }
         }

@@ -1,32 +1,27 @@
-//! One client, from its first request to its last reply.
+//! One client, from its first request to its last reply: which part handles each request.
 //!
-//! Invariant: requests are dispatched strictly in order, and each takes its place among the
-//! replies as it is. Replies come back by themselves, without waking this task.
+//! Invariant: requests are dispatched strictly in order. Replies come back by themselves, without
+//! waking this task.
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::timeout;
 
-use super::cluster::Cluster;
-use super::hazards::Hazards;
-use super::identity::{Labels, Silence};
-use super::intake::Intake;
-use super::private::Private;
-use super::reads::Reads;
-use super::replies::Replies;
 use super::verb::Verb;
 use super::worker::Worker;
-use super::writes::Writing;
-use crate::cache::Permit;
-use crate::config::Pooling;
-use crate::feed::Passage;
 use crate::net::Reader;
-use crate::redis::{Link, Profile};
+use crate::proxy::client::connection::{ClientConnection, Closed, Step};
+use crate::proxy::client::replies::Replies;
+use crate::proxy::client::requests::Requests;
+use crate::proxy::login::login::Login;
+use crate::proxy::routed::reads::RoutedReads;
+use crate::proxy::routed::writes::RoutedWrites;
+use crate::proxy::upstream::upstream::Upstream;
+use crate::redis::Recipient;
 use crate::resp::{Request, RequestLimits};
 
 /// A client that fills both directions and reads nothing for this long will not read until it
@@ -34,85 +29,55 @@ use crate::resp::{Request, RequestLimits};
 const STALL: Duration = Duration::from_millis(100);
 /// Closing with input unread resets the connection, which can destroy the last reply.
 const LINGER: Duration = Duration::from_millis(200);
-/// A command that has not answered this long after its client left is taken to be blocking.
-const PARTING_GRACE: Duration = Duration::from_millis(100);
 const LAST_WRITE: Duration = Duration::from_secs(30);
 
-/// The session is over.
-pub struct Closed;
-
-pub type Step = Result<(), Closed>;
-
 pub struct Session {
-    pub worker: Rc<Worker>,
-    pub intake: Intake,
-    pub replies: Rc<Replies>,
-    pub profile: Profile,
-    /// Present once Redis has let the client in.
-    pub permit: Option<Arc<Permit>>,
-    pub labels: Labels,
-    pub silence: Silence,
-    pub shared: Option<Rc<Link>>,
-    /// Whether `shared` is the connection kept for scripts.
-    pub is_scripting: bool,
-    /// Present once the client has a connection of its own.
-    pub private: Option<Private>,
-    pub cluster: Option<Box<Cluster>>,
-    pub hazards: Rc<Hazards>,
-    /// Made on the first routed read under each profile.
-    pub reads: Option<Rc<Reads>>,
-    pub passage: Option<Passage>,
-    pub writing: Writing,
-    has_dispatched_all: bool,
+    worker: Rc<Worker>,
+    client: ClientConnection,
+    upstream: Upstream,
+    login: Login,
+    reads: RoutedReads,
+    writes: RoutedWrites,
 }
 
 impl Session {
     pub fn new(worker: Rc<Worker>, reader: Reader, replies: Rc<Replies>) -> Self {
         let limits =
             RequestLimits { max_bytes: worker.config.limits.max_request_size, authenticated: true };
-        let private =
-            (worker.config.redis.pooling == Pooling::Dedicated).then(|| Private::new(&replies));
-        let cluster = worker.topology.is_cluster().then(|| Box::new(Cluster::new(&worker)));
-        let (profile, permit, labels, silence, shared, hazards, reads, passage, writing) =
-            Default::default();
         Self {
-            intake: Intake::new(reader, limits),
+            upstream: Upstream::new(&worker, &replies),
+            client: ClientConnection {
+                requests: Requests::new(reader, limits),
+                replies,
+                in_flight: Rc::default(),
+                has_dispatched_all: false,
+            },
+            login: Login::new(&worker),
+            reads: RoutedReads::new(&worker),
+            writes: RoutedWrites::new(&worker),
             worker,
-            replies,
-            profile,
-            permit,
-            labels,
-            silence,
-            shared,
-            is_scripting: false,
-            private,
-            cluster,
-            hazards,
-            reads,
-            passage,
-            writing,
-            has_dispatched_all: false,
         }
     }
 
     pub async fn run(&mut self) {
-        if Box::pin(self.greet()).await.is_ok() && self.serve().await.is_ok() {
-            self.has_dispatched_all = true;
-            self.drain().await.ok();
+        let greeting = Box::pin(self.login.greet(&mut self.client, &mut self.upstream));
+        if greeting.await.is_ok() && self.serve().await.is_ok() {
+            self.client.has_dispatched_all = true;
+            self.upstream.drain(&mut self.client).await.ok();
         }
         Box::pin(self.hang_up()).await;
     }
 
     async fn serve(&mut self) -> Step {
         loop {
-            match self.intake.next() {
+            match self.client.requests.next() {
                 Ok(Some(request)) => {
                     self.worker.cache.metrics.commands.add(1);
-                    if !self.replies.has_room() {
+                    if !self.client.replies.has_room() {
                         Box::pin(self.wait_for_room()).await?;
                     }
                     self.dispatch(request).await?;
-                    if self.replies.is_closed() {
+                    if self.client.replies.is_closed() {
                         return Err(Closed);
                     }
                 }
@@ -123,12 +88,11 @@ impl Session {
                 }
                 Err(violation) => {
                     self.worker.cache.metrics.protocol_errors.add(1);
-                    self.replies.muted.set(self.silence.next());
-                    match self.private.as_ref().and_then(Private::link).filter(|_| self.is_tunnel())
-                    {
+                    self.client.replies.muted.set(self.login.reply_mode.next());
+                    match self.upstream.tunnel_link() {
                         // Only Redis knows where among its bytes the error belongs.
-                        Some(link) => link.send_unticketed(&self.intake.take_rest()),
-                        None => self.replies.say(violation.reply()),
+                        Some(link) => link.send_unticketed(&self.client.requests.take_rest()),
+                        None => self.client.replies.say(violation.reply()),
                     }
                     return Ok(());
                 }
@@ -139,18 +103,24 @@ impl Session {
     #[inline]
     async fn dispatch(&mut self, request: Request) -> Step {
         let verb = Verb::of(&request);
-        self.replies.muted.set(self.silence.next());
-        self.writing.advance();
-        self.choose_pool(verb);
-        if self.permit.is_none()
+        let Self { client, upstream, login, reads, writes, .. } = self;
+        client.replies.muted.set(login.reply_mode.next());
+        writes.advance();
+        upstream.choose_pool(verb);
+        if login.access.is_none()
             && !verb.needs_no_login()
-            && !Box::pin(self.admit(&request)).await?
+            && !Box::pin(login.admit(client, upstream, &request)).await?
         {
             return Ok(());
         }
-        match verb {
-            Verb::Get if self.is_listening() => self.get(request).await,
-            Verb::Other | Verb::Ping | Verb::Script if !self.is_tunnel() => {
+        match (verb, &login.access) {
+            (Verb::Read(op), Some(access)) if upstream.reads_get_values() => {
+                match reads.pin_routes(op, &request, client, upstream, access) {
+                    Some(read) => reads.send(read, request, client, upstream, access).await,
+                    None => upstream.send_read(client, verb, client.replies.clone(), request).await,
+                }
+            }
+            (Verb::Other | Verb::Ping | Verb::Script, _) if !upstream.is_tunnel() => {
                 self.command(verb, request).await
             }
             _ => Box::pin(self.dispatch_rare(verb, request)).await,
@@ -158,108 +128,134 @@ impl Session {
     }
 
     async fn dispatch_rare(&mut self, verb: Verb, request: Request) -> Step {
+        let Self { client, upstream, login, writes, .. } = self;
+        if upstream.needs_tunnel_for(verb) {
+            // Redis may yet refuse the MULTI that this would be inside.
+            upstream.drain(client).await?;
+        }
         match verb {
-            _ if self.is_tunnel() => self.tunnel(request).await,
-            Verb::Mget if self.is_listening() => self.mget(request).await,
+            _ if upstream.is_tunnel() || upstream.needs_tunnel_for(verb) => {
+                self.tunnel(request).await
+            }
             Verb::Quit | Verb::Http => {
                 if verb == Verb::Quit {
-                    self.replies.say(Bytes::from_static(b"+OK\r\n"));
+                    client.replies.say(Bytes::from_static(b"+OK\r\n"));
                 }
-                self.drain().await?;
+                upstream.drain(client).await?;
                 Err(Closed)
             }
-            Verb::Identity(identity) => self.identify(identity, request).await,
+            Verb::Login(command) => {
+                let was_reset = login.handle(client, upstream, command, request).await?;
+                if was_reset {
+                    writes.reset();
+                }
+                Ok(())
+            }
             Verb::Subscription { .. } | Verb::Monitor | Verb::Tunnel => {
-                self.change_mode(verb, request).await
+                upstream.change_mode(client, verb, request).await
             }
             _ => self.command(verb, request).await,
         }
     }
 
+    /// Any command that is not read through and does not change the client's profile or mode.
+    async fn command(&mut self, verb: Verb, mut request: Request) -> Step {
+        let Self { worker, client, upstream, writes, .. } = self;
+        let (mut commands, has_routes) = (worker.commands(), !worker.cache.routes.is_empty());
+        // On a dedicated connection, with no routes, an unknown command needs no looking up.
+        let matters = has_routes || upstream.dedicated().is_none();
+        if commands.is_empty() || matters && commands.find(&request).is_none() {
+            let learn = async || worker.learn_commands(upstream.profile()).await;
+            match Box::pin(worker.topology.outlasting_stalls(learn)).await {
+                Err(failure)
+                    if commands.is_empty() && !matches!(verb, Verb::Unshared | Verb::Interrupt) =>
+                {
+                    return upstream.refuse(verb, &failure);
+                }
+                _ => commands = worker.commands(),
+            }
+        }
+        let spec = commands.find(&request);
+        let mut to: Rc<dyn Recipient> = client.replies.clone();
+        if has_routes
+            && verb != Verb::Ping
+            && writes.touches_routes(client, upstream, verb, spec, &request)
+        {
+            match Box::pin(writes.prepare(client, upstream, verb, spec, &mut request)).await? {
+                Ok(recipient) => to = recipient,
+                Err(failure) => return upstream.refuse(verb, &failure),
+            }
+        }
+        match verb {
+            Verb::Watch => request.words().skip(1).for_each(|key| client.in_flight.watch(key)),
+            Verb::Exec | Verb::Discard if upstream.is_in_transaction() => {
+                client.in_flight.unwatch()
+            }
+            Verb::Unwatch => client.in_flight.unwatch(),
+            _ => {}
+        }
+        upstream.send_command(client, verb, spec, to, request).await
+    }
+
+    /// From here on, Redis's bytes go to the client as they are. Leases are still revoked.
+    async fn tunnel(&mut self, mut request: Request) -> Step {
+        let Self { worker, client, upstream, writes, .. } = self;
+        upstream.drain(client).await?;
+        let commands = worker.commands();
+        let (verb, spec) = (Verb::of(&request), commands.find(&request));
+        if writes.touches_routes(client, upstream, verb, spec, &request)
+            && writes.prepare(client, upstream, verb, spec, &mut request).await?.is_err()
+        {
+            return Err(Closed);
+        }
+        upstream.send_through_tunnel(client, verb, request).await
+    }
+
     /// False when there will be no more: the client has finished, or is idle during a drain.
     #[inline]
     async fn wait_for_input(&mut self) -> Result<bool, Closed> {
-        self.replies.flush();
+        let ClientConnection { requests, replies, .. } = &mut self.client;
+        replies.flush();
         poll_fn(|context| {
-            if self.replies.is_closed() {
+            if replies.is_closed() {
                 return Poll::Ready(Err(Closed));
             }
-            let may_leave =
-                self.worker.draining.get() && self.intake.is_empty() && !self.is_transacting();
-            if self.intake.has_ended || may_leave && self.replies.is_answered() {
+            let may_leave = self.worker.draining.get()
+                && requests.is_empty()
+                && !self.upstream.is_transacting();
+            if requests.has_ended || may_leave && replies.is_answered() {
                 return Poll::Ready(Ok(false));
             }
-            self.replies.listen(context, may_leave);
-            self.intake.poll_read(context).map(|()| Ok(true))
+            replies.listen(context, may_leave);
+            requests.poll_read(context).map(|()| Ok(true))
         })
         .await
-    }
-
-    /// Reads ahead meanwhile, which is how a blocked client is seen to leave.
-    pub async fn wait_until(&mut self, is_ready: impl Fn(&Self) -> bool) -> Step {
-        let mut grace = None;
-        poll_fn(|context| {
-            self.replies.flush();
-            if self.replies.is_closed() {
-                return Poll::Ready(Err(Closed));
-            }
-            if is_ready(self) {
-                return Poll::Ready(Ok(()));
-            }
-            self.replies.listen(context, true);
-            while !self.intake.has_ended
-                && (!self.intake.is_full() || !self.intake.is_overflowing() && self.is_blocked())
-                && self.intake.poll_read(context).is_ready()
-            {}
-            if self.intake.has_ended && self.is_blocked() {
-                // With nothing left to send, Redis can be told at once and still answer the rest.
-                let is_all_sent = self.has_dispatched_all && self.cluster.is_none();
-                if is_all_sent
-                    || grace
-                        .get_or_insert_with(|| Box::pin(tokio::time::sleep(PARTING_GRACE)))
-                        .as_mut()
-                        .poll(context)
-                        .is_ready()
-                {
-                    self.stop_blocking();
-                }
-            }
-            Poll::Pending
-        })
-        .await
-    }
-
-    /// Waits until every request so far has its reply.
-    pub async fn drain(&mut self) -> Step {
-        let _hurry = self.hazards.holds.hurry();
-        self.wait_until(|this| this.replies.is_answered()).await
     }
 
     async fn wait_for_room(&mut self) -> Step {
+        let (client, upstream) = (&mut self.client, &self.upstream);
+        let replies = client.replies.clone();
         loop {
-            self.wait_until(|this| {
-                this.replies.has_room()
-                    || this.replies.is_backlogged() && !this.replies.stalled.get()
-            })
-            .await?;
-            if self.replies.has_room() {
+            upstream
+                .wait_until(client, || {
+                    replies.has_room() || replies.is_backlogged() && !replies.stalled.get()
+                })
+                .await?;
+            if replies.has_room() {
                 return Ok(());
             }
-            let written = self.replies.written.get();
-            if timeout(STALL, self.wait_until(|this| this.replies.has_room())).await.is_err() {
-                self.replies
-                    .stalled
-                    .set(self.intake.is_full() && self.replies.written.get() == written);
+            let written = replies.written.get();
+            if timeout(STALL, upstream.wait_until(client, || replies.has_room())).await.is_err() {
+                replies.stalled.set(client.requests.is_full() && replies.written.get() == written);
             }
         }
     }
 
     async fn hang_up(&mut self) {
-        self.finish_tunnel().await;
-        (self.private, self.shared, self.cluster) = (None, None, None);
-        self.replies.resume();
-        self.replies.close();
-        let replies = self.replies.clone();
+        self.upstream.close(&mut self.client).await;
+        let ClientConnection { requests, replies, .. } = &mut self.client;
+        replies.resume();
+        replies.close();
         let last_write = |context: &mut std::task::Context<'_>| {
             replies.listen(context, true);
             if replies.is_written() { Poll::Ready(()) } else { Poll::Pending }
@@ -271,9 +267,9 @@ impl Session {
         {}
         replies.end_output();
         let lingering = poll_fn(|context| {
-            while !self.intake.has_ended {
-                self.intake.take_rest();
-                std::task::ready!(self.intake.poll_read(context));
+            while !requests.has_ended {
+                requests.take_rest();
+                std::task::ready!(requests.poll_read(context));
             }
             Poll::Ready(())
         });

@@ -3,15 +3,16 @@
 //! Invariant: a known command that is not listed here behaves the same on any connection with
 //! the same profile.
 
+use super::read_op::ReadOp;
 use crate::resp::Request;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
-    Get,
-    Mget,
+    /// Is read through, if its keys have routes.
+    Read(ReadOp),
     Ping,
     /// Sets or reads something that snowshed can keep for the client.
-    Identity(Identity),
+    Login(LoginCommand),
     Quit,
     /// The start of an HTTP request, on which Redis hangs up.
     Http,
@@ -33,18 +34,18 @@ pub enum Verb {
     /// Loads or runs a script.
     Script,
     /// Meant for a Redis that is stuck in a script.
-    Rescue,
+    Interrupt,
     /// Must not queue among others' commands, or speaks of its own connection.
-    Solitary,
+    Unshared,
     /// Leaves state on its connection that cannot be replayed.
-    Sticky,
+    Stateful,
     /// After it, what Redis sends is not one reply for each request.
     Tunnel,
     Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Identity {
+pub enum LoginCommand {
     Auth,
     Hello,
     Reset,
@@ -84,13 +85,13 @@ impl Verb {
     pub fn of(request: &Request) -> Self {
         let subscription = |kind, subscribe| Self::Subscription { kind, subscribe };
         match (lowered(request.word(0), &mut NameBuffer::default()), request.word_count()) {
-            (b"get", 2) => Self::Get,
-            (b"mget", 2..) => Self::Mget,
+            (b"get", 2) => Self::Read(ReadOp::Get),
+            (b"mget", 2..) => Self::Read(ReadOp::Mget),
             (b"ping", _) => Self::Ping,
-            (b"auth", _) => Self::Identity(Identity::Auth),
-            (b"hello", _) => Self::Identity(Identity::Hello),
-            (b"reset", 1) => Self::Identity(Identity::Reset),
-            (b"select", _) => Self::Identity(Identity::Select),
+            (b"auth", _) => Self::Login(LoginCommand::Auth),
+            (b"hello", _) => Self::Login(LoginCommand::Hello),
+            (b"reset", 1) => Self::Login(LoginCommand::Reset),
+            (b"select", _) => Self::Login(LoginCommand::Select),
             (b"quit", _) => Self::Quit,
             (b"post" | b"host:", _) => Self::Http,
             (b"multi", 1) => Self::Multi,
@@ -111,15 +112,15 @@ impl Verb {
             (b"eval" | b"evalsha" | b"fcall" | b"eval_ro" | b"evalsha_ro" | b"fcall_ro", _) => {
                 Self::Script
             }
-            (b"shutdown", _) => Self::Rescue,
-            (b"debug" | b"save" | b"failover" | b"migrate", _) => Self::Solitary,
-            (b"readonly" | b"readwrite" | b"asking", _) => Self::Sticky,
+            (b"shutdown", _) => Self::Interrupt,
+            (b"debug" | b"save" | b"failover" | b"migrate", _) => Self::Unshared,
+            (b"readonly" | b"readwrite" | b"asking", _) => Self::Stateful,
             (b"sync" | b"psync" | b"replconf", _) => Self::Tunnel,
             (b"client", _) => Self::of_client(request),
             (b"script" | b"function", _) => {
                 match lowered(request.word(1), &mut NameBuffer::default()) {
                     b"load" => Self::Script,
-                    b"kill" | b"stats" => Self::Rescue,
+                    b"kill" | b"stats" => Self::Interrupt,
                     b"debug" => Self::Tunnel,
                     _ => Self::Other,
                 }
@@ -130,29 +131,29 @@ impl Verb {
 
     fn of_client(request: &Request) -> Self {
         match lowered(request.word(1), &mut NameBuffer::default()) {
-            b"setname" => Self::Identity(Identity::SetName),
-            b"getname" => Self::Identity(Identity::GetName),
-            b"setinfo" => Self::Identity(Identity::SetInfo),
-            b"maint_notifications" | b"capa" => Self::Identity(Identity::Maintenance),
-            b"reply" => Self::Identity(Identity::Reply),
+            b"setname" => Self::Login(LoginCommand::SetName),
+            b"getname" => Self::Login(LoginCommand::GetName),
+            b"setinfo" => Self::Login(LoginCommand::SetInfo),
+            b"maint_notifications" | b"capa" => Self::Login(LoginCommand::Maintenance),
+            b"reply" => Self::Login(LoginCommand::Reply),
             b"list" | b"info" | b"kill" | b"pause" | b"unpause" | b"unblock" | b"help" | b"" => {
-                Self::Solitary
+                Self::Unshared
             }
-            _ => Self::Sticky,
+            _ => Self::Stateful,
         }
     }
 
     /// Such a request must be sent with no reply owed. Redis 7.2 and later do not answer a failed
     /// login while other replies wait to be sent, and the next reply would pass for its answer.
     pub fn may_log_in(self) -> bool {
-        matches!(self, Self::Identity(Identity::Auth | Identity::Hello))
+        matches!(self, Self::Login(LoginCommand::Auth | LoginCommand::Hello))
     }
 
     /// Whether Redis takes it from a client that has not logged in.
     pub fn needs_no_login(self) -> bool {
         matches!(
             self,
-            Self::Identity(Identity::Auth | Identity::Hello | Identity::Reset)
+            Self::Login(LoginCommand::Auth | LoginCommand::Hello | LoginCommand::Reset)
                 | Self::Quit
                 | Self::Http
         )

@@ -8,8 +8,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Failure, Link, Node, Outage, Pool, Profile, Reply, Script, Topology};
+use super::keyspace::key_slot;
+use super::script::Script;
 use crate::net::Address;
+use crate::redis::connection::link::Link;
+use crate::redis::connection::node::{Failure, Node};
+use crate::redis::connection::pool::Pool;
+use crate::redis::connection::profile::Profile;
+use crate::redis::connection::ticket::Reply;
+use crate::redis::topology::outage::Outage;
+use crate::redis::topology::topology::Topology;
 use crate::resp::{self, Request, Value};
 
 /// How many calls one task should await together. Joining more than tokio lets it poll in one
@@ -98,7 +106,7 @@ impl Client {
     /// The reply as Redis sent it. `key` is any key of the request.
     pub async fn raw(&self, key: Option<&[u8]>, request: Request) -> Reply {
         let cluster = self.topology.is_cluster();
-        let slot = key.filter(|_| cluster).map(super::slot);
+        let slot = key.filter(|_| cluster).map(key_slot);
         let (mut node, mut asking) = (self.topology.map().node(slot)?.clone(), false);
         for _ in 0..Redirect::LIMIT {
             let link = self.link(&node)?;
@@ -177,7 +185,7 @@ impl Client {
     }
 }
 
-pub(super) fn decoded(reply: Reply) -> Result<Value, Failure> {
+pub fn decoded(reply: Reply) -> Result<Value, Failure> {
     match reply? {
         frame if resp::is_error(&frame) => Err(Failure::Error(resp::error_text(&frame).into())),
         frame => Ok(Value::decode(&frame)),

@@ -3,9 +3,11 @@
 //! Invariant: these names are shared with other releases, so they never change within a format.
 //! A lease hashes to the same Cluster slot as the key that it guards.
 
+use std::sync::LazyLock;
+
 pub const SLOTS: usize = 16384;
 
-pub fn slot(key: &[u8]) -> u16 {
+pub fn key_slot(key: &[u8]) -> u16 {
     redis_protocol::redis_keyslot(key)
 }
 
@@ -18,28 +20,17 @@ pub fn glob_escaped(text: &[u8]) -> Vec<u8> {
 pub struct Keyspace {
     prefix: String,
     /// For each slot, the smallest number whose decimal spelling hashes to it.
-    tags: Vec<u32>,
+    tags: LazyLock<Vec<u32>>,
 }
 
 impl Keyspace {
     pub fn new(namespace: &str) -> Self {
-        let (mut tags, mut missing) = (vec![u32::MAX; SLOTS], SLOTS);
-        let mut digits = itoa::Buffer::new();
-        for number in 0.. {
-            let tag = &mut tags[usize::from(slot(digits.format(number).as_bytes()))];
-            if *tag == u32::MAX {
-                (*tag, missing) = (number, missing - 1);
-            }
-            if missing == 0 {
-                break;
-            }
-        }
-        Self { prefix: format!("{namespace}:1:"), tags }
+        Self { prefix: format!("{namespace}:1:"), tags: LazyLock::new(find_tags) }
     }
 
     pub fn lease(&self, key: &[u8]) -> Vec<u8> {
         let mut digits = itoa::Buffer::new();
-        let tag = digits.format(self.tags[usize::from(slot(key))]);
+        let tag = digits.format(self.tags[usize::from(key_slot(key))]);
         [self.prefix.as_bytes(), b"lease:{", tag.as_bytes(), b"}:", key].concat()
     }
 
@@ -63,6 +54,21 @@ impl Keyspace {
     }
 }
 
+fn find_tags() -> Vec<u32> {
+    let (mut tags, mut missing) = (vec![u32::MAX; SLOTS], SLOTS);
+    let mut digits = itoa::Buffer::new();
+    for number in 0.. {
+        let tag = &mut tags[usize::from(key_slot(digits.format(number).as_bytes()))];
+        if *tag == u32::MAX {
+            (*tag, missing) = (number, missing - 1);
+        }
+        if missing == 0 {
+            break;
+        }
+    }
+    tags
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -80,7 +86,7 @@ mod tests {
         let keyspace = Keyspace::new("ns");
         for key in ["product:1", "a{b}c", "{}x{y}", "}{", "{", "\u{0}"].map(str::as_bytes) {
             let lease = keyspace.lease(key);
-            assert_eq!((slot(&lease), keyspace.leased_key(&lease)), (slot(key), Some(key)));
+            assert_eq!((key_slot(&lease), keyspace.leased_key(&lease)), (key_slot(key), Some(key)));
         }
     }
 }

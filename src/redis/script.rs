@@ -15,11 +15,11 @@ impl Script {
         Self { source, hash: sha1_smol::Sha1::from(source).hexdigest() }
     }
 
-    pub(super) fn by_hash(&self, keys: &[&[u8]], arguments: &[&[u8]]) -> Request {
+    pub fn by_hash(&self, keys: &[&[u8]], arguments: &[&[u8]]) -> Request {
         request("EVALSHA", &self.hash, keys, arguments)
     }
 
-    pub(super) fn in_full(&self, keys: &[&[u8]], arguments: &[&[u8]]) -> Request {
+    pub fn in_full(&self, keys: &[&[u8]], arguments: &[&[u8]]) -> Request {
         request("EVAL", self.source, keys, arguments)
     }
 }

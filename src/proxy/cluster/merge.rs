@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 
-use super::disguise::as_standalone_info;
-use crate::redis::{self, Map, Spread};
+use super::standalone::as_standalone_info;
+use crate::redis::{Map, Spread, key_slot};
 use crate::resp;
 
 /// A `SCAN` cursor is a node's own, followed by bits for the node's name and its place in the map.
@@ -23,7 +23,7 @@ impl ScanPlace {
     /// Gives the node's own cursor too. Another node's would skip keys, so it starts again then.
     pub fn find(map: &Map, cursor: u64) -> (Self, u64) {
         let node = ((cursor % PLACES) as usize).min(map.nodes.len() - 1);
-        let name = u64::from(redis::slot(map.nodes[node].address.to_string().as_bytes())) % NAMES;
+        let name = u64::from(key_slot(map.nodes[node].address.to_string().as_bytes())) % NAMES;
         let own = if cursor / PLACES % NAMES == name { cursor / PLACES / NAMES } else { 0 };
         (Self { node, nodes: map.nodes.len(), name }, own)
     }

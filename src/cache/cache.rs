@@ -1,0 +1,79 @@
+//! What every thread shares about the routes. Invariant: nothing here does any I/O.
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use crate::cache::access::read_access::AcceptedLogins;
+use crate::cache::hot_keys::top_keys::TopKeys;
+use crate::cache::load::queue::LoadQueue;
+use crate::cache::local::local_cache::LocalCache;
+use crate::cache::read::singleflight::Singleflight;
+use crate::cache::routes::coverage::Coverage;
+use crate::cache::routes::route::Route;
+use crate::cache::routes::table::RouteTable;
+use crate::config::{Config, RouteId};
+use crate::metrics::Metrics;
+use crate::postgres::Database;
+use crate::problems::Problem;
+use crate::redis::{Failure, Keyspace, is_unavailable};
+
+pub struct Cache {
+    pub routes: Arc<RouteTable>,
+    pub keyspace: Keyspace,
+    pub metrics: Arc<Metrics>,
+    pub logins: AcceptedLogins,
+    pub loads: LoadQueue,
+    pub singleflight: Arc<Singleflight>,
+    pub local: LocalCache,
+    pub top_keys: TopKeys,
+    /// Asks for the routes to be planned again, as the schema may have changed.
+    pub replan: Notify,
+}
+
+impl Cache {
+    pub fn new(config: &Config, database: Option<&Database>, metrics: Arc<Metrics>) -> Arc<Self> {
+        let routes = RouteId::sequence().zip(&config.routes);
+        let routes = routes.map(|(id, route)| Arc::new(Route::new(id, route, database)));
+        Arc::new(Self {
+            routes: Arc::new(RouteTable::new(&config.namespace, routes.collect())),
+            keyspace: Keyspace::new(&config.namespace),
+            logins: AcceptedLogins::default(),
+            loads: LoadQueue::new(config),
+            singleflight: Arc::default(),
+            local: LocalCache::new(config.memory),
+            top_keys: TopKeys::default(),
+            replan: Notify::new(),
+            metrics,
+        })
+    }
+
+    /// A key's row may have changed or appeared.
+    pub fn forget(&self, route: &Route, key: &[u8]) {
+        route.filter.add(key);
+        self.local.forget(route, key);
+    }
+
+    /// The same for a key that a client wrote, which may have no row.
+    pub fn forget_written(&self, route: &Route, key: &[u8]) {
+        // If the feed is live it will name the key, should there be such a row.
+        let is_needed_for_long = route.coverage() != Coverage::Live || route.config.filter_first;
+        route.filter.add_written(key, is_needed_for_long);
+        self.local.forget(route, key);
+    }
+
+    /// Reports that Redis refused one of our own commands. An outage is reported where it is noticed.
+    pub fn report_refusal(&self, failure: &Failure) {
+        let text = match failure {
+            _ if failure.is_outage() || is_unavailable(&failure.reply()) => return,
+            Failure::Error(said) if said.starts_with("OOM") => {
+                "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
+                    .into()
+            }
+            _ => format!(
+                "one of snowshed's own commands failed, so keys may go unfilled: {failure}; run `snowshed check`"
+            ),
+        };
+        self.metrics.problems.raise_briefly(Problem::Redis, "commands", text);
+    }
+}

@@ -1,0 +1,4 @@
+//! The Bloom filter of the keys that exist.
+
+pub mod bloom;
+pub mod rebuild;

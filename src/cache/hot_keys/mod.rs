@@ -1,0 +1,5 @@
+//! Keys that are read often: counting them, copying them and refreshing them.
+
+pub mod hit_counter;
+pub mod refresher;
+pub mod top_keys;

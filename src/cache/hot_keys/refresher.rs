@@ -1,0 +1,174 @@
+//! Copies a key that is read often into this process, and reloads it before it expires.
+//!
+//! Invariant: copying and refreshing run in background tasks, and never delay a reply.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::hit_counter::{HitCounter, KeyHash, Sampling};
+use crate::cache::access::read_access::Proof;
+use crate::cache::cache::Cache;
+use crate::cache::local::local_cache::LocalValue;
+use crate::cache::read::filler::Filler;
+use crate::cache::routes::coverage::Coverage;
+use crate::cache::routes::route::Route;
+use crate::config::Expiry;
+use crate::metrics::Served;
+use crate::redis::Client;
+use crate::resp::{self, Value};
+
+const HITS_TO_COPY: u16 = 2;
+const HITS_TO_REFRESH: u16 = 8;
+const MAX_READERS: usize = 8;
+/// For a key with no TTL.
+const LONGEST_COPY: Duration = Duration::from_secs(600);
+/// A key can be replaced by one with a shorter TTL, so it is looked at again this often.
+const LONGEST_QUIET: Duration = Duration::from_secs(10);
+const LONGEST_WINDOW: Duration = Duration::from_secs(5);
+
+pub struct Refresher {
+    cache: Arc<Cache>,
+    redis: Client,
+    filler: Rc<Filler>,
+    counter: RefCell<HitCounter>,
+}
+
+impl Refresher {
+    pub fn new(cache: &Arc<Cache>, redis: &Client, filler: &Rc<Filler>) -> Self {
+        Self {
+            cache: cache.clone(),
+            redis: redis.clone(),
+            filler: filler.clone(),
+            counter: RefCell::default(),
+        }
+    }
+
+    /// Counts a hit that Redis has just given to the login of `proof`.
+    #[inline]
+    pub fn hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8], size: usize, proof: &Proof) {
+        let (config, local) = (&route.config, &self.cache.local);
+        let Some((hash, hits)) = self.count(route, key, Served::Redis, config.local) else {
+            return;
+        };
+        let is_worth_keeping = hits >= HITS_TO_COPY && size <= local.largest_value;
+        if config.local && is_worth_keeping && local.tracking().is_some() && proof.was_allowed() {
+            // MGET, and a client with state, ask Redis even for a key that has a copy.
+            if local.copy(route, key, proof.login, Instant::now()).is_none() {
+                return self.spawn_task(route, key, hash, Some(proof.login));
+            }
+        }
+        if (config.refresh_ahead && hits.is_multiple_of(HITS_TO_REFRESH)
+            || config.stale_for.is_some() && is_worth_keeping)
+            && !self.counter.borrow().is_quiet(hash)
+        {
+            self.spawn_task(route, key, hash, None);
+        }
+    }
+
+    #[inline]
+    pub fn local_hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8]) {
+        let Some((hash, hits)) = self.count(route, key, Served::Local, false) else { return };
+        if hits.is_multiple_of(HITS_TO_REFRESH)
+            && route.config.refresh_ahead
+            && !self.counter.borrow().is_quiet(hash)
+        {
+            self.spawn_task(route, key, hash, None);
+        }
+    }
+
+    #[inline]
+    fn count(
+        &self,
+        route: &Route,
+        key: &[u8],
+        served: Served,
+        always: bool,
+    ) -> Option<(KeyHash, u16)> {
+        route.metrics.served(served).add(1);
+        let mut counter = self.counter.borrow_mut();
+        match counter.tick() {
+            Sampling::Skip if !always => return None,
+            Sampling::Sample => self.cache.top_keys.record(key),
+            Sampling::Skip | Sampling::Count => {}
+        }
+        Some(counter.touch(route.id, key))
+    }
+
+    #[cold]
+    fn spawn_task(
+        self: &Rc<Self>,
+        route: &Arc<Route>,
+        key: &[u8],
+        hash: KeyHash,
+        copy_for: Option<u64>,
+    ) {
+        if !self.counter.borrow_mut().begin_task(hash) {
+            return;
+        }
+        let (this, route, key) = (self.clone(), route.clone(), Bytes::copy_from_slice(key));
+        tokio::task::spawn_local(async move {
+            let quiet_for = match this.copy(&route, &key, copy_for).await {
+                Some(left) => this.refresh_if_due(&route, &key, left).await,
+                None => LONGEST_QUIET,
+            };
+            this.counter.borrow_mut().end_task(hash, quiet_for.min(LONGEST_QUIET));
+        });
+    }
+
+    /// Keeps what the route wants kept, and gives the time that the key has left, if it expires.
+    async fn copy(&self, route: &Route, key: &[u8], login: Option<u64>) -> Option<Duration> {
+        let (local, redis) = (&self.cache.local, self.redis.in_db(route.config.db));
+        // An alias is never invalidated, so it is never copied or refreshed.
+        if route.config.is_loaded_by_sql() && !self.cache.routes.is_loadable(route, key) {
+            return None;
+        }
+        let (reservation, tracking) = (local.reserve(route, key, Instant::now()), local.tracking());
+        let mut readers = match local.get(route, key).map(|entry| entry.value) {
+            Some(LocalValue::Copy { readers, .. }) => readers,
+            _ => Default::default(),
+        };
+        let wants_value = login.is_some() || route.config.stale_for.is_some() && readers.is_empty();
+        let get = async { if wants_value { redis.call(&[b"GET", key]).await.ok() } else { None } };
+        let (value, left) = tokio::join!(get, async { redis.call(&[b"PTTL", key]).await });
+        let left = match left.ok()?.integer()? {
+            -1 => None,
+            left => Some(Duration::from_millis(left.try_into().unwrap_or(0))),
+        };
+        let (value, life) = match (value, login.zip(tracking)) {
+            (Some(Value::Text(value)), Some((login, tracking))) => {
+                readers.retain(|known| *known != login);
+                readers.truncate(MAX_READERS - 1);
+                readers.insert(0, login);
+                (
+                    LocalValue::Copy { frame: resp::bulk(&value)[..].into(), tracking, readers },
+                    LONGEST_COPY,
+                )
+            }
+            (Some(Value::Text(value)), None) => {
+                (LocalValue::LastKnown(value[..].into()), LONGEST_QUIET)
+            }
+            _ => return left,
+        };
+        local.store(route, key, reservation, value, left.unwrap_or(life), Instant::now());
+        left
+    }
+
+    /// Gives how long the key can be left alone.
+    async fn refresh_if_due(&self, route: &Arc<Route>, key: &Bytes, left: Duration) -> Duration {
+        let (Expiry::After { ttl, .. }, true) = (route.config.expiry, route.config.refresh_ahead)
+        else {
+            return left;
+        };
+        let window = (ttl / 10).min(LONGEST_WINDOW).max(self.filler.lease_life()).min(ttl / 3);
+        // An uncovered route's fills are meant to expire at once.
+        if left > window || route.coverage() == Coverage::Uncovered {
+            return left.abs_diff(window);
+        }
+        self.filler.refresh(route, key, window).await;
+        window / 4
+    }
+}

@@ -1,0 +1,168 @@
+//! The tasks that own the connections for loads, and run what the scheduler chooses.
+//!
+//! Invariant: one bad key fails only itself. A connection is never reused once it has gone
+//! silent, has been idle for long, or may lead to a server that the address has left.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::queue::LoadRequest;
+use super::scheduler::{Job, Query, QueryOutcome, Refusal};
+use crate::cache::cache::Cache;
+use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, Row, STRICT_AGE};
+use crate::problems::Problem;
+
+/// A query that returns more than this, or takes a quarter of the timeout, gets fewer keys next.
+const HEAVY_BYTES: usize = 4 << 20;
+const MOMENT: Duration = Duration::from_millis(500);
+
+pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
+    let loaders = Rc::new(Loaders {
+        cache: cache.clone(),
+        database: database.clone(),
+        idle: RefCell::default(),
+    });
+    for loaders in std::iter::repeat_n(loaders.clone(), database.settings.max_connections) {
+        tokio::task::spawn_local(async move {
+            loop {
+                loaders.serve(loaders.cache.loads.take().await).await;
+            }
+        });
+    }
+    tokio::task::spawn_local(async move {
+        loop {
+            tokio::time::sleep(MOMENT).await;
+            loaders.close_outdated();
+        }
+    });
+}
+
+struct Loaders {
+    cache: Arc<Cache>,
+    database: Arc<Database>,
+    /// Each with the time that it was last used; the most recent is last.
+    idle: RefCell<Vec<(Connection, Instant)>>,
+}
+
+impl Loaders {
+    async fn serve(&self, Query { slot, jobs }: Query<LoadRequest>) {
+        let (cache, began, size) = (&self.cache, Instant::now(), jobs.len());
+        let route = jobs[0].waiter.route.clone();
+        let (config, had_one) = (&route.config, !self.idle.borrow().is_empty());
+        let mut outcome = self.query(&jobs, config.strict).await;
+        let may_have_aged =
+            |error: &Error| matches!(error, Error::Unreachable(_)) || error.is_outdated_statement();
+        if had_one
+            && outcome.as_ref().is_err_and(may_have_aged)
+            && jobs.iter().any(|job| !job.waiter.reply.is_closed())
+        {
+            outcome = self.query(&jobs, config.strict).await;
+        }
+        let metrics = &route.metrics;
+        metrics.queries.add(1);
+        metrics.query_errors.add(usize::from(outcome.is_err()));
+        metrics.query_time.observe(began.elapsed());
+        let report = match outcome {
+            Ok(rows) => {
+                let bytes: usize = rows
+                    .iter()
+                    .map(|row| if let Row::Value(value) = row { value.len() } else { 0 })
+                    .sum();
+                jobs.into_iter().zip(rows).for_each(|(job, row)| answer(job, row));
+                QueryOutcome::Done {
+                    was_heavy: bytes > HEAVY_BYTES || began.elapsed() > cache.loads.timeout / 4,
+                }
+            }
+            Err(error) if error.is_about_data() && size > 1 => QueryOutcome::Split(jobs),
+            Err(error) => {
+                let (cause, name): (Arc<str>, _) = (error.to_string().into(), config.name());
+                let text = format!(
+                    "route {name:?}: a load failed: {cause}; try `snowshed check`, and `snowshed explain` with the key"
+                );
+                cache.metrics.problems.raise_briefly(Problem::Loads, &name, text);
+                if error.is_about_schema() {
+                    cache.replan.notify_one();
+                }
+                jobs.into_iter().for_each(|job| {
+                    drop(job.waiter.reply.send(Err(Refusal::Failed(cause.clone()))))
+                });
+                if error.is_about_data() {
+                    QueryOutcome::Done { was_heavy: false }
+                } else {
+                    QueryOutcome::Failed(cause)
+                }
+            }
+        };
+        match cache.loads.finish(slot, report) {
+            Some(true) => tracing::warn!(
+                route = route.name,
+                "the circuit breaker opened; one load a second will test Postgres"
+            ),
+            Some(false) => tracing::info!(route = route.name, "the circuit breaker closed"),
+            None => {}
+        }
+    }
+
+    async fn query(&self, jobs: &[Job<LoadRequest>], is_strict: bool) -> Result<Vec<Row>, Error> {
+        let mut connection = self.connection(is_strict).await?;
+        let keys: Vec<_> = jobs.iter().map(|job| &job.waiter.params[..]).collect();
+        let outcome = connection.load(&jobs[0].waiter.plan, &keys).await;
+        let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
+        match &outcome {
+            // The idle ones are probably lost too, or have statements from before a schema change.
+            Err(Error::Unreachable(_)) => self.idle.borrow_mut().clear(),
+            Err(error) if error.is_outdated_statement() => {
+                self.database.current_server.renew_connections();
+                connection.close().await;
+            }
+            _ => self.idle.borrow_mut().push((connection, Instant::now())),
+        }
+        match pooled_to.filter(|_| self.database.has_pooler() && outcome.is_ok()) {
+            Some(server) => self.database.ensure_server_is(&server).await.and(outcome),
+            None => outcome,
+        }
+    }
+
+    async fn connection(&self, is_strict: bool) -> Result<Connection, Error> {
+        let (database, current_server) = (&self.database, &self.database.current_server);
+        current_server.is_in_use.store(true, SeqCst);
+        if is_strict && (database.has_pooler() || !self.idle.borrow().is_empty()) {
+            database.confirm_server(STRICT_AGE).await?;
+        }
+        if is_strict && current_server.is_superseded.load(SeqCst) {
+            return Err(Error::unfit(
+                "`url` leads to a server that a failover has replaced; point it at the new primary",
+            ));
+        }
+        self.close_outdated();
+        let idle = self.idle.borrow_mut().pop();
+        match idle {
+            Some((connection, _)) => Ok(connection),
+            None => database.connect(Purpose::Load).await,
+        }
+    }
+
+    fn close_outdated(&self) {
+        let generation = self.database.current_server.generation();
+        let is_outdated = |(connection, used_at): &mut (Connection, Instant)| {
+            connection.generation != generation || used_at.elapsed() > LONGEST_IDLE
+        };
+        for (connection, _) in self.idle.borrow_mut().extract_if(.., is_outdated) {
+            tokio::task::spawn_local(connection.close());
+        }
+    }
+}
+
+fn answer(job: Job<LoadRequest>, row: Row) {
+    let loaded = match row {
+        Row::Value(value) => Ok(Some(value)),
+        Row::Absent => Ok(None),
+        Row::Ambiguous => Err(Refusal::Failed(
+            "several rows match the key; make it unique, or aggregate them in a query route".into(),
+        )),
+    };
+    job.waiter.reply.send(loaded).ok();
+}

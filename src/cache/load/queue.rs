@@ -1,0 +1,125 @@
+//! The scheduler, shared between the threads that miss and the tasks that query.
+//!
+//! Invariant: every load goes through it, and is answered by its deadline.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::scheduler::{
+    Job, LARGEST_BATCH, LoadScheduler, NextQuery, Priority, Query, QueryOutcome, QuerySlot, Refusal,
+};
+use crate::cache::routes::route::Route;
+use crate::config::Config;
+use crate::key::Param;
+use crate::postgres::Plan;
+
+/// A key's value in Postgres, if it has one.
+pub type Loaded = Result<Option<Bytes>, Refusal>;
+
+pub struct LoadRequest {
+    pub route: Arc<Route>,
+    pub plan: Arc<Plan>,
+    pub params: Vec<Param>,
+    pub reply: oneshot::Sender<Loaded>,
+}
+
+pub struct LoadQueue {
+    scheduler: Mutex<LoadScheduler<LoadRequest>>,
+    arrivals: Notify,
+    pub timeout: Duration,
+}
+
+impl LoadQueue {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            scheduler: Mutex::new(LoadScheduler::new(config, Instant::now())),
+            arrivals: Notify::new(),
+            timeout: config.postgres.as_ref().map_or(Duration::ZERO, |it| it.timeout),
+        }
+    }
+
+    pub fn is_breaker_open(&self, route: &Route) -> bool {
+        self.scheduler.lock().is_breaker_open(route.id)
+    }
+
+    pub fn queued(&self, route: &Route) -> usize {
+        self.scheduler.lock().queued(route.id)
+    }
+
+    /// `key` must be in the spelling that is stored.
+    pub async fn load(
+        &self,
+        route: &Arc<Route>,
+        key: &[u8],
+        priority: Priority,
+        deadline: Instant,
+    ) -> Loaded {
+        let plan = route.plan().map_err(Refusal::Failed)?;
+        let params = plan
+            .codec
+            .params(key)
+            .map_err(|invalid| Refusal::Failed(invalid.to_string().into()))?;
+        let (reply, loaded) = oneshot::channel();
+        let job = Job {
+            plan: Arc::as_ptr(&plan).addr(),
+            largest_batch: if plan.batches { LARGEST_BATCH } else { 1 },
+            start_by: deadline - self.timeout / 10,
+            waiter: LoadRequest { route: route.clone(), plan, params, reply },
+        };
+        self.schedule(|scheduler, now| scheduler.enqueue(route.id, priority, job, now));
+        // Lets the other misses of this wake-up join the queue, so that they share a query.
+        tokio::task::yield_now().await;
+        self.arrivals.notify_one();
+        let loaded = match tokio::time::timeout_at(deadline.into(), loaded).await {
+            Ok(Ok(loaded)) => loaded,
+            _ => Err(Refusal::Failed(
+                format!(
+                    "Postgres gave no answer within {}",
+                    humantime::format_duration(self.timeout)
+                )
+                .into(),
+            )),
+        };
+        route.metrics.loads_shed.add(usize::from(matches!(loaded, Err(Refusal::Shed(_)))));
+        loaded
+    }
+
+    /// Waits for the next query that the budget allows.
+    pub async fn take(&self) -> Query<LoadRequest> {
+        loop {
+            match self.schedule(LoadScheduler::next) {
+                NextQuery::Run(query) => {
+                    // There may be more than this one connection can take.
+                    self.arrivals.notify_one();
+                    return query;
+                }
+                NextQuery::Wait(delay) => {
+                    drop(tokio::time::timeout(delay, self.arrivals.notified()).await)
+                }
+                NextQuery::Idle => self.arrivals.notified().await,
+            }
+        }
+    }
+
+    /// Gives whether the route's breaker is open, if that has just changed.
+    pub fn finish(&self, slot: QuerySlot, outcome: QueryOutcome<LoadRequest>) -> Option<bool> {
+        self.schedule(|scheduler, now| {
+            let (route, was_open) = (slot.route, scheduler.is_breaker_open(slot.route));
+            scheduler.finish(slot, outcome, now);
+            Some(scheduler.is_breaker_open(route)).filter(|is_open| *is_open != was_open)
+        })
+    }
+
+    fn schedule<T>(&self, step: impl FnOnce(&mut LoadScheduler<LoadRequest>, Instant) -> T) -> T {
+        let mut scheduler = self.scheduler.lock();
+        let outcome = step(&mut scheduler, Instant::now());
+        for (request, refusal) in scheduler.take_refused() {
+            request.reply.send(Err(refusal)).ok();
+        }
+        outcome
+    }
+}

@@ -1,0 +1,203 @@
+//! Decides each step of one key's load: the lease, the query, the fill, and what is remembered.
+//! It does no I/O and reads no clock.
+//!
+//! Invariant: a value is stored only under a lease taken before its query, so no fill outlives an
+//! invalidation that followed the lease. Every load ends by its deadline.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::answer::{Answer, LoadResult, StoredValue};
+use crate::cache::lease::lease::{Claim, Lease, Settled, Settlement};
+use crate::cache::load::queue::Loaded;
+use crate::cache::load::scheduler::Refusal;
+use crate::cache::local::local_cache::{LocalCache, LocalValue, Reservation};
+use crate::cache::routes::coverage::{Coverage, UNVOUCHED_LIFE};
+use crate::cache::routes::route::Route;
+
+/// A lease outlives its load's deadline by this much, to cover the fill.
+pub const LEASE_MARGIN: Duration = Duration::from_millis(500);
+/// The wait between looks at someone else's lease is short at first, as most loads are.
+pub const FIRST_PAUSE: Duration = Duration::from_millis(1);
+pub const LONGEST_PAUSE: Duration = Duration::from_millis(25);
+
+/// The outcome of the last action.
+pub enum FillEvent {
+    /// None if Redis failed, or is not to be asked.
+    Claimed(Option<Claim>),
+    Waited,
+    Loaded(Loaded),
+    /// None if Redis failed.
+    Settled(Option<Settled>),
+}
+
+pub enum FillAction {
+    Acquire,
+    Wait(Duration),
+    Load {
+        deadline: Instant,
+    },
+    /// Wait until the value that a refresh would replace is about to expire.
+    WaitForExpiry,
+    Settle(Lease, Settlement),
+    Finish(LoadResult),
+}
+
+enum Stage {
+    Acquiring,
+    Loading { lease: Option<Lease>, began: Instant },
+    AwaitingExpiry { lease: Lease, found: Loaded, began: Instant },
+    Settling { found: Loaded, life: Option<Duration>, began: Instant, sent_at: Instant },
+}
+
+pub struct FillPolicy {
+    pub route: Arc<Route>,
+    pub key: Bytes,
+    stage: Stage,
+    reservation: Reservation,
+    timeout: Duration,
+    deadline: Instant,
+    pause: Duration,
+}
+
+impl FillPolicy {
+    /// It must be made before the lease is asked for.
+    pub fn new(
+        route: Arc<Route>,
+        key: Bytes,
+        local: &LocalCache,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        let reservation = local.reserve(&route, &key, now);
+        Self {
+            route,
+            key,
+            stage: Stage::Acquiring,
+            reservation,
+            timeout,
+            deadline: now + timeout,
+            pause: FIRST_PAUSE,
+        }
+    }
+
+    pub fn handle(&mut self, event: FillEvent, local: &LocalCache, now: Instant) -> FillAction {
+        match (std::mem::replace(&mut self.stage, Stage::Acquiring), event) {
+            (Stage::Acquiring, FillEvent::Claimed(claim)) => self.claimed(claim, local, now),
+            (Stage::Acquiring, FillEvent::Waited) => {
+                self.reservation = local.reserve(&self.route, &self.key, now);
+                FillAction::Acquire
+            }
+            (Stage::Loading { lease: None, began }, FillEvent::Loaded(found)) => {
+                self.note_coverage();
+                self.finish(found, None, began, local, now)
+            }
+            (Stage::Loading { lease: Some(lease), began }, FillEvent::Loaded(found)) => {
+                if !found.as_ref().is_ok_and(|found| lease.would_replace(found.as_deref())) {
+                    return self.settle(lease, found, began, now);
+                }
+                self.stage = Stage::AwaitingExpiry { lease, found, began };
+                FillAction::WaitForExpiry
+            }
+            (Stage::AwaitingExpiry { lease, found, began }, FillEvent::Waited) => {
+                self.settle(lease, found, began, now)
+            }
+            (Stage::Settling { found, life, began, sent_at }, FillEvent::Settled(settled)) => {
+                // A lease that stood shows that no change had been applied by the time of the fill.
+                let lease_stood = matches!(settled, Some(Settled::Stored | Settled::NotStored));
+                let as_of = if lease_stood { sent_at } else { began };
+                self.finish(found, settled.map(|settled| (settled, life)), as_of, local, now)
+            }
+            _ => FillAction::Finish(LoadResult::failed(
+                Refusal::Failed("a load lost its place".into()),
+                now,
+            )),
+        }
+    }
+
+    fn claimed(&mut self, claim: Option<Claim>, local: &LocalCache, now: Instant) -> FillAction {
+        let found =
+            |answer| FillAction::Finish(LoadResult::new(answer, self.reservation.made_at, false));
+        let lease = match claim {
+            Some(Claim::Granted(lease)) => Some(lease),
+            Some(Claim::Value(value)) => return found(Answer::Value(StoredValue::new(value))),
+            Some(Claim::Occupied) => return found(Answer::Absent),
+            Some(Claim::Absent) => {
+                self.remember(LocalValue::Absent, self.route.config.negative_ttl, local, now);
+                return found(Answer::Absent);
+            }
+            Some(Claim::HeldElsewhere) if now < self.deadline => {
+                let longer = (self.pause * 2).min(LONGEST_PAUSE);
+                return FillAction::Wait(std::mem::replace(&mut self.pause, longer));
+            }
+            Some(Claim::HeldElsewhere) => {
+                let refusal = Refusal::Failed("another sidecar's load is taking too long".into());
+                return FillAction::Finish(LoadResult::failed(refusal, now));
+            }
+            None => {
+                (self.reservation, self.deadline) =
+                    (local.reserve(&self.route, &self.key, now), now + self.timeout);
+                None
+            }
+        };
+        self.stage = Stage::Loading { lease, began: now };
+        FillAction::Load { deadline: self.deadline }
+    }
+
+    /// A load counts as uncovered if its route was so at either end of it.
+    fn note_coverage(&mut self) {
+        if self.route.coverage() == Coverage::Uncovered {
+            self.reservation.coverage = Coverage::Uncovered;
+        }
+    }
+
+    fn settle(&mut self, lease: Lease, found: Loaded, began: Instant, now: Instant) -> FillAction {
+        self.note_coverage();
+        let life = match self.route.config.expiry.draw() {
+            life if self.reservation.coverage != Coverage::Uncovered => life,
+            life => Some(life.map_or(UNVOUCHED_LIFE, |life| life.min(UNVOUCHED_LIFE))),
+        };
+        let settlement = match &found {
+            Ok(Some(value)) => Settlement::Value(value.clone(), life),
+            Ok(None) => Settlement::Absent,
+            Err(_) => Settlement::Release,
+        };
+        self.stage = Stage::Settling { found, life, began, sent_at: now };
+        FillAction::Settle(lease, settlement)
+    }
+
+    fn finish(
+        &self,
+        found: Loaded,
+        settled: Option<(Settled, Option<Duration>)>,
+        as_of: Instant,
+        local: &LocalCache,
+        now: Instant,
+    ) -> FillAction {
+        let (config, found) = match found {
+            Ok(found) => (&self.route.config, found),
+            Err(refusal) => return FillAction::Finish(LoadResult::failed(refusal, now)),
+        };
+        let remember = |value, life| self.remember(value, life, local, now);
+        match (found.as_deref(), settled) {
+            (_, Some((Settled::Refused, _))) => self.route.metrics.fills_refused.add(1),
+            (None, Some((Settled::Stored, _))) => remember(LocalValue::Absent, config.negative_ttl),
+            (Some(value), Some((Settled::Stored, life))) if config.stale_for.is_some() => {
+                remember(LocalValue::LastKnown(value.into()), life.unwrap_or_default())
+            }
+            (Some(_), Some((Settled::Stored, _))) => {}
+            // With no word from Redis, an invalidation might not reach us either.
+            _ if config.strict => {}
+            (None, _) => remember(LocalValue::Absent, config.negative_ttl.min(UNVOUCHED_LIFE)),
+            (Some(value), _) => remember(LocalValue::Unfilled(value.into()), UNVOUCHED_LIFE),
+        }
+        let answer = found.map_or(Answer::Absent, |value| Answer::Value(StoredValue::new(value)));
+        FillAction::Finish(LoadResult::new(answer, as_of, true))
+    }
+
+    fn remember(&self, value: LocalValue, life: Duration, local: &LocalCache, now: Instant) {
+        local.store(&self.route, &self.key, self.reservation, value, life, now);
+    }
+}

@@ -1,0 +1,139 @@
+//! Carries out what `FillPolicy` decides, against Redis and the queue for Postgres.
+//!
+//! Invariant: a miss, a refresh and `snowshed warm` all fill through the same lease and queue.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::answer::{Answer, LoadResult};
+use super::fill_policy::{FillAction, FillEvent, FillPolicy, LEASE_MARGIN};
+use crate::cache::cache::Cache;
+use crate::cache::lease::lease::Claim;
+use crate::cache::lease::store::LeaseStore;
+use crate::cache::load::scheduler::Priority;
+use crate::cache::routes::route::Route;
+use crate::redis::Client;
+use crate::resp::Value;
+
+/// How shortly before its expiry a refresh may replace a value with another.
+pub const LAST_MOMENT: Duration = Duration::from_millis(250);
+
+pub enum Warmed {
+    Filled,
+    /// It was there, is being loaded, or has no value.
+    Skipped,
+    Failed(Arc<str>),
+}
+
+pub struct Filler {
+    cache: Arc<Cache>,
+    redis: Client,
+    pub leases: LeaseStore,
+}
+
+impl Filler {
+    pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
+        Self { cache: cache.clone(), redis: redis.clone(), leases: LeaseStore::new(cache, redis) }
+    }
+
+    pub fn lease_life(&self) -> Duration {
+        self.cache.loads.timeout + LEASE_MARGIN
+    }
+
+    pub async fn load(
+        &self,
+        route: Arc<Route>,
+        key: Bytes,
+        fills: bool,
+        priority: Priority,
+    ) -> LoadResult {
+        let policy = self.policy(route, key);
+        let claim = if fills { self.acquire(&policy).await } else { None };
+        self.run(policy, claim, priority).await
+    }
+
+    /// Reloads a key that has at most `window` left, unless another sidecar is doing so.
+    pub async fn refresh(&self, route: &Arc<Route>, key: &Bytes, window: Duration) {
+        let policy = self.policy(route.clone(), key.clone());
+        let life = self.lease_life().max(window + LAST_MOMENT);
+        if let Some(lease) = self.leases.acquire_for_refresh(route, key, life, window).await {
+            route.metrics.refreshes.add(1);
+            self.run(policy, Some(Claim::Granted(lease)), Priority::Normal).await;
+        }
+    }
+
+    /// Fills one key ahead of any reader.
+    pub async fn warm(&self, route: &Arc<Route>, key: &Bytes) -> Warmed {
+        if !self.cache.routes.is_loadable(route, key) {
+            return Warmed::Skipped;
+        }
+        let policy = self.policy(route.clone(), key.clone());
+        match self.leases.acquire(route, key, self.lease_life()).await {
+            Ok(granted @ Claim::Granted(_)) => {
+                match self.run(policy, Some(granted), Priority::Normal).await.answer {
+                    Answer::Value(_) => Warmed::Filled,
+                    Answer::Absent => Warmed::Skipped,
+                    Answer::Failed(refusal) => Warmed::Failed(refusal.to_string().into()),
+                }
+            }
+            Ok(_) => Warmed::Skipped,
+            Err(failure) => Warmed::Failed(failure.to_string().into()),
+        }
+    }
+
+    fn policy(&self, route: Arc<Route>, key: Bytes) -> FillPolicy {
+        FillPolicy::new(route, key, &self.cache.local, self.cache.loads.timeout, Instant::now())
+    }
+
+    async fn run(
+        &self,
+        mut policy: FillPolicy,
+        claim: Option<Claim>,
+        priority: Priority,
+    ) -> LoadResult {
+        let mut event = FillEvent::Claimed(claim);
+        loop {
+            let action = policy.handle(event, &self.cache.local, Instant::now());
+            let FillPolicy { route, key, .. } = &policy;
+            event = match action {
+                FillAction::Acquire => FillEvent::Claimed(self.acquire(&policy).await),
+                FillAction::Wait(pause) => {
+                    tokio::time::sleep(pause).await;
+                    FillEvent::Waited
+                }
+                FillAction::Load { deadline } => {
+                    FillEvent::Loaded(self.cache.loads.load(route, key, priority, deadline).await)
+                }
+                FillAction::WaitForExpiry => {
+                    Box::pin(self.wait_for_expiry(route, key)).await;
+                    FillEvent::Waited
+                }
+                FillAction::Settle(lease, settlement) => {
+                    let settled = self.leases.settle(route, key, lease, settlement).await;
+                    FillEvent::Settled(settled.inspect_err(|it| self.cache.report_refusal(it)).ok())
+                }
+                FillAction::Finish(result) => return result,
+            };
+        }
+    }
+
+    async fn acquire(&self, FillPolicy { route, key, .. }: &FillPolicy) -> Option<Claim> {
+        let claim = self.leases.acquire(route, key, self.lease_life()).await;
+        claim.inspect_err(|failure| self.cache.report_refusal(failure)).ok()
+    }
+
+    /// A client may have set the value, and chosen how long it should last.
+    async fn wait_for_expiry(&self, route: &Route, key: &[u8]) {
+        let redis = self.redis.in_db(route.config.db);
+        let mut least = Duration::MAX;
+        // It ends too if someone extends the TTL.
+        while let Ok(Value::Integer(left @ 0..)) = redis.call(&[b"PTTL", key]).await
+            && let Some(rest) = Duration::from_millis(left.unsigned_abs()).checked_sub(LAST_MOMENT)
+            && rest < std::mem::replace(&mut least, rest)
+        {
+            tokio::time::sleep(rest.min(LAST_MOMENT)).await;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The answers to a miss that need no I/O: validation, the filter and the local cache.
+//!
+//! Invariant: while the feed does not vouch for a route, its filter rejects nothing.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::answer::{Answer, StoredValue};
+use crate::cache::cache::Cache;
+use crate::cache::filter::bloom::Verdict;
+use crate::cache::load::scheduler::{Priority, Refusal};
+use crate::cache::local::local_cache::{LocalCache, LocalValue};
+use crate::cache::routes::route::Route;
+use crate::cache::routes::table::Spelling;
+use crate::key::Invalid;
+use crate::metrics::Served;
+
+/// What a miss may do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Miss {
+    Fill,
+    /// The client watches the key, so a fill would abort its transaction.
+    LeaveUnfilled,
+    /// Only Postgres is believed.
+    Bypass,
+}
+
+pub enum Precheck {
+    Answered(Answer, Served),
+    Invalid(Invalid),
+    /// The row is stored under this key.
+    Alias(Vec<u8>),
+    Load(Priority),
+}
+
+impl Precheck {
+    pub fn of(cache: &Cache, route: &Route, key: &[u8], miss: Miss, now: Instant) -> Self {
+        match cache.routes.spelling(route, key) {
+            Spelling::Stored => Self::of_valid_key(&cache.local, route, key, miss, now),
+            Spelling::Alias(stored) => Self::Alias(stored),
+            Spelling::Invalid(invalid) => Self::Invalid(invalid),
+            Spelling::Unknown(why) => {
+                Self::Answered(Answer::Failed(Refusal::Failed(why)), Served::Failed)
+            }
+        }
+    }
+
+    pub fn of_valid_key(
+        local: &LocalCache,
+        route: &Route,
+        key: &[u8],
+        miss: Miss,
+        now: Instant,
+    ) -> Self {
+        if miss == Miss::Bypass {
+            return Self::Load(Priority::Normal);
+        }
+        let is_vouched_for = !route.coverage().is_doubtful();
+        let priority = match route.filter.judge(key) {
+            Verdict::MayExist => Priority::Normal,
+            Verdict::Absent if is_vouched_for => {
+                return Self::Answered(Answer::Absent, Served::Filter);
+            }
+            Verdict::Absent | Verdict::ProbablyAbsent => Priority::Low,
+        };
+        match local.fresh(route, key, now) {
+            Some(LocalValue::Absent) => Self::Answered(Answer::Absent, Served::Negative),
+            Some(LocalValue::Unfilled(value)) => Self::Answered(
+                Answer::Value(StoredValue::new(Bytes::from_owner(value))),
+                Served::Local,
+            ),
+            _ => Self::Load(priority),
+        }
+    }
+
+    /// Whether the key is known to have no row.
+    pub fn rules_out(&self) -> bool {
+        matches!(self, Self::Invalid(_) | Self::Answered(_, Served::Filter | Served::Negative))
+    }
+}

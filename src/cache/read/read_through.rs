@@ -1,0 +1,132 @@
+//! The path of a miss, from Redis's nil to the reply.
+//!
+//! Invariant: a reader gets only an answer that was still true at some moment after it asked. A
+//! failure is never answered as an absence.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::answer::{Answer, ReadReply, StoredValue};
+use super::build_waiter::{BuildWaiter, OwedBuilds};
+use super::filler::Filler;
+use super::precheck::{Miss, Precheck};
+use super::singleflight::LoadKey;
+use crate::cache::cache::Cache;
+use crate::cache::load::scheduler::{Priority, Refusal};
+use crate::cache::routes::route::{Route, RoutedKey};
+use crate::config::Source;
+use crate::metrics::Served;
+
+pub struct ReadThrough {
+    cache: Arc<Cache>,
+    filler: Rc<Filler>,
+    build_waiter: BuildWaiter,
+}
+
+/// The row is stored under this key, which the caller must ask Redis for instead.
+pub struct Alias(pub Bytes);
+
+impl ReadThrough {
+    pub fn new(cache: &Arc<Cache>, filler: &Rc<Filler>) -> Self {
+        Self {
+            cache: cache.clone(),
+            filler: filler.clone(),
+            build_waiter: BuildWaiter::new(cache, filler),
+        }
+    }
+
+    /// The reply to a miss, if it needs no load.
+    pub fn at_once(&self, route: &Route, key: &[u8], miss: Miss) -> Option<ReadReply> {
+        let precheck = route
+            .config
+            .is_loaded_by_sql()
+            .then(|| Precheck::of(&self.cache, route, key, miss, Instant::now()))?;
+        self.prechecked(route, key, precheck).ok()
+    }
+
+    /// The reply of a `filter_first` route, if the key is known not to exist.
+    pub fn rule_out(&self, route: &Route, key: &[u8], now: Instant) -> Option<ReadReply> {
+        let precheck = Some(Precheck::of(&self.cache, route, key, Miss::Fill, now))
+            .filter(Precheck::rules_out)?;
+        self.prechecked(route, key, precheck).ok()
+    }
+
+    pub async fn read(
+        &self,
+        route: &Arc<Route>,
+        key: &Bytes,
+        miss: Miss,
+        builds: &OwedBuilds,
+    ) -> Result<ReadReply, Alias> {
+        if let Source::Client { hold } = route.config.source {
+            let (answer, served) = Box::pin(self.build_waiter.wait(route, key, hold, builds)).await;
+            return Ok(self.reply(route, key, answer, served));
+        }
+        let (asked_at, fills) = (Instant::now(), miss == Miss::Fill);
+        loop {
+            let priority = match self.prechecked(
+                route,
+                key,
+                Precheck::of(&self.cache, route, key, miss, Instant::now()),
+            ) {
+                Ok(reply) => return Ok(reply),
+                Err(next) => next?,
+            };
+            let (filler, owned) =
+                (self.filler.clone(), RoutedKey { route: route.clone(), key: key.clone() });
+            let start =
+                move || async move { filler.load(owned.route, owned.key, fills, priority).await };
+            let load = self
+                .cache
+                .singleflight
+                .join(&LoadKey { route: route.id, key: key.clone(), fills }, start);
+            let result = load.wait().await;
+            if result.is_good_for(asked_at) {
+                let served = if result.claim_work() { Served::Loaded } else { Served::Merged };
+                return Ok(self.reply(route, key, result.answer.clone(), served));
+            }
+        }
+    }
+
+    /// The reply, or else what comes next.
+    fn prechecked(
+        &self,
+        route: &Route,
+        key: &[u8],
+        precheck: Precheck,
+    ) -> Result<ReadReply, Result<Priority, Alias>> {
+        match precheck {
+            Precheck::Answered(answer, served) => Ok(self.reply(route, key, answer, served)),
+            Precheck::Invalid(invalid) if route.config.invalid_is_error => {
+                route.metrics.served(Served::Invalid).add(1);
+                Ok(ReadReply::InvalidKey(invalid))
+            }
+            Precheck::Invalid(_) => Ok(self.reply(route, key, Answer::Absent, Served::Invalid)),
+            Precheck::Alias(stored) => Err(Err(Alias(stored.into()))),
+            Precheck::Load(priority) => Err(Ok(priority)),
+        }
+    }
+
+    /// Puts the last known value or the fallback in place of a failure, and counts the read.
+    fn reply(&self, route: &Route, key: &[u8], answer: Answer, served: Served) -> ReadReply {
+        let (config, value) = (&route.config, |bytes| ReadReply::Value(StoredValue::new(bytes)));
+        let last_known = || {
+            config.stale_for.and_then(|_| self.cache.local.last_known(route, key, Instant::now()))
+        };
+        let (reply, served) = match answer {
+            Answer::Value(found) => (ReadReply::Value(found), served),
+            Answer::Absent => (config.absent.clone().map_or(ReadReply::Nil, value), served),
+            Answer::Failed(refusal) => match (last_known(), config.fallback.clone(), &refusal) {
+                (Some(known), ..) => (value(known), Served::Stale),
+                (None, Some(fallback), _) => (value(fallback), Served::Fallback),
+                (None, None, Refusal::Shed(_)) => (ReadReply::TryAgain(refusal), Served::Shed),
+                (None, None, Refusal::Failed(_)) => (ReadReply::TryAgain(refusal), Served::Failed),
+            },
+        };
+        route.metrics.served(served).add(1);
+        reply
+    }
+}

@@ -1,0 +1,5 @@
+//! A route while it runs, and the table that finds it for a key.
+
+pub mod coverage;
+pub mod route;
+pub mod table;

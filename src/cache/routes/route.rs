@@ -1,0 +1,157 @@
+//! One route while it runs: its settings, SQL, filter, coverage and counters.
+//!
+//! Invariant: a route that expects a feed starts out `Uncovered`, so nothing is trusted before
+//! the feed has vouched for it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use bytes::Bytes;
+use parking_lot::RwLock;
+
+use super::coverage::Coverage;
+use crate::cache::filter::bloom::Filter;
+use crate::config::{Changes, RouteConfig, RouteId, Source};
+use crate::metrics::RouteMetrics;
+use crate::postgres::{DATE_STYLE, Database, Plan, UTC};
+
+pub struct Route {
+    pub id: RouteId,
+    /// What the fleet calls it.
+    pub name: String,
+    /// The same on every sidecar that would load the same values.
+    pub fingerprint: String,
+    pub config: RouteConfig,
+    pub expects_feed: bool,
+    pub metrics: RouteMetrics,
+    pub filter: Filter,
+    /// Or why there is none yet.
+    plan: RwLock<Result<Arc<Plan>, Arc<str>>>,
+    coverage: AtomicU8,
+    /// The local cache's entries count only in the generation that they were made in.
+    generation: AtomicU64,
+    /// Entries from this generation on can still stand in for a failed load.
+    oldest_usable_generation: AtomicU64,
+}
+
+/// A key, and the route that it belongs to.
+#[derive(Clone)]
+pub struct RoutedKey {
+    pub route: Arc<Route>,
+    pub key: Bytes,
+}
+
+impl Route {
+    pub fn new(id: RouteId, config: &RouteConfig, database: Option<&Database>) -> Self {
+        let expects_feed =
+            config.has_tables() && database.is_some_and(|it| it.settings.changes != Changes::Off);
+        let coverage = if expects_feed { Coverage::Uncovered } else { Coverage::Unfollowed };
+        Self {
+            id,
+            name: config.name(),
+            fingerprint: fingerprint(config, database),
+            config: config.clone(),
+            expects_feed,
+            metrics: RouteMetrics::default(),
+            filter: Filter::default(),
+            plan: RwLock::new(Err("Postgres has not been reached yet".into())),
+            coverage: AtomicU8::new(coverage as u8),
+            generation: AtomicU64::new(0),
+            oldest_usable_generation: AtomicU64::new(0),
+        }
+    }
+
+    pub fn plan(&self) -> Result<Arc<Plan>, Arc<str>> {
+        self.plan.read().clone()
+    }
+
+    #[inline]
+    pub fn with_plan<T>(&self, read: impl FnOnce(&Plan) -> T) -> Result<T, Arc<str>> {
+        self.plan.read().as_deref().map(read).map_err(Arc::clone)
+    }
+
+    /// A failure does not replace a plan that has worked.
+    pub fn set_plan(&self, plan: Result<Plan, Arc<str>>) {
+        let mut current = self.plan.write();
+        if plan.is_ok() || current.is_err() {
+            *current = plan.map(Arc::new);
+        }
+    }
+
+    #[inline]
+    pub fn coverage(&self) -> Coverage {
+        Coverage::ALL[usize::from(self.coverage.load(SeqCst))]
+    }
+
+    pub fn set_coverage(&self, coverage: Coverage) {
+        self.coverage.store(coverage as u8, SeqCst);
+    }
+
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation.load(SeqCst)
+    }
+
+    pub fn oldest_usable_generation(&self) -> u64 {
+        self.oldest_usable_generation.load(SeqCst)
+    }
+
+    /// Drops all its entries from the local cache.
+    pub fn forget_local_entries(&self) {
+        self.oldest_usable_generation.fetch_max(self.generation.fetch_add(1, SeqCst) + 1, SeqCst);
+    }
+
+    /// Any of its rows may have changed or appeared.
+    pub fn forget(&self) {
+        self.filter.doubt();
+        self.forget_local_entries();
+    }
+
+    /// Changes may have been missed. Local entries remain only to stand in for a failed load.
+    pub fn doubt(&self) {
+        self.filter.doubt();
+        self.generation.fetch_add(1, SeqCst);
+    }
+
+    pub fn wants_filter(&self) -> bool {
+        self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
+    }
+
+    /// It is scanned only while no change can be missed, so that each key is either in the scan
+    /// or added after the new filter was begun.
+    pub fn needs_filter_built(&self, is_old: bool) -> bool {
+        (is_old || self.filter.soundness() != Some(true) || self.filter.is_overfull())
+            && !self.coverage().is_doubtful()
+    }
+
+    /// `off`, `building`, `ready` or `suspect`.
+    pub fn filter_state(&self) -> &'static str {
+        match self.filter.soundness() {
+            _ if !self.wants_filter() => "off",
+            None => "building",
+            Some(true) if !self.coverage().is_doubtful() => "ready",
+            Some(_) => "suspect",
+        }
+    }
+}
+
+/// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
+fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
+    let mut sql = match &route.source {
+        Source::Table { table, value, condition } => serde_json::json!([table, value, condition]),
+        Source::Query { query, depends_on, .. } => {
+            serde_json::json!([
+                query,
+                depends_on.iter().map(|it| (&it.table, &it.columns)).collect::<Vec<_>>()
+            ])
+        }
+        Source::Client { .. } => serde_json::Value::Null,
+    };
+    if let Some(session) = database.map(|it| &it.session)
+        && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)
+    {
+        sql = serde_json::json!([sql, session.time_zone, session.date_style]);
+    }
+    sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
+}

@@ -1,0 +1,117 @@
+//! Finds a key's route. The first that matches wins, and snowshed's own keys match none.
+//!
+//! Invariant: a table never changes. Whoever needs a route later keeps the route, and does not
+//! match the key again.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::route::Route;
+use crate::config::{RouteConfig, RouteId};
+use crate::key::Invalid;
+use crate::postgres::Plan;
+
+pub struct RouteTable {
+    reserved_prefix: Vec<u8>,
+    routes: Vec<Arc<Route>>,
+    by_id: BTreeMap<RouteId, Arc<Route>>,
+    /// For each first byte, the routes that such a key could match, in order.
+    by_first_byte: Vec<Vec<Arc<Route>>>,
+}
+
+/// How a key that matches a route stands with the one that is stored for its row.
+pub enum Spelling {
+    Stored,
+    /// The row is stored under this key.
+    Alias(Vec<u8>),
+    Invalid(Invalid),
+    /// The route has no SQL yet, for this reason.
+    Unknown(Arc<str>),
+}
+
+impl RouteTable {
+    pub fn new(namespace: &str, routes: Vec<Arc<Route>>) -> Self {
+        let starting_with = |byte| {
+            let fits =
+                |route: &&Arc<Route>| route.config.key.prefix().first().is_none_or(|b| *b == byte);
+            routes.iter().filter(fits).cloned().collect()
+        };
+        let by_first_byte = (0..=u8::MAX).map(starting_with).collect();
+        let by_id = routes.iter().map(|route| (route.id, route.clone())).collect();
+        Self { reserved_prefix: format!("{namespace}:").into_bytes(), routes, by_id, by_first_byte }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.routes.is_empty()
+    }
+
+    /// In the order of the config.
+    pub fn iter(&self) -> std::slice::Iter<'_, Arc<Route>> {
+        self.routes.iter()
+    }
+
+    pub fn configs(&self) -> impl Iterator<Item = (RouteId, &RouteConfig)> {
+        self.iter().map(|route| (route.id, &route.config))
+    }
+
+    pub fn get(&self, id: RouteId) -> Option<&Arc<Route>> {
+        self.by_id.get(&id)
+    }
+
+    #[inline]
+    pub fn find(&self, db: u32, key: &[u8]) -> Option<&Arc<Route>> {
+        let mut candidates = self.by_first_byte[usize::from(*key.first()?)].iter();
+        candidates
+            .find(|route| route.config.db == db && route.config.key.matches(key))
+            .filter(|_| !key.starts_with(&self.reserved_prefix))
+    }
+
+    /// Whether snowshed stores this key for this route, and so may delete it.
+    pub fn owns(&self, route: &Route, key: &[u8]) -> bool {
+        self.find(route.config.db, key).is_some_and(|found| found.id == route.id)
+    }
+
+    pub fn spelling(&self, route: &Route, key: &[u8]) -> Spelling {
+        let judge = |plan: &Plan| match plan.codec.canonical(key) {
+            Ok(Cow::Borrowed(_)) => Spelling::Stored,
+            Ok(Cow::Owned(stored)) if self.owns(route, &stored) => Spelling::Alias(stored),
+            Ok(Cow::Owned(_)) => Spelling::Invalid(Invalid::foreign()),
+            Err(invalid) => Spelling::Invalid(invalid),
+        };
+        route.with_plan(judge).unwrap_or_else(Spelling::Unknown)
+    }
+
+    /// Whether `key` is the route's, valid, and in the spelling that is stored.
+    pub fn is_loadable(&self, route: &Route, key: &[u8]) -> bool {
+        self.owns(route, key) && matches!(self.spelling(route, key), Spelling::Stored)
+    }
+
+    /// The key that is stored in place of `key`, if that is another.
+    pub fn canonical_spelling(&self, route: &Route, key: &[u8]) -> Option<Vec<u8>> {
+        if let Spelling::Alias(stored) = self.spelling(route, key) { Some(stored) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn first_match_in_the_right_database() {
+        let text = [(0, "p:{id}:name"), (0, "p:{id}"), (1, "{any}")]
+            .map(|(db, key)| format!("[[route]]\nkey = '{key}'\ndb = {db}\nloader = 'client'\n"));
+        let config =
+            crate::config::Config::parse(None, &text.concat(), Default::default()).unwrap();
+        let routes = RouteId::sequence()
+            .zip(&config.routes)
+            .map(|(id, it)| Arc::new(Route::new(id, it, None)));
+        let table = RouteTable::new("ns", routes.collect());
+        let found = |db, key: &str| table.find(db, key.as_bytes()).map(|route| &*route.name);
+        assert_eq!(found(0, "p:1:name"), Some("p:{id}:name"));
+        assert_eq!(found(0, "p:1"), Some("p:{id}"));
+        assert_eq!(found(1, "p:1"), Some("{any} (db 1)"));
+        assert_eq!([found(0, "q"), found(1, "ns:1:lease"), found(1, "")], [None; 3]);
+    }
+}

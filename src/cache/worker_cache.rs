@@ -1,0 +1,34 @@
+//! The parts of the cache that belong to one thread, because they hold its connections to Redis.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::cache::Cache;
+use crate::cache::access::prober::AccessProber;
+use crate::cache::hot_keys::refresher::Refresher;
+use crate::cache::lease::invalidator::Invalidator;
+use crate::cache::read::filler::Filler;
+use crate::cache::read::read_through::ReadThrough;
+use crate::redis::Client;
+
+pub struct WorkerCache {
+    pub filler: Rc<Filler>,
+    pub read_through: ReadThrough,
+    pub invalidator: Invalidator,
+    pub refresher: Rc<Refresher>,
+    pub prober: Rc<AccessProber>,
+}
+
+impl WorkerCache {
+    /// `redis` is on snowshed's own identity.
+    pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
+        let filler = Rc::new(Filler::new(cache, redis));
+        Self {
+            read_through: ReadThrough::new(cache, &filler),
+            invalidator: Invalidator::new(cache, redis),
+            refresher: Rc::new(Refresher::new(cache, redis, &filler)),
+            prober: Rc::new(AccessProber::new(cache, redis)),
+            filler,
+        }
+    }
+}

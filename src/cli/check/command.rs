@@ -1,0 +1,57 @@
+//! `snowshed check`. Invariant: it changes nothing, and one fault does not hide the next.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::postgres::check_postgres;
+use super::redis::check_redis;
+use super::report::Report;
+use crate::cli::options::Options;
+use crate::cli::terminal::say;
+use crate::cli::wiring::Parts;
+use crate::config::RouteConfig;
+use crate::postgres::Error;
+
+pub async fn check(options: &Options) -> Result<ExitCode> {
+    let mut report = Report::default();
+    match options.load() {
+        Ok(config) => {
+            report.fine(format_args!("the settings are valid; routes: {}", config.routes.len()));
+            if config.routes.is_empty() {
+                report.warning("with no routes this is a plain proxy, and Postgres is not checked; is --config missing, or its file empty?");
+            }
+            check_overlaps(&config.routes, &mut report);
+            let parts = Parts::new(&config)?;
+            check_redis(&config, &parts, &mut report).await;
+            if let Some(database) = &parts.feed.database
+                && let Err(error) = check_postgres(&config, &parts, database, &mut report).await
+            {
+                let remedy = if matches!(error, Error::Unfit(_)) {
+                    ""
+                } else {
+                    "; check `url` in [postgres]"
+                };
+                report.fault(format_args!("{error}{remedy}"));
+            }
+        }
+        Err(faults) => faults.0.iter().for_each(|fault| report.fault(fault)),
+    }
+    say(format_args!("faults: {}, warnings: {}", report.faults, report.warnings));
+    Ok(if report.faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A narrow route above a broad one is the way to write both, and is not reported.
+fn check_overlaps(routes: &[RouteConfig], report: &mut Report) {
+    for (at, later) in routes.iter().enumerate() {
+        for earlier in routes[..at].iter().filter(|earlier| {
+            earlier.db == later.db && !later.key.matches(&earlier.key.sample("\0"))
+        }) {
+            if let Some(key) = earlier.key.overlap(&later.key) {
+                let (first, second, key) =
+                    (&earlier.key, &later.key, String::from_utf8_lossy(&key));
+                report.warning(format_args!("the routes {first} and {second} overlap, and the first takes keys such as {key}; give them different prefixes"));
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! `snowshed check`.
+
+pub mod command;
+pub mod postgres;
+pub mod redis;
+pub mod redis_acl;
+pub mod report;

@@ -1,0 +1,247 @@
+//! The Postgres half of `snowshed check`. Invariant: it opens each kind of connection that `run`
+//! does and tries each kind of query, and changes nothing.
+
+use super::report::Report;
+use crate::cache::Route;
+use crate::cli::wiring::Parts;
+use crate::config::{Config, RouteConfig, Source};
+use crate::feed::{Findings, inspect, left_out};
+use crate::postgres::{
+    Connection, DATE_STYLE, Database, Error, Method, Purpose, ServerFacts, Survey, UTC,
+};
+
+struct Check<'a> {
+    database: &'a Database,
+    control: Connection,
+    findings: Findings,
+    report: &'a mut Report,
+}
+
+pub async fn check_postgres(
+    config: &Config,
+    parts: &Parts,
+    database: &Database,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let mut control = database.connect(Purpose::Control).await?;
+    let server = control.server(&database.names).await?;
+    match server.version / 10_000 {
+        major @ 14.. => report.fine(format_args!(
+            "Postgres {major} answers, as {} in {}",
+            server.role, server.database
+        )),
+        major => report.fault(format_args!("Postgres is version {major}; upgrade to 14 or later")),
+    }
+    let findings = inspect(&parts.feed, database).await?;
+    findings.faults.iter().chain(&findings.warnings).for_each(|fault| report.fault(fault));
+    let mut check = Check { database, control, findings, report };
+    let mut loads = database.connect(Purpose::Load).await?;
+    if database.has_pooler() {
+        database.ensure_server_is(&loads.identity.id).await?;
+    }
+    for route in parts.feed.cache.routes.iter() {
+        check.route(route, &mut loads).await?;
+    }
+    check.session(config).await?;
+    let follows = |it: &Survey| it.followable().next().is_some();
+    if let Some(method) =
+        parts.feed.method.filter(|_| check.findings.survey.as_ref().is_some_and(follows))
+    {
+        check.feed(method, &server, config).await?;
+    }
+    tokio::join!(check.control.close(), loads.close());
+    Ok(())
+}
+
+impl Check<'_> {
+    async fn route(&mut self, state: &Route, loads: &mut Connection) -> Result<(), Error> {
+        let (route, name, faults_before) = (&state.config, state.config.name(), self.report.faults);
+        match self.table(route).await {
+            Err(Error::Unfit(_)) => {}
+            outcome => outcome?,
+        }
+        let plan = match state.plan() {
+            Ok(plan) => plan,
+            Err(why)
+                if route.is_loaded_by_sql()
+                    && !self.findings.faults.iter().any(|it| it.contains(&*why)) =>
+            {
+                self.report.fault(format_args!(
+                    "route {name:?}: {why}; look for a lock in pg_locks, and try again"
+                ));
+                return Ok(());
+            }
+            Err(_) => return Ok(()),
+        };
+        let trial = match loads.try_out(&plan).await {
+            Err(error) if !error.is_about_data() => Err(error),
+            _ => self.control.try_keys(&plan).await,
+        };
+        match trial {
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            Err(error) if error.is_permission_denied() => {
+                self.report.fault(format_args!("route {name:?}: {}", error.with_privilege_remedy()))
+            }
+            Err(error) => {
+                self.report.fault(format_args!("route {name:?}: a trial load failed: {error}"))
+            }
+            Ok(()) => {}
+        }
+        let is_followed =
+            self.findings.survey.as_ref().is_some_and(|survey| survey.can_follow(state.id));
+        if is_followed {
+            self.unfollowed_reads(state).await?;
+        }
+        let has_obstacles = (self.findings.survey.as_ref())
+            .is_some_and(|it| !it.routes[&state.id].own_obstacles().is_empty());
+        if self.report.faults == faults_before && !has_obstacles {
+            let fate = if is_followed {
+                "its changes can be followed"
+            } else {
+                "lives on TTLs and deletes"
+            };
+            self.report.fine(format_args!("route {name:?} loads, and {fate}"));
+        }
+        Ok(())
+    }
+
+    /// Whatever can change a followed route's value with no word in the feed.
+    async fn unfollowed_reads(&mut self, state: &Route) -> Result<(), Error> {
+        let (Some(survey), Ok(plan), route) = (&self.findings.survey, state.plan(), &state.config)
+        else {
+            return Ok(());
+        };
+        for (_, text) in
+            self.findings.unfollowed_reads.iter().filter(|(route, _)| *route == state.id)
+        {
+            if route.strict { self.report.fault(text) } else { self.report.warning(text) }
+        }
+        let (read, definitions) = match (
+            self.control.tables_read(plan.sql()).await,
+            self.control.definitions(route, None, true).await,
+        ) {
+            (Ok(read), Ok(definitions)) => (read, definitions),
+            (Err(error @ Error::Unreachable(_)), _) | (_, Err(error @ Error::Unreachable(_))) => {
+                return Err(error);
+            }
+            (Err(error), _) | (_, Err(error)) => {
+                self.report.warning(format_args!(
+                    "route {:?}: what it depends on was not checked: {error}",
+                    route.name()
+                ));
+                return Ok(());
+            }
+        };
+        let unfollowable = read.iter().filter(|table| !table.can_be_followed());
+        let in_functions = (definitions.tables_in_functions.iter())
+            .filter(|it| !survey.watches(state.id, it) && !read.contains(it));
+        let texts = unfollowable
+            .map(|table| format!("it reads {}", left_out(route, table)))
+            .chain(in_functions.map(|table| format!("a function that it calls seems to read {}", left_out(route, table))))
+            .chain(definitions.clock.iter().map(|function| {
+                format!("it uses {function}, whose result changes with no change to a row; choose a `ttl` that it can be wrong for")
+            }));
+        texts
+            .for_each(|text| self.report.warning(format_args!("route {:?}: {text}", route.name())));
+        Ok(())
+    }
+
+    async fn table(&mut self, route: &RouteConfig) -> Result<(), Error> {
+        let Source::Table { table, value, .. } = &route.source else { return Ok(()) };
+        let (family, name) =
+            (self.control.family(table, &self.database.names).await?, route.name());
+        let columns = route.key.placeholders().iter().map(|it| family[0].column(&it.name));
+        let columns = columns.collect::<Result<Vec<_>, _>>()?;
+        let mut stored = family.iter().filter(|table| matches!(table.kind, 'r' | 'm'));
+        if stored.any(|table| !columns.iter().any(|column| table.indexed.contains(&column.name))) {
+            let columns =
+                columns.iter().map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
+            self.report.fault(format_args!(
+                "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
+                family[0].name
+            ));
+        }
+        if let (None, secrets @ [_, ..]) = (value, &family[0].secret_columns()[..]) {
+            self.report.warning(format_args!(
+                "route {name:?}: the value holds {}, which whoever can read Redis can read; choose its columns with `value`",
+                secrets.join(", ")
+            ));
+        }
+        Ok(())
+    }
+
+    /// Where our sessions differ from the application's.
+    async fn session(&mut self, config: &Config) -> Result<(), Error> {
+        let (defaults, session) =
+            (self.database.defaults(self.control.is_pooled()).await?, &self.database.session);
+        if !defaults.is_utc
+            && self.database.settings.time_zone.is_none()
+            && session.time_zone.as_deref() == Some(UTC)
+        {
+            self.report.warning(format_args!(
+                "the database's time zone is {}, but values are made in UTC; in [postgres], set time_zone = \"database\", or time_zone = \"UTC\" to keep that",
+                defaults.time_zone
+            ));
+        }
+        if defaults.date_style != DATE_STYLE && !session.has_chosen_date_style {
+            self.report.warning(format_args!(
+                "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to `{}`",
+                defaults.date_style,
+                defaults.date_style.replace(' ', ""),
+if self.database.has_pooler() { "direct_url" } else { "url" }
+            ));
+        }
+        if defaults.commits_asynchronously && config.routes.iter().any(|route| route.strict) {
+            self.report.warning("synchronous_commit is off, and a strict read can miss such a commit until it is flushed; turn it on for writes to strict routes' tables");
+        }
+        if self.control.is_pooled() {
+            let remedy = "set `direct_url` in [postgres] to the server itself";
+            self.report.warning(format_args!("the URL leads to a connection pooler, so each query needs a transaction, and changes can be followed only in session mode; {remedy}"));
+        }
+        Ok(())
+    }
+
+    async fn feed(
+        &mut self,
+        method: Method,
+        server: &ServerFacts,
+        config: &Config,
+    ) -> Result<(), Error> {
+        let (database, report) = (self.database, &mut *self.report);
+        if let Err(error @ Error::Said { .. }) = self.control.writers(&[]).await {
+            report.warning(format_args!("open transactions cannot be waited for: {error}; run GRANT SELECT ON pg_locks TO {0}; GRANT EXECUTE ON FUNCTION pg_lock_status TO {0}", server.role));
+        }
+        if method == Method::Outbox {
+            database.ensure_sessions_last(&mut self.control).await?;
+            return match self.control.try_outbox(&database.names).await {
+                Err(error @ Error::Said { .. }) => {
+                    report.fault(format_args!(
+                        "the outbox cannot be used: {error}; run `snowshed setup`"
+                    ));
+                    Ok(())
+                }
+                outcome => outcome,
+            };
+        }
+        if let Err(error) = database.try_replication().await {
+            report.fault(format_args!(
+                "a replication connection failed: {error}; let the role replicate from this host, and if the URL leads to a pooler, set `direct_url` to the server itself"
+            ));
+        }
+        let has_strict_routes = config.routes.iter().any(|route| route.strict);
+        for function in self.control.forbidden_functions(has_strict_routes).await? {
+            report.fault(format_args!("the feed needs a function that the role may not call; run GRANT EXECUTE ON FUNCTION {function} TO {}", server.role));
+        }
+        if server.unlimited_retention {
+            report.warning("a stalled slot could keep WAL until the disk is full; run ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; and then SELECT pg_reload_conf();");
+        }
+        let slots = self.control.slots(&database.names).await?;
+        if slots.iter().any(|slot| slot.lost) {
+            report.warning("the replication slot is lost, since it fell too far behind; `snowshed setup` replaces it, as does the next leader, and the routes are then purged");
+        }
+        if slots.iter().all(|slot| slot.temporary) {
+            report.warning("there is no durable slot, so each change of leader purges the routes; run `snowshed setup` before production");
+        }
+        Ok(())
+    }
+}

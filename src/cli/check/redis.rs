@@ -1,0 +1,125 @@
+//! The Redis half of `snowshed check`. Invariant: it touches no key of the application's.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::redis_acl::check_access;
+use super::report::Report;
+use crate::cli::wiring::Parts;
+use crate::config::{Config, Expiry, Pooling};
+use crate::redis::{Failure, Link, Node, Sender, start_discovery};
+
+pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
+    start_discovery(&parts.feed.topology).await;
+    let (map, faults_before) = (parts.feed.topology.map(), report.faults);
+    if let Err(failure) = map.node(None) {
+        report.fault(format_args!("{failure}; check `url` in [redis]"));
+    }
+    for node in &map.nodes {
+        match check_node(config, parts, node, report).await {
+            Err(Failure::Error(said)) if said.starts_with("NOAUTH") && config.routes.is_empty() => {
+                report.fine(format_args!(
+                    "Redis at {} answers, and clients bring their own passwords",
+                    node.address
+                ));
+            }
+            Err(Failure::Error(said)) if said.starts_with("NOAUTH") => {
+                report.fault("Redis wants a password; set SNOWSHED_REDIS_PASSWORD, or `password_file` in [redis]");
+            }
+            Err(failure) if failure.to_string().contains("certificate required") => {
+                report.fault("Redis wants a client certificate; set `tls_cert_file` and `tls_key_file` in [redis]");
+            }
+            Err(Failure::Error(said)) if said.starts_with("ERR unknown command") => {
+                report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
+            }
+            Err(failure) => report.fault(format_args!("{failure}; check `url` in [redis]")),
+            Ok(()) => {}
+        }
+    }
+    if report.faults == faults_before {
+        check_scripts(parts, report).await;
+    }
+}
+
+async fn check_node(
+    config: &Config,
+    parts: &Parts,
+    node: &Arc<Node>,
+    report: &mut Report,
+) -> Result<(), Failure> {
+    let (redis, address) = (&parts.redis, &node.address);
+    let hello = redis.call_node(node, &[b"HELLO", b"2"]).await?;
+    let version = String::from_utf8_lossy(hello.field("version").text());
+    match version.split('.').next().and_then(|major| major.parse().ok()) {
+        Some(7_u32..) => report.fine(format_args!("Redis {version} answers at {address}")),
+        _ => report.fault(format_args!(
+            "Redis at {address} is version {version}; upgrade to 7.0 or later"
+        )),
+    }
+    if hello.field("role").text() == b"replica" {
+        report.fault(format_args!("Redis at {address} is a replica; point `url` at the primary"));
+    }
+    if hello.field("mode").text() == b"cluster" && !redis.topology.is_cluster() {
+        report.fault(format_args!(
+            "Redis at {address} is part of a cluster; start its URL with redis+cluster://"
+        ));
+    }
+    check_access(
+        config,
+        &Link::open(node.clone(), Sender::Snowshed, redis.profile(), None),
+        report,
+    )
+    .await?;
+    let idle_limit = redis.call_node(node, &[b"CONFIG", b"GET", b"timeout"]).await;
+    if let Some(seconds @ 1..) = idle_limit.ok().and_then(|found| found.field("timeout").integer())
+        && config.redis.pooling == Pooling::Shared
+    {
+        report.warning(format_args!("Redis at {address} closes clients that are idle for {seconds} s, but cannot see those that share snowshed's connections; if you rely on that, set pooling = \"dedicated\""));
+    }
+    if config.routes.is_empty() {
+        return Ok(());
+    }
+    for db in config.routes.iter().map(|route| route.db).collect::<BTreeSet<_>>() {
+        if let Err(failure) = redis.in_db(db).call_node(node, &[b"HELLO", b"2"]).await {
+            report.fault(format_args!(
+                "database {db} cannot be used: {failure}; choose another `db`"
+            ));
+        }
+    }
+
+    let Ok(info) = redis.call_node(node, &[b"INFO", b"memory", b"persistence"]).await else {
+        report
+            .warning("eviction and persistence were not checked; allow +info for snowshed's user");
+        return Ok(());
+    };
+    let info = String::from_utf8_lossy(info.text());
+    let field = |name: &str| {
+        info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default()
+    };
+    let has_lasting_keys =
+        config.routes.iter().any(|route| route.is_loaded_by_sql() && route.expiry == Expiry::Never);
+    match (field("maxmemory"), field("maxmemory_policy")) {
+        ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb maxmemory-policy volatile-lru, with your size")),
+        (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query; unless it holds queues or locks that must not be lost, run CONFIG SET maxmemory-policy volatile-lru")),
+        (_, "allkeys-random") => report.warning(format_args!("Redis at {address} may evict the feed's own keys, which costs a purge; run CONFIG SET maxmemory-policy allkeys-lru")),
+        (_, policy) if policy.starts_with("volatile") && has_lasting_keys => {
+            report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; give them a `ttl`, or if it holds nothing but a cache, run CONFIG SET maxmemory-policy allkeys-lru"));
+        }
+        _ => {}
+    }
+    let snapshots = redis.call_node(node, &[b"CONFIG", b"GET", b"save"]).await;
+    if field("aof_enabled") == "0"
+        && snapshots.is_ok_and(|found| found.field("save").text().is_empty())
+    {
+        report.warning(format_args!("Redis at {address} has no persistence, so a restart empties the cache; run CONFIG SET appendonly yes"));
+    }
+    Ok(())
+}
+
+/// Runs a script as a load would, since a service may have `EVAL` and still refuse one.
+async fn check_scripts(parts: &Parts, report: &mut Report) {
+    if let Err(failure) = parts.own.filler.leases.try_leases().await {
+        report
+            .fault(format_args!("no key could be stored, because a trial lease failed: {failure}"));
+    }
+}

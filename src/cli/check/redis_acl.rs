@@ -1,0 +1,123 @@
+//! Whether Redis has, and allows snowshed's user, everything that `run` sends.
+//!
+//! Invariant: each command is sent in a form that changes no key of the application's, and leaves
+//! none of ours behind.
+
+use super::report::Report;
+use crate::config::{Config, Deployment, Pooling, RedisLogin};
+use crate::redis::{Failure, Link, glob_escaped};
+use crate::resp::{self, Request};
+
+/// Each command that snowshed or its scripts send, with `K` for a key that does not exist. Redis
+/// checks names and permissions before arguments, so those that would write are given bad ones.
+const NEEDED: &[&str] = &[
+    "hgetall K",
+    "get K",
+    "mget K",
+    "exists K",
+    "set K v XX",
+    "del K",
+    "unlink K",
+    "pttl K",
+    "scan 0",
+    "eval return 1 K",
+    "evalsha 0 1 K",
+    "command",
+    "ping",
+    "select 0",
+    "xadd K NOMKSTREAM * f v",
+    "xread STREAMS K 0",
+    "xrevrange K + -",
+    "xtrim K MAXLEN 1",
+    "hget K f",
+    "hset K f v f",
+    "time",
+    "zadd K XX 0 m",
+    "zcard K",
+    "zrangebyscore K 0 0",
+    "zscore K m",
+    "zrem K m",
+    "asking",
+    "cluster shards",
+    "client tracking off",
+    "reset",
+];
+
+fn is_used(config: &Config, command: &str) -> bool {
+    let routes = || config.routes.iter();
+    match command {
+        "reset" => config.redis.pooling == Pooling::Shared,
+        "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
+        "client" => routes().any(|route| route.local),
+        "select" => routes().any(|route| route.db != 0),
+        "time" | "zadd" | "zcard" | "zrangebyscore" | "zscore" | "zrem" => {
+            routes().any(|route| route.delete_again_after.is_some())
+        }
+        _ => !config.routes.is_empty(),
+    }
+}
+
+pub async fn check_access(
+    config: &Config,
+    link: &Link,
+    report: &mut Report,
+) -> Result<(), Failure> {
+    let refusal = async |words: &[&[u8]]| {
+        let reply = link.call(Request::new(words)).await?;
+        Ok::<_, Failure>(if resp::is_error(&reply) {
+            resp::error_text(&reply)
+        } else {
+            String::new()
+        })
+    };
+    let (mut grants, mut missing) = (Vec::new(), Vec::new());
+    let own_keys =
+        (!config.routes.is_empty()).then(|| format!("{}:\0", config.namespace).into_bytes());
+    let as_glob = |byte: u8| match byte {
+        0 => b'*',
+        b' ' => b'?',
+        byte => byte,
+    };
+    for key in config.routes.iter().map(|route| route.key.sample("\0")).chain(own_keys) {
+        let pattern: Vec<_> = glob_escaped(&key).into_iter().map(as_glob).collect();
+        let key: Vec<_> = key.into_iter().map(|byte| if byte == 0 { b'*' } else { byte }).collect();
+        // It asks to read and write, and fails on its last word. Without `+set`, there is no telling.
+        let said = refusal(&[b"SET", &key, b"v", b"GET", b"?"]).await?;
+        if said.starts_with("NOPERM") {
+            grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
+        }
+    }
+    let own_key = format!("{}:1:check", config.namespace);
+    for line in NEEDED {
+        let words: Vec<_> =
+            line.split(' ').map(|word| if word == "K" { &own_key } else { word }).collect();
+        let name = words[..if matches!(words[0], "client" | "cluster") { 2 } else { 1 }].join("|");
+        if !is_used(config, words[0]) {
+            continue;
+        }
+        match refusal(&words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>()).await? {
+            said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(format!("+{name}")),
+            said if said.starts_with("ERR unknown ") && name == "reset" => {
+                report.fault("Redis has no RESET, which shared connections need; set pooling = \"dedicated\" in [redis]")
+            }
+            said if said.starts_with("ERR unknown ") => missing.push(name.to_uppercase()),
+            _ => {}
+        }
+    }
+    if !missing.is_empty() {
+        report.fault(format_args!(
+            "Redis lacks {}, which routes need; remove its `rename-command` lines, and restrict other users with ACLs",
+            missing.join(", ")
+        ));
+    }
+    grants.sort();
+    match (config.redis.url.login.username(), grants.join(" ")) {
+        (_, grants) if grants.is_empty() => {}
+        (Some(user), grants) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER {user} {grants}")),
+        (None, grants) if matches!(config.redis.url.login, RedisLogin::Word(_)) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER with its name and {grants}")),
+(None, grants) => report.fault(format_args!(
+            "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
+        )),
+    }
+    Ok(())
+}

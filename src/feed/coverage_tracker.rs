@@ -1,0 +1,144 @@
+//! Turns the leader's heartbeats into each route's coverage, and into the reason when it lacks one.
+//!
+//! Invariant: a route is `Live` only while recent heartbeats list it with our own fingerprint,
+//! and what was known of it is dropped before it is trusted under a new epoch.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::status::FeedState;
+use super::view::FeedView;
+use crate::cache::{Cache, Coverage, Route};
+use crate::config::RouteId;
+use crate::feed::stream::format::{Basis, RouteEpoch};
+use crate::postgres::Database;
+use crate::problems::Problem;
+
+/// A start or a purge is no problem until it has taken this long.
+const USUAL_DOUBT: Duration = Duration::from_secs(3);
+const ELSEWHERE: &str = "the leader follows another Postgres server than this sidecar's `url` leads to; \
+                         point every sidecar at the primary, and stop the old one";
+const SILENT: &str =
+    "the feed is behind or silent; filters and memory are not trusted until it is back";
+
+/// What the heartbeats so far have said of one route.
+#[derive(Default)]
+struct Record {
+    epoch: Option<u32>,
+    /// The last that it had, even if it is not covered now.
+    basis: Option<Basis>,
+    /// Whether a client has swapped its database since its last purge.
+    was_swapped: bool,
+}
+
+pub struct CoverageTracker {
+    records: BTreeMap<RouteId, Record>,
+    doubted_since: Option<Instant>,
+    pub state: FeedState,
+}
+
+impl CoverageTracker {
+    pub fn new(view: &FeedView) -> Self {
+        let state = if view.followable.is_empty() { FeedState::Off } else { FeedState::Starting };
+        Self { records: BTreeMap::new(), doubted_since: None, state }
+    }
+
+    pub fn note_swap(&mut self, route: RouteId) {
+        self.records.entry(route).or_default().was_swapped = true;
+    }
+
+    /// For the leader, who must purge them.
+    pub fn take_swapped(&mut self) -> Vec<RouteId> {
+        self.records
+            .iter_mut()
+            .filter_map(|(route, record)| std::mem::take(&mut record.was_swapped).then_some(*route))
+            .collect()
+    }
+
+    /// Sets each route's coverage from the last heartbeat and its age.
+    pub fn reassess(&mut self, view: &FeedView, cache: &Cache, database: &Database, now: Instant) {
+        let is_recent = view.lag(now).is_some_and(|lag| lag <= database.settings.max_lag);
+        let is_elsewhere = view.is_beating(now)
+            && (view.server.as_ref().zip(database.current_server.latest()))
+                .is_some_and(|((id, since), ours)| ours.identity.id != *id && ours.at > *since);
+        let (mut doubt, mut foreign, mut has_lost_one) = (None, Vec::new(), false);
+        for route in cache.routes.iter() {
+            let is_followable = view.followable.contains(&route.id);
+            let epoch = view.epoch(route).filter(|_| is_recent || is_followable);
+            let coverage = match epoch {
+                Some(_) if is_elsewhere => Coverage::Uncovered,
+                Some(_) if is_recent => Coverage::Live,
+                Some(_) => Coverage::Lagging,
+                None if is_followable => Coverage::Uncovered,
+                None => Coverage::Unfollowed,
+            };
+            let record = self.records.entry(route.id).or_default();
+            record.adopt(epoch, route, cache, database);
+            route.set_coverage(coverage);
+            has_lost_one |= coverage == Coverage::Unfollowed && record.basis.is_some();
+            let (name, listed) =
+                (&route.name, view.beat.as_ref().and_then(|it| it.uncovered.as_ref()));
+            match listed.map(|listed| listed.get(name)) {
+                _ if !coverage.is_doubtful() => {}
+                _ if is_elsewhere => doubt = Some(ELSEWHERE.to_owned()),
+                Some(Some(why)) if is_recent => doubt = Some(format!("route {name:?} is not covered, because {why}")),
+                Some(None) if is_recent => foreign.push(format!(
+                    "the leader lacks the route {name:?} or has other SQL for it, so its values last a second; finish the rollout, or undo it"
+                )),
+                _ => doubt = Some(view.trouble(now).unwrap_or(SILENT.into())),
+            }
+        }
+        let is_live =
+            !foreign.is_empty() || cache.routes.iter().any(|it| it.coverage() == Coverage::Live);
+        let state = match self.state {
+            FeedState::Off | FeedState::Starting if doubt.is_some() => FeedState::Starting,
+            _ if doubt.is_some() || has_lost_one => FeedState::Stale,
+            _ if is_live => FeedState::Live,
+            _ => FeedState::Off,
+        };
+        match (std::mem::replace(&mut self.state, state), state) {
+            (FeedState::Live, FeedState::Stale) if !is_recent => {
+                self.doubted_since = now.checked_sub(USUAL_DOUBT)
+            }
+            (FeedState::Starting, FeedState::Live) => tracing::info!("the feed is live"),
+            (FeedState::Stale, FeedState::Live) if self.has_long_doubted(now) => {
+                tracing::info!("the feed is live again")
+            }
+            _ => {}
+        }
+        self.doubted_since = doubt.as_ref().map(|_| self.doubted_since.unwrap_or(now));
+        let problems = &cache.metrics.problems;
+        problems.replace(Problem::Feed, doubt.filter(|_| self.has_long_doubted(now)).as_slice());
+        problems.replace(Problem::Rollout, &foreign);
+    }
+
+    fn has_long_doubted(&self, now: Instant) -> bool {
+        self.doubted_since.is_some_and(|since| now - since >= USUAL_DOUBT)
+    }
+}
+
+impl Record {
+    fn adopt(
+        &mut self,
+        listed: Option<&RouteEpoch>,
+        route: &Route,
+        cache: &Cache,
+        database: &Database,
+    ) {
+        let epoch = listed.map(|it| it.epoch);
+        if std::mem::replace(&mut self.epoch, epoch) != epoch {
+            route.forget();
+            cache.replan.notify_one();
+            self.was_swapped &= epoch.is_none();
+        }
+        let Some(basis) =
+            listed.map(|it| &it.basis).filter(|basis| self.basis.as_ref() != Some(basis))
+        else {
+            return;
+        };
+        // A role's settings reach only new sessions, and a function may keep plans in an old one.
+        if self.basis.replace(basis.clone()).is_some_and(|last| last.differs_from(basis)) {
+            database.current_server.renew_connections();
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What every thread shares about the feed. Invariant: nothing here does any I/O.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::coverage_tracker::CoverageTracker;
+use super::status::FeedStatus;
+use super::view::FeedView;
+use crate::cache::{Cache, Coverage, Route};
+use crate::feed::strict::strict_reads::StrictReads;
+use crate::postgres::{Database, Method};
+use crate::redis::Topology;
+
+pub struct Feed {
+    pub cache: Arc<Cache>,
+    pub topology: Arc<Topology>,
+    pub database: Option<Arc<Database>>,
+    pub method: Option<Method>,
+    pub strict_reads: StrictReads,
+    pub view: Mutex<FeedView>,
+    /// Locked after `view`, if both are.
+    pub coverage: Mutex<CoverageTracker>,
+    /// Says that there may be no leader.
+    pub vacancy: Notify,
+}
+
+impl Feed {
+    pub fn new(
+        cache: Arc<Cache>,
+        topology: Arc<Topology>,
+        database: Option<Arc<Database>>,
+    ) -> Arc<Self> {
+        let view = FeedView::new(&cache.routes);
+        Arc::new(Self {
+            method: database.as_ref().and_then(|database| Method::of(database.settings.changes)),
+            coverage: Mutex::new(CoverageTracker::new(&view)),
+            view: Mutex::new(view),
+            strict_reads: StrictReads::default(),
+            vacancy: Notify::new(),
+            cache,
+            topology,
+            database,
+        })
+    }
+
+    pub fn status(&self) -> FeedStatus {
+        FeedStatus::new(&self.view.lock(), self.coverage.lock().state, Instant::now())
+    }
+
+    /// Sets each route's coverage from the last heartbeat and its age.
+    pub fn reassess(&self, now: Instant) {
+        if let Some(database) = self.database.as_ref().filter(|_| self.method.is_some()) {
+            let view = self.view.lock();
+            self.coverage.lock().reassess(&view, &self.cache, database, now);
+        }
+    }
+
+    /// The present era of Redis, if what it holds for the route reflects every applied position.
+    #[inline]
+    pub fn vouched_era(&self, route: &Route) -> Option<u64> {
+        let era = self.topology.era();
+        (route.coverage() == Coverage::Live && self.strict_reads.holds_in(era)).then_some(era)
+    }
+
+    /// Whether a strict read that passed the barrier in `era` may still believe Redis.
+    #[inline]
+    pub fn is_trusted(&self, route: &Route, era: Option<u64>) -> bool {
+        era.is_some() && self.vouched_era(route) == era
+    }
+
+    pub fn set_leader(&self, is_leader: bool) {
+        let mut view = self.view.lock();
+        (view.is_leader, view.trouble) = (is_leader, None);
+    }
+
+    pub fn report_trouble(&self, trouble: String) {
+        let mut view = self.view.lock();
+        if view.trouble.as_ref() != Some(&trouble) {
+            tracing::warn!("the feed: {trouble}");
+            view.trouble = Some(trouble);
+        }
+    }
+
+    /// A candidate's trouble stands until someone leads.
+    pub fn clear_leaders_trouble(&self) {
+        let mut view = self.view.lock();
+        if view.is_leader {
+            view.trouble = None;
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Decides what each entry of the stream means for this process. It does no I/O and reads no clock.
+//!
+//! Invariant: an entry that does not follow the last one read is a gap, after which nothing
+//! remembered stands. A position counts only once the leader has checked the Redis that we see.
+
+use std::time::Instant;
+
+use crate::feed::feed::Feed;
+use crate::feed::stream::format::{EntryId, Page, StreamEntry};
+
+/// The first heartbeat after a doubt may rest on a check made before it; the second cannot.
+const BEATS_TO_TRUST: u8 = 2;
+
+pub enum FollowerAction {
+    /// Ask for the id of the newest entry.
+    ReadTail,
+    /// Wait briefly for the entries after this one.
+    ReadAfter(EntryId),
+}
+
+/// The outcome of the last action.
+pub enum FollowerEvent {
+    Tail(EntryId),
+    Page(Page),
+    /// The first event, and the one after a failure.
+    Restart,
+}
+
+#[derive(Clone, Copy)]
+enum Trust {
+    /// The tail is being read in this era of Redis, or is yet to be.
+    Unsynced {
+        era: Option<u64>,
+    },
+    /// Only heartbeats after `fence` count.
+    Verifying {
+        era: u64,
+        fence: EntryId,
+        beats_wanted: u8,
+    },
+    Trusted {
+        era: u64,
+    },
+}
+
+pub struct Follower {
+    /// The last entry read. Without one, entries may have been missed.
+    cursor: Option<EntryId>,
+    trust: Trust,
+}
+
+impl Follower {
+    /// `tail` was read before anything was remembered, if Redis was there.
+    pub fn new(tail: Option<EntryId>) -> Self {
+        Self { cursor: tail, trust: Trust::Unsynced { era: None } }
+    }
+
+    pub fn handle(&mut self, event: FollowerEvent, feed: &Feed, now: Instant) -> FollowerAction {
+        match (event, self.trust) {
+            (FollowerEvent::Tail(fence), Trust::Unsynced { era: Some(era) }) => {
+                self.trust = Trust::Verifying { era, fence, beats_wanted: BEATS_TO_TRUST };
+                if self.cursor.is_none() {
+                    self.cursor = Some(fence);
+                    self.note_gap(feed);
+                }
+            }
+            (FollowerEvent::Tail(tail), _) if Some(tail) < self.cursor => {
+                feed.topology.begin_era();
+                self.cursor = None;
+            }
+            // A stream that went back in time may take long to reach our cursor again.
+            (FollowerEvent::Page(page), _)
+                if page.entries.is_empty() && self.cursor != Some(EntryId::default()) =>
+            {
+                return FollowerAction::ReadTail;
+            }
+            (FollowerEvent::Page(page), _) => {
+                page.entries
+                    .into_iter()
+                    .for_each(|entry| self.apply(entry, page.is_last, feed, now));
+            }
+            (FollowerEvent::Tail(_) | FollowerEvent::Restart, _) => {}
+        }
+        let present = feed.topology.era();
+        match (self.trust, self.cursor) {
+            (Trust::Verifying { era, .. } | Trust::Trusted { era }, Some(cursor))
+                if era == present =>
+            {
+                FollowerAction::ReadAfter(cursor)
+            }
+            _ => {
+                feed.strict_reads.withdraw();
+                self.trust = Trust::Unsynced { era: Some(present) };
+                FollowerAction::ReadTail
+            }
+        }
+    }
+
+    fn apply(
+        &mut self,
+        StreamEntry { id, previous, head, keys }: StreamEntry,
+        is_recent: bool,
+        feed: &Feed,
+        now: Instant,
+    ) {
+        let (cache, cursor) = (&feed.cache, self.cursor.replace(id));
+        if cursor != previous {
+            // Entries that we read are gone, so the deletes before them may be too.
+            if previous < cursor {
+                feed.topology.begin_era();
+            }
+            self.note_gap(feed);
+        }
+        for (db, key) in keys {
+            match cache.routes.find(db, &key) {
+                Some(route) if head.announced => cache.forget_written(route, &key),
+                Some(route) => cache.forget(route, &key),
+                None => {}
+            }
+        }
+        for route in cache.routes.iter().filter(|_| head.flushed) {
+            route.forget_local_entries();
+            if head.swapped.contains(&route.config.db) {
+                feed.coverage.lock().note_swap(route.id);
+            }
+        }
+        if let Some(beat) = head.beat {
+            self.trust = match self.trust {
+                Trust::Verifying { fence, .. } if id <= fence => self.trust,
+                Trust::Verifying { era, beats_wanted: 1, .. } => Trust::Trusted { era },
+                Trust::Verifying { era, fence, beats_wanted } => {
+                    Trust::Verifying { era, fence, beats_wanted: beats_wanted - 1 }
+                }
+                trust => trust,
+            };
+            feed.view.lock().hear(beat, is_recent, now);
+            feed.reassess(now);
+        }
+        if let (Some(position), Trust::Trusted { era }) = (head.position, self.trust)
+            && feed.topology.is_verified(era)
+        {
+            feed.strict_reads.advance(position, era, now);
+        }
+        if head.resigned {
+            feed.vacancy.notify_one();
+        }
+    }
+
+    fn note_gap(&mut self, feed: &Feed) {
+        tracing::info!(
+            "the stream of changes has a gap; dropping what is remembered, and rebuilding filters"
+        );
+        feed.cache.metrics.feed_gaps.add(1);
+        feed.cache.routes.iter().for_each(|route| route.doubt());
+        feed.strict_reads.withdraw();
+        self.trust = match self.trust {
+            Trust::Verifying { era, fence, .. } => {
+                Trust::Verifying { era, fence, beats_wanted: BEATS_TO_TRUST }
+            }
+            Trust::Trusted { era } => {
+                Trust::Verifying { era, fence: EntryId::default(), beats_wanted: BEATS_TO_TRUST }
+            }
+            unsynced => unsynced,
+        };
+    }
+}

@@ -1,0 +1,47 @@
+//! Carries out what `Follower` decides, against Redis. Invariant: it never gives up.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::follower::{Follower, FollowerAction, FollowerEvent};
+use crate::feed::feed::Feed;
+use crate::feed::stream::change_stream::ChangeStream;
+use crate::problems::Problem;
+use crate::redis::Client;
+
+const LONGEST_BLOCK: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(50);
+
+/// Finds the stream's tail, if Redis is there, and then reads on in the background.
+pub async fn start_reading_stream(feed: &Arc<Feed>) {
+    // A client of its own, because reading blocks the connection.
+    let stream = ChangeStream::new(&feed.cache, &Client::new(feed.topology.clone()));
+    let follower = Follower::new(stream.tail().await.ok());
+    tokio::task::spawn_local(keep_reading(follower, stream, feed.clone()));
+}
+
+async fn keep_reading(mut follower: Follower, stream: ChangeStream, feed: Arc<Feed>) {
+    let (mut event, block) =
+        (FollowerEvent::Restart, LONGEST_BLOCK.min(feed.topology.settings.timeout / 3));
+    loop {
+        let outcome = match follower.handle(event, &feed, Instant::now()) {
+            FollowerAction::ReadTail => stream.tail().await.map(FollowerEvent::Tail),
+            FollowerAction::ReadAfter(cursor) => {
+                stream.read(cursor, block).await.map(FollowerEvent::Page)
+            }
+        };
+        event = match outcome {
+            Ok(event) => event,
+            Err(failure) => {
+                if !failure.is_outage() && !failure.to_string().contains("LOADING") {
+                    let text = format!(
+                        "cannot read the stream of changes: {failure}; run `snowshed check`"
+                    );
+                    feed.cache.metrics.problems.raise_briefly(Problem::Redis, "stream", text);
+                }
+                tokio::time::sleep(RETRY).await;
+                FollowerEvent::Restart
+            }
+        };
+    }
+}

@@ -1,0 +1,172 @@
+//! Reads the catalog for the leader, to find the changes that the stream does not show.
+//!
+//! Invariant: a survey that lists a table as published was taken after it was.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use crate::feed::feed::Feed;
+use crate::postgres::{
+    Connection, Database, Error, Method, Names, Purpose, Survey, create_publication, publish_table,
+    rearm_trigger,
+};
+use crate::problems::Problem;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Publishes what can be published now, and says how things then stand.
+pub async fn poll_catalog(
+    feed: &Feed,
+    database: &Database,
+    method: Method,
+    connection: &mut Connection,
+    mut may_wait: bool,
+) -> Result<Survey, Error> {
+    let routes = || feed.cache.routes.configs();
+    let mut survey = connection.survey(database, method, routes()).await?;
+    let updated = match method {
+        _ if !survey.obstacles.is_empty() => return Ok(survey),
+        Method::Logical => {
+            update_publication(feed, &database.names, &survey, connection, &mut may_wait).await
+        }
+        Method::Outbox => {
+            restore_triggers(&database.names, &survey, connection, &mut may_wait).await
+        }
+    };
+    match updated {
+        Ok(false) => feed.clear_leaders_trouble(),
+        Ok(true) => survey = connection.survey(database, method, routes()).await?,
+        Err(error @ Error::Unreachable(_)) => return Err(error),
+        Err(error) => {
+            feed.report_trouble(format!(
+                "cannot keep the publication or the triggers up to date: {error}"
+            ));
+            survey = connection.survey(database, method, routes()).await?;
+        }
+    }
+    let outbox = (method == Method::Outbox).then_some(&*database.names.outbox);
+    for (id, route) in routes() {
+        if !survey.can_follow(id) {
+            continue;
+        }
+        match connection.definitions(route, outbox, false).await {
+            Ok(definitions) => survey.set_definitions(id, definitions.digest),
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            Err(error) => {
+                let text = format!(
+                    "route {:?}: a change to its functions, views or types would go unseen: {error}; let the role read pg_catalog",
+                    route.name()
+                );
+                feed.cache.metrics.problems.raise_briefly(Problem::Catalog, &route.name(), text);
+            }
+        }
+    }
+    Ok(survey)
+}
+
+/// Whether it had anything to do. The trigger's new revision purges its routes.
+async fn restore_triggers(
+    names: &Names,
+    survey: &Survey,
+    connection: &mut Connection,
+    may_wait: &mut bool,
+) -> Result<bool, Error> {
+    let tables = survey.routes.values().flat_map(|route_survey| {
+        route_survey
+            .families
+            .iter()
+            .flatten()
+            .filter(|it| it.owned && route_survey.half_triggered.contains(&it.name))
+    });
+    let tables: BTreeSet<_> = tables.map(|table| &*table.name).collect();
+    for table in &tables {
+        if connection.try_between_writers(table, &rearm_trigger(names, table), may_wait).await? {
+            tracing::info!(table, "made the outbox's trigger fire for every session again");
+        }
+    }
+    Ok(!tables.is_empty())
+}
+
+/// Whether it had anything to do.
+async fn update_publication(
+    feed: &Feed,
+    names: &Names,
+    survey: &Survey,
+    connection: &mut Connection,
+    may_wait: &mut bool,
+) -> Result<bool, Error> {
+    let unfit = connection.unpublish_the_unfit(names).await?;
+    for table in &unfit {
+        tracing::warn!(
+            table,
+            "removing a table with no usable replica identity from the publication, so that it can be updated"
+        );
+    }
+    let followable = survey.followable();
+    let tables: BTreeSet<_> =
+        followable.flat_map(|route| &survey.routes[&route].unpublished).collect();
+    if !tables.is_empty() && survey.server.publication.is_none() {
+        connection.try_change(&create_publication(names)).await?;
+    }
+    for table in &tables {
+        if connection.try_between_writers(table, &publish_table(names, table), may_wait).await? {
+            tracing::info!(table, "added a table to the publication");
+        } else {
+            feed.report_trouble(format!(
+                "{table} cannot be published until the transactions that have written to it, or locked it, end"
+            ));
+        }
+    }
+    Ok(!unfit.is_empty() || !tables.is_empty())
+}
+
+/// Puts each new survey in `latest`. Returns only on a failure.
+pub async fn keep_polling_catalog(
+    feed: &Feed,
+    database: &Database,
+    method: Method,
+    latest: &Cell<Option<Survey>>,
+) -> Error {
+    let watching = async {
+        let mut connection = database.connect(Purpose::Control).await?;
+        let (mut pause, mut may_wait) = (LOOK_EVERY, false);
+        loop {
+            tokio::time::sleep(pause).await;
+            let began = Instant::now();
+            if connection.generation != database.current_server.generation()
+                && let Ok(new) = database.connect(Purpose::Control).await
+            {
+                std::mem::replace(&mut connection, new).close().await;
+            }
+            let survey = match poll_catalog(feed, database, method, &mut connection, may_wait).await
+            {
+                Err(error @ Error::Unreachable(_)) => return Err(error),
+                // Rows can still be followed meanwhile.
+                Err(error) => {
+                    let text = format!(
+                        "a change to the schema would go unseen, as the catalog cannot be read: {error}"
+                    );
+                    feed.cache.metrics.problems.raise_briefly(Problem::Catalog, "survey", text);
+                    continue;
+                }
+                Ok(survey) => survey,
+            };
+            // One obstacle is that commits would wait for this very feed.
+            if let Some(obstacle) = survey.obstacles.first() {
+                feed.cache.replan.notify_one();
+                return Err::<std::convert::Infallible, _>(Error::unfit(obstacle.as_str()));
+            }
+            // Only once the leader knows what is left to do.
+            may_wait = survey
+                .routes
+                .values()
+                .any(|it| !it.unpublished.is_empty() || !it.half_triggered.is_empty());
+            latest.set(Some(survey));
+            // A large catalog, or a lock that keeps timing out, is tried less often.
+            pause = (began.elapsed() * 10).clamp(LOOK_EVERY, LOOK_EVERY * 10);
+        }
+    };
+    let Err(error) = watching.await;
+    error
+}

@@ -1,0 +1,134 @@
+//! Tries for the lead when heartbeats stop.
+//!
+//! Invariant: Postgres decides the election, by letting one sidecar hold the source of changes.
+//! A sidecar that cannot write to Redis does not stand. Of two servers, the later timeline wins.
+
+use std::time::{Duration, Instant};
+
+use super::candidate::{Candidate, Leadership};
+use super::catalog_poller::poll_catalog;
+use super::error::LeaderError;
+use super::slot_wait::wait_for_slot;
+use super::term::serve_term;
+use crate::feed::stream::format::Head;
+use crate::feed::view::SILENCE;
+use crate::postgres::{ChangeSource, Connection, Error, Method, Purpose};
+use crate::redis::Outage;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_millis(1600);
+const SLOT_HELD: &str = "another process holds the replication slot, and no heartbeat of its has reached this Redis; \
+                         if it serves another Redis, give one of them another `namespace`";
+const OUTBOX_HELD: &str = "another session holds the outbox's advisory lock, and no heartbeat of its has reached this Redis; \
+                           find it in pg_locks";
+
+pub async fn stand_for_election(candidate: Candidate) {
+    let (feed, mut stop) = (&candidate.feed, candidate.stop.clone());
+    while !*stop.borrow() {
+        let leadership = tokio::select! {
+            leadership = win(&candidate) => leadership,
+            _ = stop.changed() => return,
+        };
+        tracing::info!("this sidecar now leads the feed");
+        if !leadership.source.start.durable {
+            tracing::warn!(
+                "the replication slot is temporary, so each change of leader purges the routes; run `snowshed setup` for a durable one"
+            );
+        }
+        feed.set_leader(true);
+        let outcome = serve_term(&candidate, leadership).await;
+        feed.set_leader(false);
+        if let Err(error) = outcome {
+            feed.report_trouble(format!("gave up the lead, because {error}"));
+            tokio::time::sleep(SHORTEST_PAUSE).await;
+        }
+    }
+}
+
+async fn win(candidate: &Candidate) -> Leadership {
+    let (feed, mut pause, mut is_vacant) = (&candidate.feed, SHORTEST_PAUSE, false);
+    loop {
+        let (is_wanted, is_silent) = {
+            let view = feed.view.lock();
+            (!view.followable.is_empty(), !view.is_beating(Instant::now()))
+        };
+        if is_wanted && (is_silent || is_vacant) {
+            match campaign(candidate).await {
+                Ok(Some(leadership)) => return leadership,
+                Ok(None) => {}
+                Err(LeaderError::Redis(failure)) if failure.is_outage() => {}
+                Err(error) => feed.report_trouble(error.to_string()),
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        } else {
+            pause = SHORTEST_PAUSE;
+        }
+        let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
+        is_vacant = tokio::time::timeout(jittered, feed.vacancy.notified()).await.is_ok();
+    }
+}
+
+async fn campaign(candidate: &Candidate) -> Result<Option<Leadership>, LeaderError> {
+    let Candidate { feed, database, method, stream, .. } = candidate;
+    if Outage::now(&feed.topology).may_be_ours_alone() {
+        // One who can reach every shard goes first.
+        tokio::time::sleep(LONGEST_PAUSE).await;
+    }
+    stream.append(None, &[], &Head::default()).await?;
+    let mut control = database.connect(Purpose::Control).await?;
+    let slots =
+        if *method == Method::Logical { control.slots(&database.names).await? } else { Vec::new() };
+    match slots.iter().find(|slot| slot.holder.is_some()) {
+        Some(slot) if slot.confirmed.is_none() => {
+            control.close().await;
+            return wait_for_slot(candidate).await.map(|()| None);
+        }
+        Some(_) => feed.view.lock().trouble = Some(SLOT_HELD.into()),
+        None if is_outranked(candidate, &mut control).await? => {}
+        None => {
+            let mut survey = poll_catalog(feed, database, *method, &mut control, false).await?;
+            if !survey.is_following_any() {
+                survey = poll_catalog(feed, database, *method, &mut control, true).await?;
+            }
+            if !survey.is_following_any() {
+                feed.cache.replan.notify_one();
+            } else if let Some(source) = claim(candidate, &mut control).await? {
+                return Ok(Some(Leadership { source, control, survey }));
+            } else if *method == Method::Outbox {
+                feed.view.lock().trouble = Some(OUTBOX_HELD.into());
+            }
+        }
+    }
+    control.close().await;
+    Ok(None)
+}
+
+/// Whether someone leads on a server that a failover has put in the place of ours.
+async fn is_outranked(
+    candidate: &Candidate,
+    control: &mut Connection,
+) -> Result<bool, LeaderError> {
+    let ours = control.timeline().await?;
+    let theirs = candidate.stream.leader_state().await?.and_then(|it| it.timeline());
+    if ours.is_none() || ours >= theirs {
+        return Ok(false);
+    }
+    tokio::time::sleep(SILENCE).await;
+    Ok(candidate.feed.view.lock().is_beating(Instant::now()))
+}
+
+/// Claiming may make a slot, which can take hours.
+async fn claim(
+    candidate: &Candidate,
+    control: &mut Connection,
+) -> Result<Option<ChangeSource>, Error> {
+    let waiting = async {
+        loop {
+            wait_for_slot(candidate).await.ok();
+        }
+    };
+    tokio::select! {
+        source = candidate.claim_source(control) => source,
+        never = waiting => never,
+    }
+}

@@ -1,0 +1,368 @@
+//! Decides the leader's every step: take a batch, invalidate it, append it, and at each checkpoint
+//! confirm it. It does no I/O and reads no clock.
+//!
+//! Invariant: Postgres is told to forget a change only after Redis has removed its keys, listed
+//! them, and stored a mark that says so.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::action::{LeaderAction as Action, LeaderEvent as Event};
+use super::error::LeaderError;
+use super::history::History;
+use super::purge_tracker::{PurgeTracker, RouteFacts};
+use super::takeover::Takeover;
+use crate::cache::{RouteTable, RoutedKey};
+use crate::config::RouteId;
+use crate::feed::stream::format::{Appended, Author, Head, Heartbeat, LeaderState, Mark};
+use crate::postgres::{Change, Health, SourceStart};
+use crate::redis::{Failure, Outage, Topology};
+
+const CHECKPOINT_EVERY: Duration = Duration::from_millis(200);
+/// How long Redis may fail before the lead is left to a sidecar that can reach it.
+const GRACE: Duration = Duration::from_secs(3);
+/// The same for one shard that the rest of the cluster can reach.
+const SHARD_GRACE: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_millis(50);
+
+/// The steps that are started over if Redis fails.
+#[derive(Clone, Copy)]
+enum Phase {
+    Invalidate { position: u64 },
+    Append,
+    Checkpoint(Health),
+}
+
+/// The action that is under way.
+enum Step {
+    Confirming,
+    Reading,
+    Invalidating {
+        position: u64,
+    },
+    Appending,
+    CheckingHealth,
+    CheckingTerm,
+    CheckingMarks {
+        era: u64,
+    },
+    /// Deletes that Redis may have lost are being repeated, and then listed.
+    Repeating {
+        era: u64,
+        keys: Rc<[RoutedKey]>,
+    },
+    ListingRepeats {
+        era: u64,
+    },
+    WritingMarks {
+        slots: Vec<u16>,
+    },
+    Beating,
+    Reclaiming,
+    Resting,
+}
+
+pub struct Leader {
+    routes: Arc<RouteTable>,
+    topology: Arc<Topology>,
+    start: SourceStart,
+    server: String,
+    recovery: Option<String>,
+    author: Author,
+    purges: PurgeTracker,
+    history: History,
+    step: Step,
+    /// With the time of its first attempt.
+    phase: (Phase, Instant),
+    /// The keys of the batch in hand.
+    keys: Rc<[RoutedKey]>,
+    /// Everything up to here has left Redis.
+    position: u64,
+    checkpoint: u64,
+    checkpoint_at: Instant,
+    /// Whether the batch in hand, or the next, must end in a checkpoint.
+    must_checkpoint: bool,
+    is_stopping: bool,
+    marked_slots: Vec<u16>,
+    /// The era of Redis at the last checkpoint. None once a shard is back that has missed changes.
+    era: Option<u64>,
+    /// The shards that are being passed over. Their marks stay behind, to show what they miss.
+    outage: Outage,
+    all_reached_at: Instant,
+}
+
+impl Leader {
+    pub fn new(
+        routes: Arc<RouteTable>,
+        topology: Arc<Topology>,
+        takeover: Takeover,
+        now: Instant,
+    ) -> Self {
+        Self {
+            purges: PurgeTracker::new(&routes, &takeover),
+            marked_slots: takeover.unread_marks(),
+            position: takeover.start.confirmed,
+            start: takeover.start,
+            server: takeover.server,
+            recovery: takeover.recovery,
+            author: Author { term: takeover.term, last_entry: None },
+            era: Some(takeover.era),
+            outage: takeover.outage,
+            history: History::default(),
+            step: Step::Confirming,
+            phase: (Phase::Append, now),
+            keys: Rc::default(),
+            checkpoint: 0,
+            checkpoint_at: now + CHECKPOINT_EVERY / 10,
+            must_checkpoint: false,
+            is_stopping: false,
+            all_reached_at: now,
+            routes,
+            topology,
+        }
+    }
+
+    /// Only while a batch is asked for, which must then be read by what this catalog says.
+    pub fn note_catalog(&mut self, catalog: Vec<RouteFacts>, now: Instant) {
+        self.purges.reconcile(catalog, now);
+        self.must_checkpoint = true;
+    }
+
+    /// A database that was swapped in holds keys that the feed has not kept.
+    pub fn note_swap(&mut self, route: RouteId, now: Instant) {
+        self.purges.owe(route, "a client swapped its database", now);
+        self.must_checkpoint = true;
+    }
+
+    /// The purge that was last started for the route has succeeded.
+    pub fn note_purged(&mut self, route: RouteId, now: Instant) {
+        self.purges.note_purged(route, now);
+    }
+
+    /// It resigns after its next checkpoint.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) -> Action {
+        let (step, action) = match (std::mem::replace(&mut self.step, Step::Resting), event) {
+            (_, Event::Failed(error)) => self.fail(error, now),
+            (Step::Resting, _) => self.attempt(),
+            (Step::Confirming, _) if self.checkpoint == 0 => self.read(),
+            (Step::Confirming, _) if self.is_stopping => (Step::Resting, Action::Resign(Ok(()))),
+            (Step::Confirming, _) => {
+                self.checkpoint_at = now + CHECKPOINT_EVERY;
+                self.read()
+            }
+            (Step::Reading, Event::Batch { batch, awaits_confirmation }) => {
+                self.keys = self.keys_of(
+                    batch.changes,
+                    "a change touched every key, or one that cannot be told",
+                    now,
+                );
+                self.must_checkpoint |= awaits_confirmation;
+                self.begin(Phase::Invalidate { position: batch.position }, now)
+            }
+            (Step::Invalidating { position }, _) => self.invalidated(position, now),
+            (Step::CheckingHealth, Event::Health(health)) => {
+                self.begin(Phase::Checkpoint(health), now)
+            }
+            (Step::CheckingTerm, Event::Term(Some(latest))) if latest != self.author.term => {
+                self.fail(LeaderError::Deposed, now)
+            }
+            (Step::CheckingTerm, _) => (
+                Step::CheckingMarks { era: self.topology.era() },
+                Action::ReadMarks(self.outage.reachable(&self.marked_slots)),
+            ),
+            (Step::CheckingMarks { era }, Event::Marks(marks)) => self.repair(era, marks, now),
+            (Step::Repeating { era, keys }, _) => {
+                (Step::ListingRepeats { era }, self.append(keys, Head::default()))
+            }
+            (Step::WritingMarks { slots }, _) => self.marked(slots, now),
+            (step, Event::Appended(outcome)) => self.appended(step, outcome, now),
+            (_, _) => self.fail(Failure::Error("the feed's state was lost".into()).into(), now),
+        };
+        self.step = step;
+        action
+    }
+
+    fn read(&self) -> (Step, Action) {
+        (Step::Reading, Action::ReadBatch { deadline: self.checkpoint_at })
+    }
+
+    fn begin(&mut self, phase: Phase, now: Instant) -> (Step, Action) {
+        self.phase = (phase, now);
+        self.attempt()
+    }
+
+    fn attempt(&mut self) -> (Step, Action) {
+        let earlier = std::mem::replace(&mut self.outage, Outage::now(&self.topology));
+        self.era.take_if(|_| self.outage.has_shrunk_since(&earlier));
+        match self.phase.0 {
+            Phase::Invalidate { position } => {
+                (Step::Invalidating { position }, self.invalidate(&self.keys))
+            }
+            Phase::Append => (Step::Appending, self.append(self.keys.clone(), self.head())),
+            Phase::Checkpoint(_) => (Step::CheckingTerm, Action::ReadTerm),
+        }
+    }
+
+    fn fail(&self, error: LeaderError, now: Instant) -> (Step, Action) {
+        let may_pass = matches!(error, LeaderError::Redis(_)) && now - self.phase.1 < GRACE;
+        (Step::Resting, if may_pass { Action::Sleep(RETRY) } else { Action::Resign(Err(error)) })
+    }
+
+    /// Gives the keys to remove. A change to a whole route is owed as a purge.
+    fn keys_of(
+        &mut self,
+        changes: impl IntoIterator<Item = Change>,
+        cause: &'static str,
+        now: Instant,
+    ) -> Rc<[RoutedKey]> {
+        let (mut changes, mut keys) = (Vec::from_iter(changes), Vec::new());
+        // By route, so that one database's keys share a command.
+        changes.sort_unstable();
+        for change in changes {
+            match change {
+                Change::Key(route, key) => {
+                    let route =
+                        self.routes.get(route).filter(|route| self.routes.owns(route, &key));
+                    keys.extend(route.cloned().map(|route| RoutedKey { route, key }));
+                }
+                Change::Everything(route) => {
+                    self.must_checkpoint |= self.purges.owe(route, cause, now)
+                }
+            }
+        }
+        keys.into()
+    }
+
+    fn invalidate(&self, keys: &Rc<[RoutedKey]>) -> Action {
+        let reachable = keys.iter().filter(|it| !self.outage.has_key(&it.key)).cloned();
+        Action::Invalidate(if self.outage.is_empty() { keys.clone() } else { reachable.collect() })
+    }
+
+    fn invalidated(&mut self, position: u64, now: Instant) -> (Step, Action) {
+        for RoutedKey { route, key } in self.keys.iter() {
+            route.metrics.invalidations.add(1);
+            self.history.record(self.checkpoint, Change::Key(route.id, key.clone()));
+        }
+        let has_advanced = std::mem::replace(&mut self.position, position) != position;
+        if self.must_checkpoint || self.is_stopping || now >= self.checkpoint_at {
+            match self.ensure_shards_in_reach(now) {
+                Ok(()) => (Step::CheckingHealth, Action::CheckHealth),
+                Err(failure) => (Step::Resting, Action::Resign(Err(failure.into()))),
+            }
+        } else if !self.keys.is_empty()
+            || has_advanced && self.routes.iter().any(|route| route.config.strict)
+        {
+            self.begin(Phase::Append, now)
+        } else {
+            self.read()
+        }
+    }
+
+    fn ensure_shards_in_reach(&mut self, now: Instant) -> Result<(), Failure> {
+        if !self.outage.may_be_ours_alone() {
+            self.all_reached_at = now;
+        }
+        if now - self.all_reached_at > SHARD_GRACE { self.topology.check() } else { Ok(()) }
+    }
+
+    /// Does again whatever Redis may have lost by going back in time.
+    fn repair(&mut self, era: u64, marks: Option<Vec<Mark>>, now: Instant) -> (Step, Action) {
+        let marks = marks.filter(|marks| marks.iter().all(|mark| mark.term == self.author.term));
+        let oldest = marks.map(|marks| marks.iter().map(|mark| mark.checkpoint).min().unwrap_or(0));
+        if self.era == Some(era) && oldest.is_some_and(|oldest| oldest >= self.checkpoint) {
+            return self.write_marks(era);
+        }
+        self.author.last_entry = None;
+        // One further back, in case the last mark was written just after a loss.
+        let Some(changes) = oldest.and_then(|oldest| self.history.since(oldest.saturating_sub(1)))
+        else {
+            self.purges.owe_everything(
+                "Redis was flushed, or has gone further back in time than the feed remembers",
+                now,
+            );
+            return self.write_marks(era);
+        };
+        self.purges.doubt_purges();
+        let keys = self.keys_of(changes, "Redis may have lost its last purge", now);
+        let action = self.invalidate(&keys);
+        (Step::Repeating { era, keys }, action)
+    }
+
+    /// Redis has lost nothing up to `era`, or has been repaired.
+    fn write_marks(&mut self, era: u64) -> (Step, Action) {
+        self.era = Some(era);
+        for route in self.purges.cover_purged() {
+            self.history.record(self.checkpoint, Change::Everything(route));
+        }
+        let mark = Mark {
+            position: self.position,
+            term: self.author.term.clone(),
+            checkpoint: self.checkpoint + 1,
+        };
+        let slots = self.topology.map().sample_slots();
+        let reachable = self.outage.reachable(&slots);
+        (Step::WritingMarks { slots }, Action::WriteMarks(mark, reachable))
+    }
+
+    fn marked(&mut self, slots: Vec<u16>, now: Instant) -> (Step, Action) {
+        (self.marked_slots, self.checkpoint) = (slots, self.checkpoint + 1);
+        let (Phase::Checkpoint(health), true) =
+            (self.phase.0, Some(self.topology.era()) == self.era)
+        else {
+            return self.fail(Failure::Lost("it changed during a checkpoint".into()).into(), now);
+        };
+        let beat = Heartbeat {
+            state: LeaderState {
+                lineage: self.start.lineage.clone(),
+                epochs: self.purges.epochs(),
+                marks: self.marked_slots.clone(),
+                recovery: self.recovery.clone(),
+            },
+            lag_ms: health.lag.filter(|_| self.outage.is_empty()).map(|lag| lag.as_millis() as u64),
+            retained_wal: health.retained_wal,
+            durable: self.start.durable,
+            server: Some(self.server.clone()),
+            uncovered: Some(self.purges.uncovered()),
+            trouble: self.outage.cause().map(|cause| {
+                cause + "; the other shards are still followed, and it catches up when it is back"
+            }),
+        };
+        (Step::Beating, self.append(self.keys.clone(), Head { beat: Some(beat), ..self.head() }))
+    }
+
+    /// It gives a position only if every shard has come that far.
+    fn head(&self) -> Head {
+        let is_whole = self.outage.is_empty() && self.era.is_some();
+        Head { position: is_whole.then_some(self.position), ..Head::default() }
+    }
+
+    fn append(&self, keys: Rc<[RoutedKey]>, head: Head) -> Action {
+        Action::Append(self.author.clone(), keys, Box::new(head))
+    }
+
+    fn appended(&mut self, step: Step, outcome: Appended, now: Instant) -> (Step, Action) {
+        self.author.last_entry = if let Appended::Yes(id) = outcome { Some(id) } else { None };
+        match (outcome, step) {
+            (Appended::Yes(_), Step::ListingRepeats { era }) => self.write_marks(era),
+            (Appended::Yes(_), Step::Beating) => {
+                self.must_checkpoint = false;
+                (Step::Confirming, Action::Confirm { purges: self.purges.start_purges(now) })
+            }
+            (Appended::Yes(_), _) => self.read(),
+            (Appended::Deposed, _) => self.fail(LeaderError::Deposed, now),
+            // No mark shows a loss that began and ended between two of them.
+            (Appended::Undone, _) => {
+                self.topology.begin_era();
+                self.fail(Failure::Lost("it went back in time".into()).into(), now)
+            }
+            (Appended::Forgotten, _) => {
+                (Step::Reclaiming, Action::ClaimTerm(self.author.term.clone()))
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The one sidecar that reads Postgres's changes and deletes their keys.
+
+pub mod action;
+pub mod candidate;
+pub mod catalog_poller;
+pub mod election;
+pub mod error;
+pub mod history;
+pub mod leader;
+pub mod marks;
+pub mod purge;
+pub mod purge_tracker;
+pub mod slot_wait;
+pub mod takeover;
+pub mod term;

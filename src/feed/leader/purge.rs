@@ -1,0 +1,149 @@
+//! The purges that run beside the leader's loop. Invariant: each ends only when it has succeeded,
+//! or is abandoned.
+
+use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use super::purge_tracker::PurgeStart;
+use crate::cache::{Invalidator, Route};
+use crate::config::RouteId;
+use crate::postgres::{Connection, Database, Error, Purpose};
+use crate::problems::Problem;
+
+const RETRY: Duration = Duration::from_millis(500);
+/// Time for the fleet to read a heartbeat.
+pub const HEARTBEAT_SPREAD: Duration = Duration::from_millis(250);
+
+pub struct RunningPurges {
+    invalidator: Invalidator,
+    database: Arc<Database>,
+    tasks: BTreeMap<RouteId, JoinHandle<()>>,
+    /// It lasts while any purge is waiting on it.
+    writers: Weak<Writers>,
+}
+
+impl RunningPurges {
+    pub fn new(invalidator: &Invalidator, database: &Arc<Database>) -> Self {
+        Self {
+            invalidator: invalidator.clone(),
+            database: database.clone(),
+            tasks: BTreeMap::new(),
+            writers: Weak::new(),
+        }
+    }
+
+    /// Abandons any that is running for the route.
+    pub fn start(&mut self, route: Arc<Route>, start: PurgeStart) {
+        let new =
+            || Rc::new(Writers { database: self.database.clone(), connection: Mutex::default() });
+        let writers = self.writers.upgrade().unwrap_or_else(new);
+        self.writers = Rc::downgrade(&writers);
+        let (id, invalidator) = (route.id, self.invalidator.clone());
+        let task = tokio::task::spawn_local(async move {
+            wait_to_start(&invalidator, &route, start, writers).await;
+            purge_until_done(&invalidator, &route).await;
+        });
+        if let Some(earlier) = self.tasks.insert(id, task) {
+            earlier.abort();
+        }
+    }
+
+    pub fn take_finished(&mut self) -> Vec<RouteId> {
+        self.tasks.extract_if(.., |_, task| task.is_finished()).map(|(route, _)| route).collect()
+    }
+}
+
+impl Drop for RunningPurges {
+    fn drop(&mut self) {
+        self.tasks.values().for_each(JoinHandle::abort);
+    }
+}
+
+/// Lists open transactions for any number of purges, over one connection.
+struct Writers {
+    database: Arc<Database>,
+    connection: Mutex<Option<Connection>>,
+}
+
+impl Writers {
+    async fn of(&self, tables: &[String]) -> Result<Vec<String>, Error> {
+        // It is taken out while in use, so that one which fails or is abandoned is dropped.
+        let mut kept = self.connection.lock().await;
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => self.database.connect(Purpose::Control).await?,
+        };
+        let writers =
+            connection.writers(&tables.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        *kept = Some(connection);
+        Ok(writers)
+    }
+}
+
+async fn wait_to_start(
+    invalidator: &Invalidator,
+    route: &Arc<Route>,
+    start: PurgeStart,
+    writers: Rc<Writers>,
+) {
+    let tables = match start {
+        PurgeStart::After(rest) => return sleep(rest).await,
+        PurgeStart::OnceSettled { tables } => tables,
+    };
+    sleep(HEARTBEAT_SPREAD).await;
+    while let Err(error) = outlast_writers(invalidator, route, &writers, &tables).await {
+        if error.is_permanent() {
+            let text = format!(
+                "a purge cannot wait for open transactions, whose changes may be missed: {error}; let the role read pg_locks"
+            );
+            return invalidator.cache.metrics.problems.raise_briefly(
+                Problem::Catalog,
+                "locks",
+                text,
+            );
+        }
+        sleep(RETRY).await;
+    }
+}
+
+async fn outlast_writers(
+    invalidator: &Invalidator,
+    route: &Arc<Route>,
+    writers: &Writers,
+    tables: &[String],
+) -> Result<(), Error> {
+    let mut open = writers.of(tables).await?;
+    for look in 0_u64.. {
+        if open.is_empty() {
+            break;
+        }
+        if look == 1 {
+            // What is stale already need not wait for them.
+            purge_until_done(invalidator, route).await;
+        }
+        sleep(if look == 0 { RETRY / 5 } else { RETRY }).await;
+        let later = writers.of(tables).await?;
+        open.retain(|writer| later.contains(writer));
+    }
+    Ok(())
+}
+
+async fn purge_until_done(invalidator: &Invalidator, route: &Arc<Route>) {
+    let name = &route.name;
+    while let Err(failure) = invalidator.purge(route).await {
+        if !failure.is_outage() {
+            let text = format!(
+                "route {name:?}: a purge failed, and will be tried until it succeeds: {failure}; run `snowshed check`"
+            );
+            invalidator.cache.metrics.problems.raise_briefly(Problem::Redis, name, text);
+        }
+        sleep(RETRY).await;
+    }
+    tracing::debug!(route = name, "purged");
+}

@@ -1,0 +1,300 @@
+//! Which routes the leader vouches for, and the purges that stand between the others and that.
+//! It does no I/O and reads no clock.
+//!
+//! Invariant: a route is covered only after a purge that began after the last reason for one.
+//! An owed purge is stored as a missing epoch, so it survives the leader.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::takeover::Takeover;
+use crate::cache::{Route, RouteTable};
+use crate::config::RouteId;
+use crate::feed::stream::format::{Basis, Inheritance, RouteEpoch};
+
+const LONGEST_REST: Duration = Duration::from_secs(1);
+/// A route that is purged again and again for one cause is logged this often.
+const LOG_EVERY: Duration = Duration::from_secs(60);
+
+/// What the catalog says of one route.
+pub struct RouteFacts {
+    pub route: RouteId,
+    /// None unless its changes are flowing.
+    pub basis: Option<Basis>,
+    /// Whether they could be, once its tables are published.
+    pub can_follow: bool,
+    /// Why they are not.
+    pub obstacle: Option<String>,
+    pub tables: Vec<String>,
+}
+
+/// What a purge must wait for.
+#[derive(Clone)]
+pub enum PurgeStart {
+    After(Duration),
+    /// The route's settings or tables have changed. Until the heartbeat that says so has spread,
+    /// sidecars fill it the old way; and transactions that are open on `tables` may not be in the feed.
+    OnceSettled {
+        tables: Vec<String>,
+    },
+}
+
+enum Account {
+    /// It may be covered with no purge, as snowshed has never stored a lasting value for it.
+    Untouched,
+    Unfollowed,
+    /// With no `basis`, it has just stopped being followed.
+    Uncovered {
+        basis: Option<Basis>,
+        purge: PurgeState,
+    },
+    Covered {
+        basis: Basis,
+        epoch: u32,
+    },
+}
+
+enum PurgeState {
+    Owed(PurgeStart),
+    Running {
+        began: Instant,
+    },
+    /// It is running, but a new reason has come up since it began.
+    Outdated {
+        began: Instant,
+    },
+    Done {
+        took: Duration,
+    },
+}
+
+struct TrackedRoute {
+    route: Arc<Route>,
+    account: Account,
+    /// Why it was last purged, and when that was logged.
+    cause: Option<(&'static str, Instant)>,
+    obstacle: Option<String>,
+}
+
+pub struct PurgeTracker {
+    routes: BTreeMap<RouteId, TrackedRoute>,
+    /// Why a route that can be followed has no epoch.
+    first_cause: &'static str,
+}
+
+impl PurgeTracker {
+    /// Keeps the inherited epochs whose settings are ours, unless there is a doubt of them all.
+    pub fn new(routes: &RouteTable, takeover: &Takeover) -> Self {
+        let (Inheritance { state, unfollowed }, doubt) = (&takeover.inheritance, takeover.doubt());
+        let account =
+            |route: &Route| match state.as_ref().map(|state| state.epochs.get(&route.name)) {
+                _ if doubt.is_some() => Account::Unfollowed,
+                Some(Some(it)) if it.fingerprint == route.fingerprint => {
+                    Account::Covered { basis: it.basis.clone(), epoch: it.epoch }
+                }
+                None if !unfollowed.contains(&route.name) => Account::Untouched,
+                _ => Account::Unfollowed,
+            };
+        let track = |route: &Arc<Route>| {
+            (
+                route.id,
+                TrackedRoute {
+                    route: route.clone(),
+                    account: account(route),
+                    cause: None,
+                    obstacle: None,
+                },
+            )
+        };
+        Self {
+            routes: routes.iter().map(track).collect(),
+            first_cause: doubt.unwrap_or("it is new, has other SQL, or was not followed"),
+        }
+    }
+
+    pub fn reconcile(&mut self, catalog: Vec<RouteFacts>, now: Instant) {
+        for facts in catalog {
+            if let Some(tracked) = self.routes.get_mut(&facts.route) {
+                tracked.reconcile(facts, self.first_cause, now);
+            }
+        }
+        self.first_cause = "its changes can be followed again";
+    }
+
+    /// Gives whether the route was covered until now.
+    pub fn owe(&mut self, route: RouteId, cause: &'static str, now: Instant) -> bool {
+        self.routes.get_mut(&route).is_some_and(|tracked| tracked.owe(cause, now))
+    }
+
+    pub fn owe_everything(&mut self, cause: &'static str, now: Instant) {
+        for tracked in self.routes.values_mut() {
+            tracked.owe(cause, now);
+        }
+    }
+
+    /// Has each purge that has begun done over again.
+    pub fn doubt_purges(&mut self) {
+        for tracked in self.routes.values_mut() {
+            if let Account::Uncovered { purge, .. } = &mut tracked.account {
+                purge.outdate();
+            }
+        }
+    }
+
+    /// The purges to start. Each replaces any that is still running for its route.
+    pub fn start_purges(&mut self, now: Instant) -> Vec<(Arc<Route>, PurgeStart)> {
+        let start = |tracked: &mut TrackedRoute| {
+            let Account::Uncovered { purge, .. } = &mut tracked.account else { return None };
+            let PurgeState::Owed(start) = purge else { return None };
+            let order = (tracked.route.clone(), start.clone());
+            *purge = PurgeState::Running { began: now };
+            Some(order)
+        };
+        self.routes.values_mut().filter_map(start).collect()
+    }
+
+    pub fn note_purged(&mut self, route: RouteId, now: Instant) {
+        let Some(TrackedRoute { account: Account::Uncovered { purge, .. }, .. }) =
+            self.routes.get_mut(&route)
+        else {
+            return;
+        };
+        *purge = match *purge {
+            PurgeState::Running { began } => PurgeState::Done { took: now - began },
+            PurgeState::Outdated { began } => PurgeState::again(now - began),
+            PurgeState::Owed(_) | PurgeState::Done { .. } => return,
+        };
+    }
+
+    /// Covers the routes whose purges are done, and gives them.
+    pub fn cover_purged(&mut self) -> Vec<RouteId> {
+        let cover = |tracked: &mut TrackedRoute| {
+            let Account::Uncovered { basis, purge: PurgeState::Done { .. } } = &mut tracked.account
+            else {
+                return None;
+            };
+            tracked.account = basis.take().map_or(Account::Unfollowed, Account::new_epoch);
+            matches!(tracked.account, Account::Covered { .. }).then_some(tracked.route.id)
+        };
+        self.routes.values_mut().filter_map(cover).collect()
+    }
+
+    pub fn epochs(&self) -> BTreeMap<String, RouteEpoch> {
+        let epoch = |TrackedRoute { route, account, .. }: &TrackedRoute| {
+            let Account::Covered { basis, epoch } = account else { return None };
+            Some((
+                route.name.clone(),
+                RouteEpoch {
+                    fingerprint: route.fingerprint.clone(),
+                    basis: basis.clone(),
+                    epoch: *epoch,
+                },
+            ))
+        };
+        self.routes.values().filter_map(epoch).collect()
+    }
+
+    /// Why each route that could be covered is not.
+    pub fn uncovered(&self) -> BTreeMap<String, String> {
+        let reason = |tracked: &TrackedRoute| match (&tracked.account, &tracked.obstacle) {
+            (Account::Covered { .. }, _) => None,
+            (_, Some(obstacle)) => Some(obstacle.clone()),
+            (_, None) => Some(format!(
+                "it is being purged, once the transactions open on its tables have ended: {}",
+                tracked.cause?.0
+            )),
+        };
+        self.routes.values().filter_map(|it| Some((it.route.name.clone(), reason(it)?))).collect()
+    }
+}
+
+impl TrackedRoute {
+    fn reconcile(
+        &mut self,
+        RouteFacts { basis, can_follow, obstacle, tables, .. }: RouteFacts,
+        first_cause: &'static str,
+        now: Instant,
+    ) {
+        self.obstacle = obstacle;
+        let cause = match (&mut self.account, &basis) {
+            (Account::Untouched, None) if !can_follow => return self.account = Account::Unfollowed,
+            (Account::Untouched, Some(basis)) => {
+                return self.account = Account::new_epoch(basis.clone());
+            }
+            (
+                Account::Untouched | Account::Unfollowed | Account::Uncovered { basis: None, .. },
+                None,
+            ) => return,
+            (_, None) => "its changes can no longer be followed",
+            (
+                Account::Covered { basis: known, .. }
+                | Account::Uncovered { basis: Some(known), .. },
+                Some(basis),
+            ) => {
+                if !known.differs_from(basis) {
+                    return known.definitions =
+                        basis.definitions.clone().or(known.definitions.take());
+                }
+                if known.catalog == basis.catalog {
+                    "a function, view, type or setting that it uses has changed"
+                } else {
+                    "one of its tables was altered, rewritten or truncated"
+                }
+            }
+            (Account::Unfollowed | Account::Uncovered { basis: None, .. }, Some(_)) => first_cause,
+        };
+        self.note_cause(cause, now);
+        self.account = Account::Uncovered {
+            basis,
+            purge: PurgeState::Owed(PurgeStart::OnceSettled { tables }),
+        };
+    }
+
+    fn owe(&mut self, cause: &'static str, now: Instant) -> bool {
+        let was_covered = matches!(self.account, Account::Covered { .. });
+        match &mut self.account {
+            Account::Untouched | Account::Unfollowed => {
+                self.account = Account::Unfollowed;
+                return false;
+            }
+            Account::Uncovered { purge, .. } => purge.outdate(),
+            Account::Covered { basis, .. } => {
+                self.account = Account::Uncovered {
+                    basis: Some(basis.clone()),
+                    purge: PurgeState::again(Duration::ZERO),
+                };
+            }
+        }
+        self.note_cause(cause, now);
+        was_covered
+    }
+
+    fn note_cause(&mut self, cause: &'static str, now: Instant) {
+        if self.cause.is_none_or(|(last, at)| last != cause || now - at > LOG_EVERY) {
+            tracing::info!(route = self.route.name, "purging the route, because {cause}");
+            self.cause = Some((cause, now));
+        }
+    }
+}
+
+impl Account {
+    fn new_epoch(basis: Basis) -> Self {
+        Self::Covered { basis, epoch: fastrand::u32(..) }
+    }
+}
+
+impl PurgeState {
+    /// It rests first, so that a route that changes all the time does not keep Redis scanning.
+    fn again(last_took: Duration) -> Self {
+        Self::Owed(PurgeStart::After(last_took.min(LONGEST_REST)))
+    }
+
+    fn outdate(&mut self) {
+        match *self {
+            Self::Running { began } => *self = Self::Outdated { began },
+            Self::Done { took } => *self = Self::again(took),
+            Self::Owed(_) | Self::Outdated { .. } => {}
+        }
+    }
+}

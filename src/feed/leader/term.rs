@@ -1,0 +1,189 @@
+//! One term as leader: carries out what `Leader` decides, against Redis and Postgres.
+//!
+//! Invariant: however the term ends, its purges are abandoned and the source is let go.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Instant;
+
+use super::action::{LeaderAction, LeaderEvent};
+use super::candidate::{Candidate, Leadership};
+use super::catalog_poller::keep_polling_catalog;
+use super::error::LeaderError;
+use super::leader::Leader;
+use super::purge::RunningPurges;
+use super::purge_tracker::RouteFacts;
+use super::takeover::Takeover;
+use crate::config::RouteId;
+use crate::feed::stream::format::{Basis, Head};
+use crate::postgres::{ChangeSource, Connection, Survey, Watch};
+use crate::redis::Outage;
+
+struct Term<'a> {
+    candidate: &'a Candidate,
+    source: &'a mut ChangeSource,
+    control: &'a mut Connection,
+    /// A survey that the leader has yet to hear of.
+    survey: &'a Cell<Option<Survey>>,
+    watches: Vec<Watch>,
+    purges: RunningPurges,
+}
+
+/// Leads until told to stop, or until it cannot.
+pub async fn serve_term(
+    candidate: &Candidate,
+    Leadership { mut source, mut control, survey }: Leadership,
+) -> Result<(), LeaderError> {
+    let (Candidate { feed, database, method, invalidator, .. }, survey) =
+        (candidate, &Cell::new(Some(survey)));
+    let purges = RunningPurges::new(invalidator, database);
+    let term = Term {
+        candidate,
+        source: &mut source,
+        control: &mut control,
+        survey,
+        watches: Vec::new(),
+        purges,
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = term.serve() => outcome,
+        error = keep_polling_catalog(feed, database, *method, survey) => Err(error.into()),
+    };
+    control.close().await;
+    candidate.note_breakage(&source);
+    source.release().await;
+    if !matches!(outcome, Err(LeaderError::Deposed | LeaderError::Redis(_))) {
+        candidate.stream.append(None, &[], &Head { resigned: true, ..Head::default() }).await.ok();
+    }
+    outcome
+}
+
+impl Term<'_> {
+    async fn serve(mut self) -> Result<(), LeaderError> {
+        let (feed, takeover) = (&self.candidate.feed, self.take_over().await?);
+        let mut leader =
+            Leader::new(feed.cache.routes.clone(), feed.topology.clone(), takeover, Instant::now());
+        let mut event = LeaderEvent::Done;
+        loop {
+            let now = Instant::now();
+            self.purges
+                .take_finished()
+                .into_iter()
+                .for_each(|route| leader.note_purged(route, now));
+            if *self.candidate.stop.borrow() {
+                leader.stop();
+            }
+            event = match leader.handle(event, now) {
+                LeaderAction::Resign(outcome) => return outcome,
+                action => {
+                    self.perform(action, &mut leader).await.unwrap_or_else(LeaderEvent::Failed)
+                }
+            };
+        }
+    }
+
+    async fn take_over(&mut self) -> Result<Takeover, LeaderError> {
+        let Candidate { feed, stream, marks, .. } = self.candidate;
+        let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
+        let has_heard_a_leader = feed.view.lock().beat.is_some();
+        let inheritance = stream.claim(&term).await?;
+        let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
+        let slots = inheritance.state.as_ref().map(|state| outage.reachable(&state.marks));
+        let marks = marks.read(&slots.unwrap_or_default()).await?;
+        let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
+        Ok(Takeover {
+            term,
+            era,
+            inheritance,
+            marks,
+            outage,
+            has_heard_a_leader,
+            start,
+            server,
+            recovery,
+        })
+    }
+
+    async fn perform(
+        &mut self,
+        action: LeaderAction,
+        leader: &mut Leader,
+    ) -> Result<LeaderEvent, LeaderError> {
+        let Candidate { database, stream, marks, invalidator, .. } = self.candidate;
+        match action {
+            LeaderAction::ReadBatch { deadline } => {
+                self.pass_on_news(leader);
+                let batch = self.source.next(self.control, &self.watches, deadline).await?;
+                return Ok(LeaderEvent::Batch {
+                    batch,
+                    awaits_confirmation: self.source.awaits_confirmation(),
+                });
+            }
+            LeaderAction::CheckHealth => {
+                if database
+                    .current_server
+                    .latest()
+                    .is_some_and(|it| it.identity.id != self.control.identity.id)
+                {
+                    return Err(LeaderError::Moved);
+                }
+                return Ok(LeaderEvent::Health(self.source.health(self.control).await?));
+            }
+            LeaderAction::ReadTerm => return Ok(LeaderEvent::Term(stream.latest_term().await?)),
+            LeaderAction::ReadMarks(slots) => {
+                return Ok(LeaderEvent::Marks(marks.read(&slots).await?));
+            }
+            LeaderAction::Append(author, keys, head) => {
+                return Ok(LeaderEvent::Appended(
+                    stream.append(Some(&author), &keys, &head).await?,
+                ));
+            }
+            LeaderAction::Invalidate(keys) => invalidator.invalidate(&keys).await?,
+            LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),
+            LeaderAction::WriteMarks(mark, slots) => marks.write(&mark, &slots).await?,
+            LeaderAction::Confirm { purges } => {
+                purges.into_iter().for_each(|(route, start)| self.purges.start(route, start));
+                self.source.confirm(self.control).await?;
+            }
+            LeaderAction::Sleep(pause) => tokio::time::sleep(pause).await,
+            LeaderAction::Resign(outcome) => outcome?,
+        }
+        Ok(LeaderEvent::Done)
+    }
+
+    fn pass_on_news(&mut self, leader: &mut Leader) {
+        let now = Instant::now();
+        if let Some(survey) = self.survey.take() {
+            // What does arrive for a route that is not wholly followed is still worth acting on.
+            self.watches = survey.routes.values().flat_map(|it| it.watches.clone()).collect();
+            leader.note_catalog(
+                survey.routes.keys().map(|route| route_facts(&survey, *route)).collect(),
+                now,
+            );
+        }
+        let swapped = self.candidate.feed.coverage.lock().take_swapped();
+        swapped.into_iter().for_each(|route| leader.note_swap(route, now));
+    }
+}
+
+fn route_facts(survey: &Survey, route: RouteId) -> RouteFacts {
+    let found = &survey.routes[&route];
+    let unpublished = |table| {
+        format!("{table} cannot be published until the transactions that have written to it end")
+    };
+    RouteFacts {
+        route,
+        basis: survey.is_following(route).then(|| Basis {
+            catalog: found.fingerprint.clone(),
+            definitions: found.definitions.clone(),
+        }),
+        can_follow: survey.can_follow(route),
+        obstacle: found
+            .own_obstacles()
+            .into_iter()
+            .next()
+            .or_else(|| found.unpublished.first().map(unpublished)),
+        tables: found.families.iter().flatten().map(|table| table.name.clone()).collect(),
+    }
+}

@@ -1,0 +1,175 @@
+//! What the feed stores in Redis, in format 1: the stream's entries, the leader's state and the marks.
+//!
+//! An entry has `prev`, the id of the entry before it; `head`, a JSON `Head`; and one field for
+//! each changed key, named by the key's database.
+//!
+//! Invariant: a stored name never changes, and readers skip what they do not know.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::postgres::timeline_of;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Head {
+    /// Every change up to here has been invalidated and listed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub beat: Option<Heartbeat>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resigned: bool,
+    /// Its keys are ones that clients wrote, and need not have rows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub announced: bool,
+    /// A client emptied or swapped some database.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub flushed: bool,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub swapped: BTreeSet<u32>,
+}
+
+/// The leader's heartbeat, sent after it has checked that Redis has not gone back in time.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Heartbeat {
+    #[serde(rename = "ledger")]
+    pub state: LeaderState,
+    pub lag_ms: Option<u64>,
+    pub retained_wal: u64,
+    pub durable: bool,
+    /// The id of the Postgres server that it follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    /// The leader's routes that are not covered, each with the reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncovered: Option<BTreeMap<String, String>>,
+    /// Why it gives no lag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
+}
+
+/// What one leader leaves for the next.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LeaderState {
+    pub lineage: String,
+    /// The routes, by name, that are followed and owe no purge.
+    #[serde(rename = "covers")]
+    pub epochs: BTreeMap<String, RouteEpoch>,
+    /// The slots that hold marks.
+    pub marks: Vec<u16>,
+    /// When Postgres last recovered from a crash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<String>,
+}
+
+impl LeaderState {
+    pub fn timeline(&self) -> Option<u32> {
+        timeline_of(&self.lineage)
+    }
+}
+
+/// What a new leader finds in Redis. With no state, it is the very first.
+pub struct Inheritance {
+    pub state: Option<LeaderState>,
+    /// The routes that have been served with no feed.
+    pub unfollowed: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct RouteEpoch {
+    /// The fingerprint of the route's settings.
+    #[serde(rename = "route")]
+    pub fingerprint: String,
+    #[serde(flatten)]
+    pub basis: Basis,
+    /// Changes with each purge.
+    pub epoch: u32,
+}
+
+/// Fingerprints of a route's tables, and of whatever else its SQL uses.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Basis {
+    pub catalog: String,
+    /// A leader may not know it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definitions: Option<String>,
+}
+
+impl Basis {
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let both = self.definitions.as_ref().zip(other.definitions.as_ref());
+        self.catalog != other.catalog || both.is_some_and(|(ours, theirs)| ours != theirs)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct EntryId(pub u64, pub u64);
+
+impl EntryId {
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let (time, sequence) = str::from_utf8(text).ok()?.split_once('-')?;
+        Some(Self(time.parse().ok()?, sequence.parse().ok()?))
+    }
+}
+
+impl std::fmt::Display for EntryId {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}-{}", self.0, self.1)
+    }
+}
+
+/// The leader that appends an entry. Redis refuses it unless both of these still stand.
+#[derive(Clone)]
+pub struct Author {
+    pub term: String,
+    pub last_entry: Option<EntryId>,
+}
+
+#[derive(Clone)]
+pub struct StreamEntry {
+    pub id: EntryId,
+    pub previous: Option<EntryId>,
+    pub head: Head,
+    pub keys: Vec<(u32, Bytes)>,
+}
+
+pub struct Page {
+    pub entries: Vec<StreamEntry>,
+    pub is_last: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Appended {
+    Yes(EntryId),
+    Deposed,
+    /// The state is gone: Redis was flushed, or evicted it.
+    Forgotten,
+    /// The leader's last entry is gone: Redis went back in time.
+    Undone,
+}
+
+/// How far the feed had come when this was stored on one Redis primary.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Mark {
+    pub position: u64,
+    pub term: String,
+    pub checkpoint: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_one_is_fixed_and_tolerates_additions() {
+        let stored = r#"{"position":7,"beat":{"ledger":{"lineage":"1:1","covers":{"p:{id}":{"route":"a","catalog":"b","epoch":3}},"marks":[0]},"lag_ms":2,"retained_wal":9,"durable":true}}"#;
+        let newer = stored.replace(r#""durable""#, r#""later":[],"durable""#);
+        let head: Head = serde_json::from_str(&newer).unwrap();
+        assert_eq!(serde_json::to_string(&head).unwrap(), stored);
+    }
+}

@@ -1,0 +1,5 @@
+//! The Redis Stream through which sidecars hear of changes.
+
+pub mod announcer;
+pub mod change_stream;
+pub mod format;

@@ -1,0 +1,5 @@
+//! Strict reads: waiting until every earlier commit has been applied.
+
+pub mod barrier;
+pub mod position_prober;
+pub mod strict_reads;

@@ -1,0 +1,110 @@
+//! Asks Postgres where its log ends, for the reads that wait at the barrier.
+//!
+//! Invariant: a position counts only if it comes from the server that the leader follows.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::strict_reads::StrictReads;
+use crate::cache::Budget;
+use crate::feed::feed::Feed;
+use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, STRICT_AGE};
+
+const PROBES_PER_SECOND: u32 = 2000;
+const NUDGE_AFTER: Duration = Duration::from_millis(2);
+const REST_AFTER_FAILURE: Duration = Duration::from_millis(200);
+
+pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
+    let mut prober =
+        PositionProber { feed: &feed, database: &database, connection: None, nudged_past: 0 };
+    let StrictReads { barrier, wanted, .. } = &feed.strict_reads;
+    let mut budget = Budget::new(PROBES_PER_SECOND, Instant::now());
+    loop {
+        let is_idle = barrier.lock().oldest_waiting().is_none();
+        let patience = if is_idle { LONGEST_IDLE } else { NUDGE_AFTER };
+        if tokio::time::timeout(patience, wanted.notified()).await.is_err() && is_idle {
+            prober.disconnect();
+            continue;
+        }
+        let delay = budget.delay(Instant::now(), true);
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        let (now, mut outcome) = (Instant::now(), Ok(()));
+        let probe = barrier.lock().begin_probe(now);
+        if let Some(probe) = probe {
+            budget.spend(now);
+            let position = prober.position().await;
+            barrier.lock().end_probe(probe, position.as_ref().ok().copied(), Instant::now());
+            outcome = position.map(drop);
+        }
+        if outcome.is_ok() {
+            outcome = prober.nudge().await;
+        }
+        if let Err(error) = outcome {
+            tracing::debug!("a strict read's probe failed: {error}");
+            prober.connection = None;
+            tokio::time::sleep(REST_AFTER_FAILURE).await;
+        }
+        barrier.lock().release(Instant::now());
+    }
+}
+
+struct PositionProber<'a> {
+    feed: &'a Feed,
+    database: &'a Database,
+    /// With its server's timeline.
+    connection: Option<(Connection, Option<u32>)>,
+    nudged_past: u64,
+}
+
+impl PositionProber<'_> {
+    async fn position(&mut self) -> Result<u64, Error> {
+        let feed = self.feed;
+        let (connection, timeline) = self.connect().await?;
+        feed.cache.metrics.strict_probes.add(1);
+        let position = connection.flushed_position().await?;
+        let is_followed = feed.view.lock().follows(&connection.identity.id, *timeline);
+        is_followed
+            .then_some(position)
+            .ok_or_else(|| Error::unfit("the feed follows another server"))
+    }
+
+    /// Helps the stream on to a position that it has not reached by itself.
+    async fn nudge(&mut self) -> Result<(), Error> {
+        let (oldest, names) =
+            (self.feed.strict_reads.barrier.lock().oldest_waiting(), &self.database.names);
+        if let Some((position, since)) = oldest
+            && position > self.nudged_past
+            && since.elapsed() >= NUDGE_AFTER
+        {
+            self.nudged_past = position;
+            self.connect().await?.0.move_flush_point(position, names).await?;
+        }
+        Ok(())
+    }
+
+    async fn connect(&mut self) -> Result<&mut (Connection, Option<u32>), Error> {
+        let current_server = &self.database.current_server;
+        current_server.is_in_use.store(true, SeqCst);
+        if let Some((connection, _)) = &self.connection {
+            self.database.confirm_server(STRICT_AGE).await?;
+            if connection.generation != current_server.generation() {
+                self.disconnect();
+            }
+        }
+        Ok(match &mut self.connection {
+            Some(connected) => connected,
+            empty => {
+                let mut connection = self.database.connect(Purpose::Control).await?;
+                let timeline = connection.timeline().await?;
+                empty.insert((connection, timeline))
+            }
+        })
+    }
+
+    fn disconnect(&mut self) {
+        self.connection.take().map(|(connection, _)| tokio::task::spawn_local(connection.close()));
+    }
+}

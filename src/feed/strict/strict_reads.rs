@@ -1,0 +1,60 @@
+//! The barrier, shared between the workers, the follower and the prober.
+//!
+//! Invariant: asking whether it holds takes no lock.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::barrier::{Barrier, BarrierResult, LONGEST_BARRIER_WAIT, SharedProbe};
+
+const NO_ERA: u64 = u64::MAX;
+
+pub struct StrictReads {
+    pub barrier: Mutex<Barrier>,
+    /// Says that a read waits for a probe.
+    pub wanted: Notify,
+    /// The era of Redis in which the barrier's position holds.
+    era: AtomicU64,
+}
+
+impl Default for StrictReads {
+    fn default() -> Self {
+        Self { barrier: Mutex::default(), wanted: Notify::new(), era: AtomicU64::new(NO_ERA) }
+    }
+}
+
+impl StrictReads {
+    #[inline]
+    pub fn holds_in(&self, era: u64) -> bool {
+        self.era.load(SeqCst) == era
+    }
+
+    pub fn withdraw(&self) {
+        self.era.store(NO_ERA, SeqCst);
+        self.barrier.lock().set_applied(None);
+    }
+
+    pub fn advance(&self, position: u64, era: u64, now: Instant) {
+        let mut barrier = self.barrier.lock();
+        self.era.store(era, SeqCst);
+        barrier.set_applied(Some((position, era)));
+        barrier.release(now);
+    }
+
+    pub fn join(&self) -> SharedProbe {
+        let probe = self.barrier.lock().join();
+        self.wanted.notify_one();
+        probe
+    }
+
+    /// Waits until everything committed before the call has been applied, if it soon is.
+    pub async fn pass(&self) -> BarrierResult {
+        let probe = self.join();
+        let result = tokio::time::timeout(LONGEST_BARRIER_WAIT * 2, probe.wait()).await;
+        result.copied().unwrap_or_else(|_| BarrierResult::failed(Instant::now()))
+    }
+}

@@ -1,0 +1,58 @@
+//! Starts the tasks that keep a `Feed` up to date. Invariant: they all run on the calling thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_local};
+
+use super::feed::Feed;
+use super::planner::keep_planning;
+use super::server_watch::keep_watching_server;
+use crate::feed::follower::stream_reader::start_reading_stream;
+use crate::feed::leader::candidate::Candidate;
+use crate::feed::leader::election::stand_for_election;
+use crate::feed::stream::announcer::Announcer;
+use crate::feed::stream::change_stream::ChangeStream;
+use crate::feed::strict::position_prober::keep_probing;
+use crate::redis::{Client, start_address_watch};
+
+const REASSESS_EVERY: Duration = Duration::from_millis(100);
+
+/// Follows the stream, without ever leading.
+pub async fn follow_feed(feed: &Arc<Feed>) {
+    let stream =
+        feed.method.map(|_| String::from_utf8_lossy(&feed.cache.keyspace.feed("stream")).into());
+    start_address_watch(&feed.topology, stream);
+    start_reading_stream(feed).await;
+    if let Some(database) = &feed.database {
+        spawn_local(keep_probing(feed.clone(), database.clone()));
+        spawn_local(keep_watching_server(feed.clone(), database.clone()));
+    }
+    let feed = feed.clone();
+    spawn_local(async move {
+        loop {
+            tokio::time::sleep(REASSESS_EVERY).await;
+            feed.reassess(Instant::now());
+        }
+    });
+}
+
+/// Follows, and stands for the lead. The task that it gives ends once `stop` is set and the lead
+/// has been handed over.
+pub async fn start_feed(
+    feed: &Arc<Feed>,
+    redis: &Client,
+    stop: watch::Receiver<bool>,
+) -> Option<JoinHandle<()>> {
+    follow_feed(feed).await;
+    spawn_local(Announcer::new(&feed.cache, redis).keep_deleting_again());
+    let database = feed.database.clone()?;
+    spawn_local(keep_planning(
+        feed.clone(),
+        database.clone(),
+        ChangeStream::new(&feed.cache, redis),
+    ));
+    let candidate = Candidate::new(feed, database, feed.method?, redis, stop);
+    Some(spawn_local(stand_for_election(candidate)))
+}

@@ -1,0 +1,95 @@
+//! What this sidecar has heard of the feed, and seen for itself in the catalog.
+//!
+//! Invariant: a heartbeat that was read from a backlog does not count as a sign of life.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use crate::cache::{Route, RouteTable};
+use crate::config::RouteId;
+use crate::feed::stream::format::{Heartbeat, RouteEpoch};
+
+/// After this long with no heartbeat, there may be no leader.
+pub const SILENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct FeedView {
+    pub beat: Option<Heartbeat>,
+    beat_at: Option<Instant>,
+    /// The Postgres server that the heartbeats name, and since when they have.
+    pub server: Option<(String, Instant)>,
+    pub is_leader: bool,
+    /// Why this sidecar last failed to lead.
+    pub trouble: Option<String>,
+    /// The routes whose changes could be followed.
+    pub followable: BTreeSet<RouteId>,
+    pub retained_wal: Option<u64>,
+    /// What the last look at the catalog found wrong.
+    pub warnings: Vec<String>,
+}
+
+impl FeedView {
+    pub fn new(routes: &RouteTable) -> Self {
+        Self {
+            followable: routes
+                .iter()
+                .filter(|route| route.expects_feed)
+                .map(|route| route.id)
+                .collect(),
+            ..Self::default()
+        }
+    }
+
+    /// `is_recent` is false for one that was read from a backlog.
+    pub fn hear(&mut self, beat: Heartbeat, is_recent: bool, now: Instant) {
+        if self.server.as_ref().map(|(id, _)| id) != beat.server.as_ref() {
+            self.server = beat.server.clone().map(|id| (id, now));
+        }
+        if is_recent {
+            self.beat_at = Some(now);
+            // Someone leads, so why this sidecar could not no longer matters.
+            self.trouble.take_if(|_| !self.is_leader && beat.lag_ms.is_some());
+        }
+        self.beat = Some(beat);
+    }
+
+    pub fn is_beating(&self, now: Instant) -> bool {
+        self.beat_at.is_some_and(|at| now - at <= SILENCE)
+    }
+
+    /// The leader's if it has any, or else our own.
+    pub fn trouble(&self, now: Instant) -> Option<String> {
+        let leaders = self
+            .beat
+            .as_ref()
+            .filter(|_| self.is_beating(now))
+            .and_then(|beat| beat.trouble.clone());
+        leaders.or(self.trouble.clone())
+    }
+
+    pub fn timeline(&self) -> Option<u32> {
+        self.beat.as_ref()?.state.timeline()
+    }
+
+    /// Whether the leader's positions are those of this server. Release 0.1 names only the timeline.
+    pub fn follows(&self, server: &str, timeline: Option<u32>) -> bool {
+        match &self.server {
+            Some((id, _)) => id == server,
+            None => timeline.is_some() && self.timeline() == timeline,
+        }
+    }
+
+    pub fn lag(&self, now: Instant) -> Option<Duration> {
+        Some(Duration::from_millis(self.beat.as_ref()?.lag_ms?).saturating_add(now - self.beat_at?))
+    }
+
+    /// The route's epoch in the last heartbeat, if the leader has the same SQL for it.
+    pub fn epoch(&self, route: &Route) -> Option<&RouteEpoch> {
+        self.beat
+            .as_ref()?
+            .state
+            .epochs
+            .get(&route.name)
+            .filter(|it| it.fingerprint == route.fingerprint)
+    }
+}

@@ -1,0 +1,18 @@
+//! snowshed: a Redis sidecar that reads through to Postgres. `docs/architecture.md` is the map.
+//!
+//! This is not a public interface. It is a library only so that the simulation and the fuzzer can
+//! link it, and anything in it may change in any release.
+
+mod admin;
+pub mod cache;
+pub mod cli;
+pub mod config;
+pub mod feed;
+pub mod key;
+pub mod metrics;
+pub mod net;
+pub mod postgres;
+mod problems;
+mod proxy;
+pub mod redis;
+pub mod resp;

@@ -1,0 +1,8 @@
+//! Reading the catalog, and keeping the publication.
+
+pub mod definitions;
+pub mod key_types;
+pub mod publication;
+pub mod relations;
+pub mod slots;
+pub mod survey;

@@ -1,0 +1,170 @@
+//! What Postgres says about itself and its tables. Invariant: nothing here changes anything, and
+//! users' names reach the server only as parameters.
+
+use serde::Deserialize;
+
+use crate::postgres::connect::connection::Connection;
+use crate::postgres::connect::names::Names;
+use crate::postgres::error::Error;
+
+#[derive(Deserialize)]
+pub struct ServerFacts {
+    pub version: u32,
+    /// The current role and database, quoted for SQL.
+    pub role: String,
+    pub database: String,
+    pub wal_level: String,
+    pub can_replicate: bool,
+    /// Whether it is Amazon's, where a role stands in for the `REPLICATION` attribute.
+    pub is_rds: bool,
+    pub can_create: bool,
+    pub free_slots: i64,
+    pub unlimited_retention: bool,
+    pub synchronous_standby_names: String,
+    pub publication: Option<Publication>,
+    pub has_outbox: bool,
+    pub can_use_outbox: bool,
+}
+
+#[derive(Deserialize)]
+pub struct Publication {
+    pub owned: bool,
+    /// Whether it carries inserts, updates, deletes and truncations.
+    pub complete: bool,
+    /// Changes whenever its options do.
+    pub revision: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Relation {
+    pub oid: u32,
+    /// Schema-qualified and quoted.
+    pub name: String,
+    /// As the search path needs it, and no more.
+    pub short_name: String,
+    pub kind: char,
+    pub partition: bool,
+    pub logged: bool,
+    pub file: u32,
+    pub owned: bool,
+    pub readable: bool,
+    pub row_security: bool,
+    pub full_identity: bool,
+    pub identity: Vec<String>,
+    pub primary_key: Vec<String>,
+    /// The first column of each index.
+    pub indexed: Vec<String>,
+    pub columns: Vec<Column>,
+    pub ancestors: Vec<u32>,
+    pub published: Option<Published>,
+    /// Changes when the table leaves the publication and joins again.
+    pub memberships: Vec<u32>,
+    /// The outbox trigger's revision, and its arguments in hex.
+    pub trigger: Option<(String, String)>,
+    /// Whether that trigger fires under `session_replication_role = replica` too.
+    pub trigger_always_fires: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub number: i16,
+    pub declared: String,
+    /// The type under any domains.
+    pub base: String,
+    pub generated: bool,
+    /// Generated as it is read, so neither the log nor a trigger sees it.
+    pub is_virtual: bool,
+    /// False under a collation by which different texts can be equal.
+    pub deterministic: bool,
+    /// Whether the outbox trigger records it.
+    pub in_trigger: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Published {
+    pub columns: Vec<String>,
+    pub has_row_filter: bool,
+}
+
+impl Relation {
+    /// The columns outside the primary key whose names suggest that they hold secrets.
+    pub fn secret_columns(&self) -> Vec<&str> {
+        let is_secret = |name: &&str| {
+            let name = name.to_lowercase().replace(['_', '-', ' '], "");
+            [
+                "password",
+                "passwd",
+                "passphrase",
+                "pwhash",
+                "secret",
+                "apikey",
+                "privatekey",
+                "cardnumber",
+                "encrypted",
+            ]
+            .iter()
+            .any(|word| name.contains(word))
+                || ["token", "salt", "digest", "ssn", "cvv"].iter().any(|word| name.ends_with(word))
+        };
+        let names = self.columns.iter().filter(|column| !self.primary_key.contains(&column.name));
+        names.map(|column| &*column.name).filter(is_secret).collect()
+    }
+
+    /// A column by its exact name, or as SQL would fold that name.
+    pub fn column(&self, name: &str) -> Result<&Column, Error> {
+        let named = |name: &str| self.columns.iter().find(|column| column.name == name);
+        named(name)
+            .or_else(|| named(name.trim_matches('"')))
+            .or_else(|| named(&name.to_lowercase()))
+            .ok_or_else(|| {
+                let names: Vec<_> =
+                    self.columns.iter().map(|column| column.name.as_str()).collect();
+                Error::unfit(format!(
+                    "{} has no column {name:?}; it has {}",
+                    self.name,
+                    names.join(", ")
+                ))
+            })
+    }
+}
+
+impl Connection {
+    pub async fn server(&mut self, names: &Names) -> Result<ServerFacts, Error> {
+        self.row(include_str!("sql/server.sql"), &[&names.publication, &names.outbox]).await
+    }
+
+    /// The table, then every partition and child below it.
+    pub async fn family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
+        // Postgres 14 cannot publish a schema.
+        let schemas = if self.version < 150_000 {
+            "null::oid"
+        } else {
+            "pnnspid from pg_publication_namespace where pnpubid = p.oid"
+        };
+        let sql = include_str!("sql/family.sql").replace("SCHEMAS", schemas);
+        let found = self.rows(&sql, &[table, &names.publication, &names.outbox]).await;
+        match found {
+            Ok(family) if !family.is_empty() => Ok(family),
+            Err(error) if error.is_permission_denied() => {
+                let (schema, role) = (
+                    table.rsplit_once('.').map_or(table, |(schema, _)| schema),
+                    self.server(names).await?.role,
+                );
+                Err(Error::unfit(format!("{error}; run GRANT USAGE ON SCHEMA {schema} TO {role}")))
+            }
+            Err(error) if !error.is(&["42602", "42601"]) => Err(error),
+            _ => Err(Error::unfit(format!(
+                "there is no table {table:?}; write it as in SQL, such as 'shop.\"Orders\"' for a schema or capitals"
+            ))),
+        }
+    }
+
+    /// The tables that someone might want cached.
+    pub async fn table_names(&mut self) -> Result<Vec<String>, Error> {
+        let tables = "array(select c.oid::regclass::text from pg_class c join pg_namespace n on n.oid = relnamespace
+                      where relkind in ('r', 'p') and not relispartition
+                        and nspname !~ '^(pg_|information_schema$)' order by 1 limit 200)";
+        self.value(tables, &[]).await
+    }
+}

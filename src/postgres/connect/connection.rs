@@ -1,0 +1,145 @@
+//! One connection. Invariant: no call waits without a limit, and after an error that is not
+//! Postgres's own word the connection must be dropped.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sqlx::{AssertSqlSafe, Connection as _, PgConnection, Row as _};
+use tokio::time::timeout;
+
+use super::bridge::Bridge;
+use super::server_identity::{IDENTITY, ServerIdentity};
+use crate::postgres::error::Error;
+
+/// Something on the way may forget an idle connection, so one is closed after this long.
+pub const LONGEST_IDLE: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    pub inner: PgConnection,
+    pub bridge: Bridge,
+    pub timeout_limit: Duration,
+    /// What opens each query's transaction, behind a pooler.
+    pub begin: Option<String>,
+    /// Behind a pooler, that of the server which ran the last query.
+    pub identity: ServerIdentity,
+    pub version: u32,
+    /// Whether the server made it so, as it does on a standby or a primary that has been fenced.
+    pub is_read_only: bool,
+    /// That of `CurrentServer` when it was made.
+    pub generation: u64,
+}
+
+impl Connection {
+    pub fn is_pooled(&self) -> bool {
+        self.begin.is_some()
+    }
+
+    /// Runs statements that take no parameters.
+    pub async fn execute(&mut self, sql: &str) -> Result<(), Error> {
+        timeout(self.timeout_limit, sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.inner))
+            .await??;
+        Ok(())
+    }
+
+    /// Runs statements of which one gives a JSON value. Nothing is prepared.
+    pub async fn simple_value<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T, Error> {
+        let asking = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.inner);
+        let rows = timeout(self.timeout_limit, asking).await??;
+        parsed(rows.last().map(|row| row.try_get_unchecked(0)).transpose()?.unwrap_or_default())
+    }
+
+    /// Runs `query` under the session's settings, on one server.
+    pub async fn in_session<T>(
+        &mut self,
+        query: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (begin, timeout_limit) = (self.begin.clone(), self.timeout_limit);
+        let outcome = async {
+            if let Some(begin) = begin {
+                self.identity = self.simple_value(&format!("{begin} select {IDENTITY}")).await?;
+            }
+            timeout(timeout_limit, query(&mut self.inner)).await?
+        };
+        let outcome = outcome.await;
+        if self.is_pooled() && !matches!(outcome, Err(Error::Unreachable(_))) {
+            self.execute("rollback").await?;
+        }
+        outcome
+    }
+
+    /// A query's rows, by column name. Parameters are text.
+    pub async fn rows<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+        parameters: &[&str],
+    ) -> Result<Vec<T>, Error> {
+        let sql = format!("select coalesce(json_agg(found), '[]')::text from ({sql}) found");
+        let query = parameters
+            .iter()
+            .fold(sqlx::query_scalar(AssertSqlSafe(sql)), |query, each| query.bind(*each));
+        let json: String = self.in_session(async |inner| Ok(query.fetch_one(inner).await?)).await?;
+        parsed(&json)
+    }
+
+    pub async fn row<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+        parameters: &[&str],
+    ) -> Result<T, Error> {
+        self.rows(sql, parameters)
+            .await?
+            .pop()
+            .ok_or_else(|| Error::unfit("Postgres gave no row where one was due"))
+    }
+
+    pub async fn value<T: DeserializeOwned>(
+        &mut self,
+        expression: &str,
+        parameters: &[&str],
+    ) -> Result<T, Error> {
+        #[derive(Deserialize)]
+        struct Cell<T> {
+            value: T,
+        }
+        Ok(self.row::<Cell<T>>(&format!("select {expression} as value"), parameters).await?.value)
+    }
+
+    /// Nothing if the server lacks what `expression` needs, or forbids it, as hosted ones may.
+    pub async fn optional_value<T: DeserializeOwned>(
+        &mut self,
+        expression: &str,
+    ) -> Result<Option<T>, Error> {
+        match self.value(expression, &[]).await {
+            Err(Error::Said { .. }) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Takes a lock that lasts as long as the connection, unless someone else has it.
+    pub async fn try_lock(&mut self, name: &str) -> Result<bool, Error> {
+        self.value("pg_try_advisory_lock(hashtextextended($1, 0))", &[name]).await
+    }
+
+    /// Says goodbye, which keeps a complaint out of the server's log.
+    pub async fn close(self) {
+        let closing = async {
+            self.inner.close().await.ok();
+            self.bridge.closed().await;
+        };
+        timeout(Duration::from_millis(200), closing).await.ok();
+    }
+}
+
+fn parsed<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::unfit(format!("an unexpected answer from Postgres: {error}")))
+}
+
+pub fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+pub fn literal(text: &str) -> String {
+    postgres_protocol::escape::escape_literal(text).trim_start().to_owned()
+}

@@ -1,0 +1,13 @@
+//! URLs, TLS, logging in and session settings.
+
+pub mod bridge;
+pub mod connection;
+pub mod database;
+pub mod defaults;
+pub mod login;
+pub mod names;
+pub mod pgpass;
+pub mod server_identity;
+pub mod session;
+pub mod target;
+pub mod wire;

@@ -1,0 +1,121 @@
+//! A client's requests, as they arrive.
+//!
+//! Invariant: requests come out in order, and a violation only after every request before it.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use bytes::{Bytes, BytesMut};
+use tokio::io::AsyncReadExt;
+
+use crate::net::Reader;
+use crate::resp::{Request, RequestLimits, RequestScanner, Violation};
+
+const SMALLEST_READ: usize = 1024;
+const LARGEST_READ: usize = 64 * 1024;
+/// How much is read while earlier requests are held up.
+const READ_AHEAD: usize = 256 * 1024;
+/// And while one is blocked, when only the end of the input shows that the client has left.
+const BLOCKED_READ_AHEAD: usize = 16 << 20;
+const LOOK_AHEAD: usize = 256;
+
+pub struct Requests {
+    reader: Reader,
+    input: BytesMut,
+    read_size: usize,
+    scanner: RequestScanner,
+    scanned: VecDeque<Request>,
+    violation: Option<Violation>,
+    pub limits: RequestLimits,
+    pub has_ended: bool,
+    /// Every request read so far had been sent by then.
+    pub arrived_at: Instant,
+}
+
+impl Requests {
+    pub fn new(reader: Reader, limits: RequestLimits) -> Self {
+        let (input, scanner, scanned, violation, has_ended) = Default::default();
+        Self {
+            reader,
+            input,
+            read_size: SMALLEST_READ,
+            scanner,
+            scanned,
+            violation,
+            limits,
+            has_ended,
+            arrived_at: Instant::now(),
+        }
+    }
+
+    #[inline]
+    pub fn next(&mut self) -> Result<Option<Request>, Violation> {
+        match self.scanned.pop_front() {
+            Some(request) => Ok(Some(request)),
+            None => self.scan(),
+        }
+    }
+
+    /// The next few requests that have arrived whole.
+    pub fn look_ahead(&mut self) -> &VecDeque<Request> {
+        while self.scanned.len() < LOOK_AHEAD
+            && let Ok(Some(request)) = self.scan()
+        {
+            self.scanned.push_back(request);
+        }
+        &self.scanned
+    }
+
+    #[inline]
+    fn scan(&mut self) -> Result<Option<Request>, Violation> {
+        if let Some(violation) = self.violation {
+            return Err(violation);
+        }
+        let request = self
+            .scanner
+            .next(&mut self.input, self.limits)
+            .inspect_err(|violation| self.violation = Some(*violation))?;
+        if request.as_ref().is_some_and(|request| request.frame().len() > READ_AHEAD) {
+            // Otherwise the rest of the buffer would keep the huge allocation alive.
+            self.input = BytesMut::from(&self.input[..]);
+        }
+        Ok(request)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.input.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.input.len() >= READ_AHEAD
+    }
+
+    pub fn is_overflowing(&self) -> bool {
+        self.input.len() >= BLOCKED_READ_AHEAD
+    }
+
+    pub fn take_rest(&mut self) -> Bytes {
+        self.input.split().freeze()
+    }
+
+    /// Reads once. An error ends the input, as the client's leaving does.
+    #[inline]
+    pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if self.input.capacity() - self.input.len() < self.read_size / 2 {
+            // Doubling keeps a large request linear, without believing a length that it only claims.
+            self.input.reserve(self.read_size.max(self.input.len()));
+        }
+        let room = self.input.capacity() - self.input.len();
+        let count = ready!(pin!(self.reader.read_buf(&mut self.input)).poll(context)).unwrap_or(0);
+        self.has_ended = count == 0;
+        self.arrived_at = Instant::now();
+        if count == room {
+            self.read_size = (self.read_size * 2).min(LARGEST_READ);
+        } else if count < self.read_size / 16 {
+            self.read_size = (self.read_size / 2).max(SMALLEST_READ);
+        }
+        Poll::Ready(())
+    }
+}

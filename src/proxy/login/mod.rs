@@ -1,0 +1,6 @@
+//! `AUTH`, `HELLO`, `SELECT` and the like, on connections that are shared.
+
+pub mod login;
+pub mod login_checker;
+pub mod profile_change;
+pub mod reply_mode;

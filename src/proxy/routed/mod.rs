@@ -1,0 +1,7 @@
+//! Reads and writes of keys that match a route.
+
+pub mod jitter;
+pub mod pending_read;
+pub mod pending_write;
+pub mod reads;
+pub mod writes;

@@ -1,0 +1,253 @@
+//! The reply to a routed read: a hit is passed on, and a miss is read through.
+//!
+//! Invariant: a key is loaded for a client only if Redis has just let it read that key, or is
+//! down and last let it read the route.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use smallvec::SmallVec;
+
+use crate::cache::{Alias, Miss, Proof, ReadReply, Route};
+use crate::metrics::Served;
+use crate::proxy::client::connection::ClientConnection;
+use crate::proxy::client::in_flight_keys::InFlightKeys;
+use crate::proxy::client::replies::Replies;
+use crate::proxy::read_op::ReadOp;
+use crate::proxy::worker::Worker;
+use crate::redis::{Client, Failure, Profile, Recipient, Reply, is_unavailable};
+use crate::resp::{self, Request};
+
+/// How many of one request's keys are loaded at a time.
+const LOADS_AT_ONCE: usize = 512;
+
+/// The client that a read is for.
+pub struct ClientContext {
+    worker: Rc<Worker>,
+    replies: Rc<Replies>,
+    in_flight: Rc<InFlightKeys>,
+    /// Under the client's own login.
+    redis: Client,
+}
+
+impl ClientContext {
+    pub fn new(worker: &Rc<Worker>, client: &ClientConnection, profile: &Profile) -> Self {
+        Self {
+            worker: worker.clone(),
+            replies: client.replies.clone(),
+            in_flight: client.in_flight.clone(),
+            redis: worker.redis.with_profile(profile.clone()),
+        }
+    }
+}
+
+pub struct PinnedRoute {
+    pub route: Arc<Route>,
+    pub proof: Arc<Proof>,
+}
+
+/// Each key's route, or just one if it is every key's.
+pub type PinnedRoutes = SmallVec<[Option<Rc<PinnedRoute>>; 8]>;
+
+#[derive(Clone)]
+pub struct PendingRead {
+    client: Rc<ClientContext>,
+    pub op: ReadOp,
+    pub routes: PinnedRoutes,
+    pub has_strict_route: bool,
+    /// The era of Redis in which the read passed the barrier, if it did.
+    pub trusted_era: Option<u64>,
+}
+
+struct MissedKey {
+    place: usize,
+    route: Rc<PinnedRoute>,
+    key: Bytes,
+    miss: Miss,
+}
+
+type Parts = SmallVec<[Bytes; 1]>;
+type Misses = SmallVec<[MissedKey; 1]>;
+
+impl Recipient for PendingRead {
+    #[inline]
+    fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
+        let mut misses = Misses::new();
+        let parts = reply.as_ref().ok().and_then(|frame| self.op.split(frame));
+        let is_refused = parts.is_none();
+        for (place, (key, part)) in
+            self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
+        {
+            let Some(pinned) = self.route(place) else { continue };
+            if self.op.is_hit(part) && self.trusts_redis(&pinned.route) {
+                self.client.worker.own.refresher.hit(&pinned.route, key, part.len(), &pinned.proof);
+            } else {
+                misses.push(self.missed(place, pinned, key));
+            }
+        }
+        if is_refused || !misses.is_empty() {
+            return self.deliver_misses(tag, &request, reply, misses);
+        }
+        self.finish(tag, reply);
+    }
+
+    fn flush(&self) {
+        self.client.replies.flush();
+    }
+
+    /// Behind a write of the client's own, only Redis knows the answer.
+    fn has_fallback(&self, _: &Request) -> bool {
+        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis()
+    }
+}
+
+impl PendingRead {
+    pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
+        let has_strict_route = routes.iter().flatten().any(|it| it.route.config.strict);
+        Self { client: client.clone(), op, routes, has_strict_route, trusted_era: None }
+    }
+
+    pub fn with_trusted_era(&self, trusted_era: Option<u64>) -> Self {
+        Self { trusted_era, ..self.clone() }
+    }
+
+    /// It is asked again at each step, since Redis may go back in time while the read is out.
+    #[inline]
+    pub fn trusts_redis(&self, route: &Route) -> bool {
+        !route.config.strict || self.client.worker.feed.is_trusted(route, self.trusted_era)
+    }
+
+    #[inline]
+    fn route(&self, place: usize) -> Option<&Rc<PinnedRoute>> {
+        self.routes.get(place).or(self.routes.first())?.as_ref()
+    }
+
+    fn may_read_without_redis(&self) -> bool {
+        let is_allowed =
+            |it: &Rc<PinnedRoute>| it.route.config.is_loaded_by_sql() && it.proof.was_allowed();
+        self.routes.iter().all(|pinned| pinned.as_ref().is_some_and(is_allowed))
+    }
+
+    #[cold]
+    fn missed(&self, place: usize, pinned: &Rc<PinnedRoute>, key: &[u8]) -> MissedKey {
+        let miss = if !self.trusts_redis(&pinned.route) {
+            self.client.worker.cache.metrics.strict_bypasses.add(1);
+            Miss::Bypass
+        } else if self.client.in_flight.may_be_watching(key) {
+            Miss::LeaveUnfilled
+        } else {
+            Miss::Fill
+        };
+        MissedKey { place, route: pinned.clone(), key: Bytes::copy_from_slice(key), miss }
+    }
+
+    #[inline(never)]
+    fn deliver_misses(
+        self: Rc<Self>,
+        tag: u64,
+        request: &Request,
+        reply: Reply,
+        mut misses: Misses,
+    ) {
+        let listed =
+            |frame: &Bytes| Some(self.op.split(frame)?.map(|part| frame.slice_ref(part)).collect());
+        let mut parts: Parts =
+            match reply.as_ref().ok().and_then(listed) {
+                Some(parts) => parts,
+                None if is_outage(&reply) && self.may_read_without_redis() => {
+                    let keys = self.op.keys(request).enumerate();
+                    misses.extend(keys.filter_map(|(place, key)| {
+                        Some(self.missed(place, self.route(place)?, key))
+                    }));
+                    misses.iter().map(|_| Bytes::new()).collect()
+                }
+                None => {
+                    if self.op.is_for_one_key()
+                        && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"))
+                    {
+                        self.routes.iter().flatten().for_each(|pinned| pinned.proof.revoke());
+                    }
+                    return self.finish(tag, reply);
+                }
+            };
+        misses.retain(|it| {
+            let reply =
+                self.client.worker.own.read_through.at_once(&it.route.route, &it.key, it.miss);
+            reply.map(|reply| parts[it.place] = self.encode(reply)).is_none()
+        });
+        if misses.is_empty() {
+            return self.finish(tag, Ok(self.op.join(&parts)));
+        }
+        tokio::task::spawn_local(async move {
+            let load = async |it: MissedKey| (it.place, self.read_through(it).await);
+            let mut loads =
+                futures_util::stream::iter(misses).map(load).buffer_unordered(LOADS_AT_ONCE);
+            while let Some((place, part)) = loads.next().await {
+                parts[place] = part;
+                if resp::is_error(&parts[place]) {
+                    break;
+                }
+            }
+            self.finish(tag, Ok(self.op.join(&parts)));
+            // Lets the other loads that have just ended go out in the same write.
+            if self.client.in_flight.has_reads() {
+                tokio::task::yield_now().await;
+            }
+            self.client.replies.flush();
+        });
+    }
+
+    async fn read_through(
+        &self,
+        MissedKey { route: pinned, mut key, mut miss, .. }: MissedKey,
+    ) -> Bytes {
+        let (ClientContext { worker, in_flight, .. }, route) = (&*self.client, &pinned.route);
+        loop {
+            let part =
+                match worker.own.read_through.read(route, &key, miss, &in_flight.builds).await {
+                    Ok(reply) => self.encode(reply),
+                    Err(Alias(stored)) => {
+                        key = stored;
+                        let Some(part) = Box::pin(self.ask_again(&pinned, &key, miss)).await else {
+                            continue;
+                        };
+                        part
+                    }
+                };
+            // The answer may have come from Redis, which may have gone back in time meanwhile.
+            if miss == Miss::Bypass || self.trusts_redis(route) {
+                return part;
+            }
+            worker.cache.metrics.strict_bypasses.add(1);
+            miss = Miss::Bypass;
+        }
+    }
+
+    /// Asks for the stored spelling of a key. Gives Redis's reply, unless a load must follow.
+    async fn ask_again(&self, pinned: &PinnedRoute, key: &[u8], miss: Miss) -> Option<Bytes> {
+        let reply = self.client.redis.raw(Some(key), self.op.request_for(key)).await;
+        let must_load = match &reply {
+            _ if is_outage(&reply) => pinned.proof.was_allowed(),
+            Ok(part) if !resp::is_error(part) => !self.op.is_hit(part) || miss == Miss::Bypass,
+            _ => false,
+        };
+        pinned.route.metrics.served(Served::Redis).add(usize::from(!must_load));
+        (!must_load).then(|| reply.unwrap_or_else(|failure| failure.reply()))
+    }
+
+    fn encode(&self, reply: ReadReply) -> Bytes {
+        self.op.encode(reply, self.client.redis.profile().protocol)
+    }
+
+    #[inline]
+    fn finish(&self, tag: u64, reply: Reply) {
+        self.client.in_flight.end_read();
+        self.client.replies.settle(tag, reply);
+    }
+}
+
+fn is_outage(reply: &Reply) -> bool {
+    reply.as_ref().map_or_else(Failure::is_outage, |frame| is_unavailable(frame))
+}

@@ -1,0 +1,195 @@
+//! A routed read on its way out. `pending_read.rs` takes its reply.
+//!
+//! Invariant: Redis is asked first, under the client's own login, unless the route opts out and
+//! Redis has lately let that login read it.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::pending_read::{ClientContext, PendingRead, PinnedRoute};
+use crate::cache::{ReadAccess, Route};
+use crate::config::RouteId;
+use crate::feed::BarrierResult;
+use crate::proxy::client::connection::{ClientConnection, Step};
+use crate::proxy::read_op::ReadOp;
+use crate::proxy::upstream::upstream::Upstream;
+use crate::proxy::verb::Verb;
+use crate::proxy::worker::Worker;
+use crate::redis::Link;
+use crate::resp::Request;
+
+pub struct RoutedReads {
+    worker: Rc<Worker>,
+    /// The rest is made for one version of the client's profile.
+    profile_version: u64,
+    context: Option<Rc<ClientContext>>,
+    /// A read whose keys all have one route uses the last such read's again, so a hit allocates nothing.
+    by_route: HashMap<(RouteId, ReadOp), Rc<PendingRead>, foldhash::fast::RandomState>,
+    last_barrier: Option<BarrierResult>,
+}
+
+impl RoutedReads {
+    pub fn new(worker: &Rc<Worker>) -> Self {
+        Self {
+            worker: worker.clone(),
+            profile_version: 0,
+            context: None,
+            by_route: HashMap::default(),
+            last_barrier: None,
+        }
+    }
+
+    /// Matches each key once, for the whole of the read. None if no key has a route.
+    #[inline]
+    pub fn pin_routes(
+        &mut self,
+        op: ReadOp,
+        request: &Request,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        access: &ReadAccess,
+    ) -> Option<Rc<PendingRead>> {
+        let (table, db) = (&self.worker.cache.routes, upstream.profile().db);
+        let mut routes = op.keys(request).map(|key| table.find(db, key));
+        let first = routes.next()?;
+        let is_uniform =
+            op.is_for_one_key() || routes.all(|it| it.map(|it| it.id) == first.map(|it| it.id));
+        if is_uniform
+            && let Some(known) = self.by_route.get(&(first?.id, op))
+            && self.profile_version == upstream.profile_version()
+        {
+            return Some(known.clone());
+        }
+        drop(routes);
+        Some(self.pin_anew(op, request, is_uniform, client, upstream, access))
+    }
+
+    #[cold]
+    fn pin_anew(
+        &mut self,
+        op: ReadOp,
+        request: &Request,
+        is_uniform: bool,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        access: &ReadAccess,
+    ) -> Rc<PendingRead> {
+        if std::mem::replace(&mut self.profile_version, upstream.profile_version())
+            != self.profile_version
+        {
+            self.context = None;
+            self.by_route.clear();
+        }
+        let (worker, profile) = (self.worker.clone(), upstream.profile());
+        let context = self
+            .context
+            .get_or_insert_with(|| Rc::new(ClientContext::new(&worker, client, profile)))
+            .clone();
+        let mut pin = |route: &Arc<Route>| {
+            let new = || {
+                let pinned =
+                    Rc::new(PinnedRoute { route: route.clone(), proof: access.proof(route.id) });
+                Rc::new(PendingRead::new(&context, op, [Some(pinned)].into_iter().collect()))
+            };
+            self.by_route.entry((route.id, op)).or_insert_with(new).clone()
+        };
+        let mut routes =
+            op.keys(request).map(|key| worker.cache.routes.find(profile.db, key)).peekable();
+        if let Some(Some(route)) = routes.peek().filter(|_| is_uniform) {
+            return pin(route);
+        }
+        let routes = routes.map(|route| pin(route?).routes[0].clone()).collect();
+        Rc::new(PendingRead::new(&context, op, routes))
+    }
+
+    #[inline]
+    pub async fn send(
+        &mut self,
+        mut read: Rc<PendingRead>,
+        request: Request,
+        client: &mut ClientConnection,
+        upstream: &mut Upstream,
+        access: &Arc<ReadAccess>,
+    ) -> Step {
+        if read.has_strict_route {
+            read = Box::pin(self.pass_barrier(read, client)).await;
+        }
+        let now = client.requests.arrived_at;
+        let unproven =
+            read.routes.iter().flatten().filter(|pinned| !pinned.proof.allows(now)).count();
+        self.worker.own.prober.probe_if_due(access, now);
+        if unproven == 0 && self.answer_without_redis(&read, &request, client, upstream) {
+            return Ok(());
+        }
+        read.op.keys(&request).for_each(|key| client.in_flight.add(key));
+        client.in_flight.begin_read();
+        upstream.send_read(client, Verb::Read(read.op), read, request).await
+    }
+
+    /// Whether this process knew the answer, and has given it.
+    #[inline]
+    fn answer_without_redis(
+        &self,
+        read: &PendingRead,
+        request: &Request,
+        client: &ClientConnection,
+        upstream: &Upstream,
+    ) -> bool {
+        let [Some(pinned)] = &read.routes[..] else { return false };
+        let (route, own, now) = (&pinned.route, &self.worker.own, client.requests.arrived_at);
+        // Behind a blocked command, an answer from here would be old by the time that it was due.
+        let may_skip_redis = (route.config.local || route.config.filter_first)
+            && read.op.is_for_one_key()
+            && read.trusts_redis(route)
+            && client.in_flight.writes.get() == 0
+            && !upstream.holds_state()
+            && upstream.dedicated_link().is_none_or(Link::is_idle);
+        if !may_skip_redis {
+            return false;
+        }
+        let key = request.word(1);
+        if route.config.local
+            && let Some(frame) = self.worker.cache.local.copy(route, key, pinned.proof.login, now)
+        {
+            own.refresher.local_hit(route, key);
+            client.replies.say_remembered(frame);
+            return true;
+        }
+        let absence =
+            route.config.filter_first.then(|| own.read_through.rule_out(route, key, now)).flatten();
+        absence
+            .map(|reply| {
+                client.replies.say_remembered(read.op.encode(reply, upstream.profile().protocol))
+            })
+            .is_some()
+    }
+
+    /// Waits until Redis reflects every commit made before the request arrived, if it soon will.
+    async fn pass_barrier(
+        &mut self,
+        read: Rc<PendingRead>,
+        client: &ClientConnection,
+    ) -> Rc<PendingRead> {
+        let (feed, arrived_at) = (&self.worker.feed, client.requests.arrived_at);
+        let strict =
+            || read.routes.iter().flatten().map(|it| &*it.route).filter(|it| it.config.strict);
+        let covers_request = |result: &BarrierResult| result.covers(arrived_at);
+        if strict().all(|route| feed.vouched_era(route).is_some())
+            && !self.last_barrier.as_ref().is_some_and(covers_request)
+        {
+            client.replies.flush();
+            self.last_barrier = Some(feed.strict_reads.pass().await);
+        }
+        let era = self.last_barrier.filter(covers_request).and_then(|result| result.era);
+        let era = era.filter(|_| strict().all(|route| feed.is_trusted(route, era)));
+        if era == read.trusted_era {
+            return read;
+        }
+        let read = Rc::new(read.with_trusted_era(era));
+        if let [Some(pinned)] = &read.routes[..] {
+            self.by_route.insert((pinned.route.id, read.op), read.clone());
+        }
+        read
+    }
+}

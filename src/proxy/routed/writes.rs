@@ -1,0 +1,225 @@
+//! Other commands that touch routed keys: they wait for the client's earlier loads, and a write
+//! first takes the lease from any load that is under way.
+//!
+//! Invariant: the lease goes before the write, on snowshed's identity and connection, so nothing
+//! is ever added to a client's transaction.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use smallvec::SmallVec;
+
+use super::jitter::add_jitter;
+use super::pending_write::{PendingWrite, Touched};
+use crate::cache::RoutedKey;
+use crate::proxy::client::connection::{ClientConnection, Closed};
+use crate::proxy::upstream::upstream::Upstream;
+use crate::proxy::verb::Verb;
+use crate::proxy::worker::Worker;
+use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Spec};
+use crate::resp::{self, Request};
+
+/// The most that is remembered of one transaction's routed writes: about half a million keys.
+const MAX_TRANSACTION_BYTES: usize = 64 << 20;
+const KEY_OVERHEAD: usize = 112;
+
+pub struct RoutedWrites {
+    worker: Rc<Worker>,
+    /// How many requests, the current one included, have been prepared for already.
+    prepared: usize,
+    /// The open transaction's routed writes, and their size.
+    transaction: Option<(Touched, usize)>,
+}
+
+/// Every word of an unknown command may be a key that it writes.
+fn keys<'a>(spec: Option<&Spec>, request: &'a Request) -> SmallVec<[Key<'a>; 4]> {
+    spec.map_or_else(
+        || request.words().skip(1).map(|name| Key { name, written: true }).collect(),
+        |spec| spec.keys(request),
+    )
+}
+
+/// As against a refusal that may have passed by the time of the write, such as `BUSY`.
+fn is_forbidden(failure: &Failure) -> bool {
+    match failure {
+        Failure::Error(said) => {
+            ["NOPERM", "NOAUTH", "ERR "].iter().any(|code| said.starts_with(code))
+        }
+        _ => !failure.is_outage(),
+    }
+}
+
+impl RoutedWrites {
+    pub fn new(worker: &Rc<Worker>) -> Self {
+        Self { worker: worker.clone(), prepared: 0, transaction: None }
+    }
+
+    /// Called for each request.
+    #[inline]
+    pub fn advance(&mut self) {
+        self.prepared = self.prepared.saturating_sub(1);
+    }
+
+    pub fn reset(&mut self) {
+        (self.prepared, self.transaction) = (0, None);
+    }
+
+    pub fn touches_routes(
+        &self,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        verb: Verb,
+        spec: Option<&Spec>,
+        request: &Request,
+    ) -> bool {
+        let (keys, router) = (keys(spec, request), &self.worker.cache.routes);
+        let sees_everything = keys.is_empty() && client.in_flight.has_reads();
+        sees_everything
+            || matches!(verb, Verb::Exec | Verb::Discard | Verb::Flush)
+            || keys.iter().any(|key| router.find(upstream.db(), key.name).is_some())
+    }
+
+    /// Makes the command safe to send, and gives who is to take its reply.
+    pub async fn prepare(
+        &mut self,
+        client: &mut ClientConnection,
+        upstream: &Upstream,
+        verb: Verb,
+        spec: Option<&Spec>,
+        request: &mut Request,
+    ) -> Result<Result<Rc<dyn Recipient>, Failure>, Closed> {
+        let conflicts = |keys: &[Key<'_>]| {
+            keys.is_empty() || keys.iter().any(|key| client.in_flight.may_be_reading(key.name))
+        };
+        if client.in_flight.has_reads() && conflicts(&keys(spec, request)) {
+            let (in_flight, _no_waiting) =
+                (client.in_flight.clone(), client.in_flight.builds.forbid_waiting());
+            upstream.wait_until(client, || !in_flight.has_reads()).await?;
+        }
+        let mut touched = self.touched(upstream.db(), verb, spec, request);
+        if let Some(jitter) = touched.written.first().and_then(|it| it.route.config.jitter_writes) {
+            add_jitter(request, jitter);
+        }
+        if verb == Verb::Exec || verb == Verb::Discard {
+            // The application may have committed between queueing a delete and now.
+            touched = self.transaction.take().filter(|_| verb == Verb::Exec).unwrap_or_default().0;
+        } else if upstream.is_in_transaction() {
+            let (queued, bytes) = self.transaction.get_or_insert_default();
+            *bytes += touched.written.iter().map(|it| it.key.len() + KEY_OVERHEAD).sum::<usize>();
+            if *bytes > MAX_TRANSACTION_BYTES {
+                return Ok(Err(Failure::Unfit(
+                    "the transaction writes too many routed keys; split it".into(),
+                )));
+            }
+            queued.absorb(touched);
+            return Ok(Ok(client.replies.clone()));
+        }
+        if touched.written.is_empty() && !touched.flushes {
+            return Ok(Ok(client.replies.clone()));
+        }
+        if !touched.canonical.is_empty() {
+            upstream.drain(client).await?;
+        }
+        if (self.prepared == 0 || verb == Verb::Exec)
+            && let Err(failure) = self.prepare_with_those_behind(client, upstream, &touched).await
+        {
+            return Ok(Err(failure));
+        }
+        touched.written.iter().for_each(|it| client.in_flight.builds.wrote(&it.key));
+        Ok(Ok(Rc::new(PendingWrite::new(&self.worker, client, touched))))
+    }
+
+    fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
+        let (cache, mut touched) =
+            (&self.worker.cache, Touched { flushes: verb == Verb::Flush, ..Touched::default() });
+        if touched.flushes && request.word(0).eq_ignore_ascii_case(b"swapdb") {
+            let databases = request.words().skip(1).take(2);
+            touched
+                .swapped
+                .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
+            touched.swapped.retain(|db| cache.routes.iter().any(|route| route.config.db == *db));
+        }
+        for key in keys(spec, request).iter().filter(|key| key.written) {
+            let Some(route) = cache.routes.find(db, key.name) else { continue };
+            touched
+                .written
+                .push(RoutedKey { route: route.clone(), key: Bytes::copy_from_slice(key.name) });
+            if let Some(canonical) = cache.routes.canonical_spelling(route, key.name) {
+                touched.canonical.push(RoutedKey { route: route.clone(), key: canonical.into() });
+            }
+        }
+        touched.written.extend_from_slice(&touched.canonical);
+        if ["del", "unlink", "getdel"]
+            .iter()
+            .any(|name| request.word(0).eq_ignore_ascii_case(name.as_bytes()))
+        {
+            touched.deleted = touched.written.clone();
+        }
+        touched
+    }
+
+    /// One round trip serves a whole pipeline of writes.
+    async fn prepare_with_those_behind(
+        &mut self,
+        client: &mut ClientConnection,
+        upstream: &Upstream,
+        own: &Touched,
+    ) -> Result<(), Failure> {
+        let is_ordinary = |request: &&Request| {
+            matches!(Verb::of(request), Verb::Other | Verb::Read(_) | Verb::Ping | Verb::Script)
+        };
+        let behind: Vec<_> =
+            client.requests.look_ahead().iter().take_while(is_ordinary).cloned().collect();
+        let (commands, mut all) = (self.worker.commands(), own.clone());
+        // Preparing for another spelling deletes a key, which must wait its turn.
+        let behind = behind.iter().map(|request| {
+            self.touched(upstream.db(), Verb::Other, commands.find(request), request)
+        });
+        let covered = behind
+            .take_while(|touched| touched.canonical.is_empty())
+            .map(|touched| all.absorb(touched))
+            .count();
+        match self.revoke_leases(upstream, all).await {
+            Ok(()) => self.prepared = covered + 1,
+            // On Cluster, the trouble may be with another write's shard.
+            Err(_) if covered > 0 && upstream.cluster.is_some() => {
+                self.revoke_leases(upstream, own.clone()).await?
+            }
+            Err(failure) => return Err(failure),
+        }
+        Ok(())
+    }
+
+    async fn revoke_leases(
+        &self,
+        upstream: &Upstream,
+        Touched { mut written, canonical, .. }: Touched,
+    ) -> Result<(), Failure> {
+        let Worker { cache, own, redis, .. } = &*self.worker;
+        // A client-loaded key keeps its lease until it has a value, or a second client would build it.
+        written.retain(|it| it.route.config.is_loaded_by_sql());
+        match redis
+            .topology
+            .outlasting_stalls(async || own.invalidator.revoke_leases(&written).await)
+            .await
+        {
+            // If Redis never lets us touch a lease, no load can have one either.
+            Err(failure) if is_forbidden(&failure) => cache.report_refusal(&failure),
+            Err(failure) => return Err(failure),
+            Ok(()) => {}
+        }
+        // Another spelling is answered from the canonical key, so a write to it must remove that.
+        let unlink = async |it: &RoutedKey| {
+            let profile = Profile { db: it.route.config.db, ..upstream.profile().clone() };
+            redis
+                .with_profile(profile)
+                .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
+                .await
+        };
+        for together in canonical.chunks(CALLS_AT_ONCE) {
+            try_join_all(together.iter().map(unlink)).await?;
+        }
+        Ok(())
+    }
+}

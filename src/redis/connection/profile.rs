@@ -1,0 +1,81 @@
+//! Who a connection is. Invariant: two connections with equal profiles answer alike.
+
+use bytes::Bytes;
+
+use crate::config::{RedisLogin, Secret};
+use crate::resp::{Protocol, Request};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Credentials {
+    pub username: Option<Bytes>,
+    pub password: Bytes,
+    /// Whether `password` may instead be the name of a user who needs none.
+    may_be_a_name: bool,
+}
+
+impl Credentials {
+    pub fn new(username: Option<&[u8]>, password: &[u8]) -> Self {
+        Self {
+            username: username.map(Bytes::copy_from_slice),
+            password: Bytes::copy_from_slice(password),
+            may_be_a_name: false,
+        }
+    }
+
+    pub fn configured(username: Option<&str>, password: Option<&Secret>) -> Option<Self> {
+        let password = password.map(Secret::expose).or(username.and(Some(b"")))?;
+        Some(Self::new(username.map(str::as_bytes), password))
+    }
+
+    pub fn of(login: &RedisLogin) -> Option<Self> {
+        match login {
+            RedisLogin::None => None,
+            RedisLogin::Password { username, password } => {
+                Self::configured(username.as_deref(), Some(password))
+            }
+            RedisLogin::Word(word) => {
+                Some(Self { may_be_a_name: true, ..Self::new(None, word.expose()) })
+            }
+        }
+    }
+
+    /// A name goes into the `ACL LOG` of a server that refuses it, so a sentinel is never sent one.
+    pub fn without_alternative(self) -> Self {
+        Self { may_be_a_name: false, ..self }
+    }
+
+    /// What to try if Redis refuses these.
+    pub fn alternative(&self) -> Option<Self> {
+        self.may_be_a_name.then(|| Self::new(Some(&self.password), b""))
+    }
+
+    pub fn auth(&self) -> Request {
+        match &self.username {
+            Some(username) => Request::new(&[&b"AUTH"[..], username, &self.password]),
+            None => Request::new(&[&b"AUTH"[..], &self.password]),
+        }
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Profile {
+    pub credentials: Option<Credentials>,
+    pub db: u32,
+    pub protocol: Protocol,
+}
+
+impl Profile {
+    /// What turns a new connection into one with this profile. A user who may not `SELECT` can
+    /// still have logged in to a database that was chosen before.
+    pub fn handshake(&self, selects_first: bool) -> Vec<Request> {
+        let auth = self.credentials.as_ref().map(Credentials::auth);
+        let hello = (self.protocol == Protocol::Resp3).then(|| Request::new(&["HELLO", "3"]));
+        let select = (self.db != 0).then(|| Request::new(&["SELECT", &self.db.to_string()]));
+        let steps = if selects_first {
+            [Some(Request::new(&["RESET"])), select, auth, hello]
+        } else {
+            [auth, hello, select, None]
+        };
+        steps.into_iter().flatten().collect()
+    }
+}
