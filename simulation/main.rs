@@ -1,0 +1,60 @@
+//! The logic that keeps snowshed's promises, run against models of Redis and Postgres in virtual
+//! time. `docs/testing.md` says how to use it.
+//!
+//! Invariant: a run depends on its seed alone.
+
+mod clock;
+mod faults;
+mod following;
+mod leading;
+mod loading;
+mod postgres_model;
+mod reading;
+mod redis_model;
+mod run;
+mod scheduling;
+mod sidecar;
+mod world;
+
+use std::time::{Duration, Instant};
+
+use run::run;
+use world::{Counts, Settings};
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect(name))
+}
+
+#[test]
+fn three_sidecars_keep_the_promises() {
+    let (settings, began, mut total) = (Settings::new(), Instant::now(), Counts::default());
+    let (seconds, reads) = (variable("SIMULATION_SECONDS"), variable("SIMULATION_READS"));
+    let only = variable("SIMULATION_SEED");
+    let seeds = match (only, seconds.or(reads)) {
+        (Some(seed), None) => seed..seed + 1,
+        (first, Some(_)) => first.unwrap_or(0)..u64::MAX,
+        (None, None) => 0..variable("SIMULATION_RUNS").unwrap_or(24),
+    };
+    for seed in seeds {
+        match run(&settings, seed) {
+            Ok(counts) => total.add(&counts),
+            Err(broken) => panic!(
+                "seed {seed}: {broken}\nreplay it with SIMULATION_SEED={seed} cargo test --test simulation"
+            ),
+        }
+        let is_late = seconds.is_some_and(|most| began.elapsed() > Duration::from_secs(most));
+        if is_late || reads.is_some_and(|enough| total.strict_reads >= enough) {
+            break;
+        }
+    }
+    println!("{total:#?} in {:.0?}", began.elapsed());
+    // A fleet that only ever asked Postgres would be right, and useless.
+    assert!(only.is_some() || total.strict_hits > total.strict_reads / 4 && total.purges > 0);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let settings = Settings::new();
+    assert_eq!(run(&settings, 7), run(&settings, 7));
+    assert_ne!(run(&settings, 7), run(&settings, 8));
+}

@@ -1,0 +1,184 @@
+//! What one run's sidecars share: the servers, the network's delays, and the verdict.
+//!
+//! Invariant: the first broken promise is the one that is reported.
+
+use std::cell::{Cell, RefCell};
+use std::panic::AssertUnwindSafe;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use snowshed::config::Config;
+use snowshed::postgres::Database;
+use tokio::sync::Notify;
+
+use crate::clock::{Clock, milliseconds};
+use crate::postgres_model::{PostgresModel, ROWS};
+use crate::redis_model::RedisModel;
+
+pub const QUERIES_PER_SECOND: u32 = 200;
+pub const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The same for every run. Nothing is ever connected to.
+pub struct Settings {
+    pub config: Config,
+    pub database: Arc<Database>,
+    /// Each row's key on the eventual route, and on the strict one.
+    keys: [Vec<Bytes>; 2],
+}
+
+impl Settings {
+    pub fn new() -> Rc<Self> {
+        let text = format!(
+            "memory = '1MiB'
+             [postgres]
+             url = 'postgres://app@127.0.0.1/shop'
+             changes = 'logical'
+             max_connections = 3
+             max_queries_per_second = {QUERIES_PER_SECOND}
+             timeout = '{LOAD_TIMEOUT:?}'
+             [[route]]
+             key = 's:{{id}}'
+             table = 't'
+             consistency = 'strict'
+             [[route]]
+             key = 'e:{{id}}'
+             table = 't'"
+        );
+        let config = Config::parse(None, &text, Default::default()).unwrap();
+        let database =
+            Arc::new(Database::new(config.postgres.as_ref().unwrap(), "snowshed").unwrap());
+        let keys =
+            ["e", "s"].map(|route| (0..ROWS).map(|row| format!("{route}:{row}").into()).collect());
+        Rc::new(Self { config, database, keys })
+    }
+
+    pub fn key(&self, is_strict: bool, row: usize) -> &Bytes {
+        &self.keys[usize::from(is_strict)][row]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub runs: u64,
+    pub strict_reads: u64,
+    /// Those that Redis or the process answered, with no load.
+    pub strict_hits: u64,
+    pub eventual_reads: u64,
+    pub failed_reads: u64,
+    pub commits: u64,
+    pub faults: u64,
+    pub terms: u64,
+    pub purges: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, other: &Self) {
+        self.runs += other.runs;
+        self.strict_reads += other.strict_reads;
+        self.strict_hits += other.strict_hits;
+        self.eventual_reads += other.eventual_reads;
+        self.failed_reads += other.failed_reads;
+        self.commits += other.commits;
+        self.faults += other.faults;
+        self.terms += other.terms;
+        self.purges += other.purges;
+    }
+}
+
+pub struct World {
+    pub settings: Rc<Settings>,
+    pub clock: Clock,
+    pub redis: RefCell<RedisModel>,
+    /// Goes up when Redis restarts, which ends every connection to it.
+    pub redis_run: Cell<u64>,
+    pub stream_length: usize,
+    pub appended: Notify,
+    pub postgres: RefCell<PostgresModel>,
+    pub logged: Notify,
+    /// While it is set, nothing is written and nothing goes wrong.
+    pub is_calm: Cell<bool>,
+    /// Of each thousand messages, how many are late, and one in how many is very late.
+    late: u32,
+    very_late: u32,
+    issued: Cell<u64>,
+    pub counts: RefCell<Counts>,
+    pub broken: RefCell<Option<String>>,
+    is_logged: bool,
+}
+
+impl World {
+    pub fn new(settings: &Rc<Settings>) -> Rc<Self> {
+        Rc::new(Self {
+            settings: settings.clone(),
+            clock: Clock::new(),
+            redis: RefCell::default(),
+            redis_run: Cell::new(0),
+            stream_length: pick([8, 64, 10_000]),
+            appended: Notify::new(),
+            postgres: RefCell::default(),
+            logged: Notify::new(),
+            is_calm: Cell::new(false),
+            late: pick([5, 50, 300]),
+            very_late: pick([300, 3000, 300_000]),
+            issued: Cell::new(0),
+            counts: RefCell::new(Counts { runs: 1, ..Counts::default() }),
+            broken: RefCell::default(),
+            is_logged: std::env::var_os("SIMULATION_LOG").is_some(),
+        })
+    }
+
+    /// A number that is given out once, and is larger than the last.
+    pub fn issue(&self) -> u64 {
+        self.issued.update(|count| count + 1);
+        self.issued.get()
+    }
+
+    /// One message's time on the network. The longest outlasts a lease.
+    pub async fn delay(&self) {
+        let is_rough = !self.is_calm.get();
+        match fastrand::u32(..1000) {
+            _ if is_rough && fastrand::u32(..self.very_late) == 0 => {
+                tokio::time::sleep(milliseconds(100..2000)).await
+            }
+            draw if is_rough && draw < self.late => tokio::time::sleep(milliseconds(2..60)).await,
+            ..600 => tokio::time::sleep(milliseconds(1..3)).await,
+            _ => tokio::task::yield_now().await,
+        }
+    }
+
+    pub fn spawn(
+        self: &Rc<Self>,
+        task: impl Future<Output = ()> + 'static,
+    ) -> tokio::task::JoinHandle<()> {
+        let world = self.clone();
+        tokio::task::spawn_local(async move {
+            let has_finished = AssertUnwindSafe(task).catch_unwind().await.is_ok();
+            world.ensure(has_finished, || "a task panicked".into());
+        })
+    }
+
+    pub fn ensure(&self, holds: bool, otherwise: impl FnOnce() -> String) {
+        if !holds && self.broken.borrow().is_none() {
+            let text = otherwise();
+            self.log(|| format!("BROKEN: {text}"));
+            self.broken.replace(Some(format!("after {:.3?}, {text}", self.age())));
+        }
+    }
+
+    pub fn log(&self, line: impl FnOnce() -> String) {
+        if self.is_logged && self.broken.borrow().is_none() {
+            println!("{:>9.3} {}", self.age().as_secs_f64(), line());
+        }
+    }
+
+    fn age(&self) -> Duration {
+        tokio::time::Instant::now().into_std() - self.clock.began
+    }
+}
+
+pub fn pick<T: Copy, const N: usize>(choices: [T; N]) -> T {
+    choices[fastrand::usize(..N)]
+}
