@@ -48,7 +48,7 @@ fn the_outbox_keeps_a_change_until_redis_has_confirmed_it() {
     let (mut world, rest) = (World::new(), format!("changes = 'outbox'\n{PRODUCTS}"));
     world.setup(&rest);
     let sidecar = world.sidecar(&rest);
-    sidecar.soon("GET product:1", "p1");
+    sidecar.cache("product:1", "p1");
     world.redis.call("SAVE");
     world.redis.kill();
     world.pg.as_superuser("create role clerk; grant all on products to clerk; set role clerk; update products set name = 'new' where id = 1");

@@ -43,8 +43,10 @@ fn a_multiplexing_client_is_never_held_while_it_owes_a_write() {
 #[test]
 fn a_builder_that_never_writes_holds_the_others_only_for_a_while() {
     let redis = Redis::start(&[]);
-    let sidecar = start(&redis, "hold = '200ms'");
+    let (sidecar, began) = (start(&redis, "hold = '200ms'"), std::time::Instant::now());
     assert_eq!([(); 3].map(|()| sidecar.call("GET page:home")), [NIL; 3]);
+    // The second waits out the first one's lease, and the third the second's.
+    assert!(began.elapsed().as_millis() >= 350, "nobody was held");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Values served from the process stay coherent with everything that can change them.
 
+use std::time::Duration;
+
 use crate::rig::*;
 
 /// Reads until a reply has come from the process.
@@ -49,7 +51,7 @@ fn a_local_value_never_outlives_its_key() {
     world.redis.client().call("DEBUG SET-ACTIVE-EXPIRE 0; SET product:1 brief PX 3000");
     let mut client = sidecar.client();
     until_local(&sidecar, &mut client, "brief");
-    eventually(|| client.call("GET product:1"), "p1");
+    within(Duration::from_secs(8), || client.call("GET product:1"), "p1");
 }
 
 #[test]

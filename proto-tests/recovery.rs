@@ -9,7 +9,7 @@ fn rename(pg: &Postgres, id: u32) {
 /// Caches the first three products for their whole TTL.
 fn fill(sidecar: &Sidecar) {
     sidecar.settle();
-    sidecar.soon("MGET product:1 product:2 product:3", "[p1, p2, p3]");
+    (1..=3).for_each(|id| sidecar.cache(&format!("product:{id}"), &format!("p{id}")));
 }
 
 #[test]
@@ -21,10 +21,12 @@ fn a_durable_slot_passes_from_leader_to_leader_with_no_purge() {
     world.redis.call("SET product:99 canary");
     let mut retired = Vec::new();
     for (id, signal) in [(1, "TERM"), (2, "KILL"), (3, "STOP")] {
+        // Only a frozen leader has to be waited out.
+        let limit = if signal == "STOP" { PATIENCE } else { std::time::Duration::from_secs(8) };
         let leader = fleet.swap_remove(fleet.iter().position(Sidecar::leads).unwrap());
         leader.process.signal(signal);
         rename(&world.pg, id);
-        eventually(|| fleet.iter().any(Sidecar::leads), true);
+        within(limit, || fleet.iter().any(Sidecar::leads), true);
         fleet[0].soon(&format!("GET product:{id}"), "new");
         retired.push(leader);
     }
@@ -155,7 +157,7 @@ fn a_redis_that_goes_back_in_time_under_a_sitting_leader_has_its_deletes_repeate
     );
     // No connection is lost, as behind a proxy that hides a failover.
     assert_eq!(world.redis.call("DEBUG RELOAD NOSAVE"), "OK");
-    eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
+    assert_repaired_with_no_purge(&world, &sidecar);
 }
 
 #[test]
@@ -177,7 +179,16 @@ fn a_delete_lost_between_two_marks_is_repeated_though_no_follower_sees_the_loss(
         redis.call(&format!("MULTI; XDEL {stream} {newest}; SET {key} old; EXEC"))
     };
     eventually(lose_a_delete, "OK; QUEUED; QUEUED; [1, OK]");
+    assert_repaired_with_no_purge(&world, &sidecar);
+}
+
+#[track_caller]
+fn assert_repaired_with_no_purge(world: &World, sidecar: &Sidecar) {
     eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
+    assert_eq!(
+        (world.redis.call("GET product:3"), sidecar.metric("purges_total")),
+        ("p3".into(), 0.0)
+    );
 }
 
 #[test]

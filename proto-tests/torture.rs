@@ -165,10 +165,23 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
             arena.await_reads(reads / faults / 2 + 1);
             fleet.iter().for_each(Sidecar::settle);
         }
+        // So that Redis is not empty for the last look.
+        arena.await_reads(ROWS as u64 * 20);
     });
 
     // Only the feed can mend a key now: nothing reads, and nothing expires for minutes.
-    eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
+    let mut redis = world.redis.client();
+    let mut cached = |route: &str| {
+        let held = (0..ROWS).map(|id| (id, redis.call(&format!("GET {route}:{id}"))));
+        held.filter(|(_, value)| value != NIL).collect::<Vec<_>>()
+    };
+    for route in ["product", "strict"] {
+        let is_stale = |(id, value): &(usize, String)| {
+            *value != arena.acknowledged[*id].load(SeqCst).to_string()
+        };
+        eventually(|| cached(route).into_iter().find(is_stale), None);
+        assert!(!cached(route).is_empty(), "no key of {route} was cached");
+    }
     for (sidecar, id) in fleet.iter().flat_map(|sidecar| (0..ROWS).map(move |id| (sidecar, id))) {
         let version = arena.acknowledged[id].load(SeqCst);
         sidecar.soon(
@@ -178,6 +191,8 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     }
     let commits: u64 = arena.acknowledged.iter().map(|version| version.load(SeqCst)).sum();
     let Arena { strict_reads, eventual_reads, errors, .. } = arena;
+    // A killed sidecar fails the pipelines that it held. An outage that snowshed passed on would fail thousands.
+    assert!(errors.load(SeqCst) <= faults * 6 * PIPELINE as u64, "{errors:?} reads failed");
     println!(
         "seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {errors:?} errors, none stale"
     );

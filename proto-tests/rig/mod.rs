@@ -33,14 +33,25 @@ pub const SLOW: &str = "timeout = '60s'\n";
 pub const NO_FEED: &str = "changes = 'off'\ntimeout = '60s'\n";
 
 #[track_caller]
-pub fn eventually<T: Debug + PartialEq<U>, U: Debug>(mut read: impl FnMut() -> T, expected: U) {
+pub fn eventually<T: Debug + PartialEq<U>, U: Debug>(read: impl FnMut() -> T, expected: U) {
+    within(PATIENCE, read, expected);
+}
+
+/// For a time that is promised. `limit` leaves room for a busy machine, and is less than what
+/// would pass without the promise.
+#[track_caller]
+pub fn within<T: Debug + PartialEq<U>, U: Debug>(
+    limit: Duration,
+    mut read: impl FnMut() -> T,
+    expected: U,
+) {
     let began = Instant::now();
     loop {
         let got = read();
         if got == expected {
             return;
         }
-        assert!(began.elapsed() < PATIENCE, "wanted {expected:?}, still got {got:?}");
+        assert!(began.elapsed() < limit, "wanted {expected:?}, still got {got:?}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -75,7 +86,8 @@ impl World {
     }
 }
 
-/// The keys in `redis` whose value is not their row's.
+/// The keys in `redis` whose value is not their row's. An empty Redis has none, so a caller must
+/// show that keys were cached.
 pub fn stale_keys(redis: &impl Server, pg: &Postgres) -> Vec<String> {
     let (mut client, keys) = (redis.client(), redis.list("KEYS product:*"));
     let rows = pg
