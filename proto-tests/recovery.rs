@@ -270,3 +270,13 @@ fn postgres_going_back_in_time_on_one_timeline_purges() {
     swap_data(&mut world.pg, "rm -r data && mv snapshot data");
     world.sidecar(PRODUCTS).soon("GET product:1", "p1");
 }
+
+#[test]
+fn an_evicted_state_is_not_taken_for_the_very_first_start() {
+    let world = World::new();
+    fill(&world.sidecar(PRODUCTS));
+    eventually(|| world.pg.sql("select count(*) from pg_replication_slots"), "0");
+    rename(&world.pg, 1);
+    assert_eq!(world.redis.client().call("DEL snowshed:1:{feed}:state; GET product:1"), "1; p1");
+    world.sidecar(PRODUCTS).soon("GET product:1", "new");
+}

@@ -10,7 +10,9 @@ use bytes::Bytes;
 use redis_model::RedisModel;
 use snowshed::cache::{Cache, Claim, Invalidator, Lease, LeaseStore, RoutedKey, Settlement};
 use snowshed::config::Config;
-use snowshed::feed::{Appended, Author, ChangeStream, EntryId, Head, Heartbeat, LeaderState, Page};
+use snowshed::feed::{
+    Appended, Author, ChangeStream, EntryId, Head, Heartbeat, LeaderState, Mark, Marks, Page,
+};
 use snowshed::redis::{Client, Topology};
 use snowshed::resp::Value;
 
@@ -182,5 +184,21 @@ fn terms_and_the_stream() {
                 .iter()
                 .all(|it| outcomes.contains(it))
         );
+    });
+}
+
+#[test]
+fn marks() {
+    against_redis(async |cache, redis, _| {
+        let (marks, mut model) = (Marks::new(cache, redis), RedisModel::default());
+        let mut read = vec![model.read_mark()];
+        for checkpoint in 0..200 {
+            let old = &read[fastrand::usize(read.len().saturating_sub(3)..read.len())];
+            let new = Mark { position: 7, term: "t".into(), checkpoint };
+            let was_replaced = marks.replace(std::slice::from_ref(old), &new).await.is_ok();
+            assert_eq!(was_replaced, model.replace_mark(old, &new));
+            read.extend(marks.read(&[0]).await.unwrap());
+            assert_eq!(read.last().unwrap().text, model.mark);
+        }
     });
 }

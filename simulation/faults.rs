@@ -62,18 +62,13 @@ impl Fault {
                 *redis = snapshots.last().cloned().unwrap_or_default();
                 world.redis_run.update(|run| run + 1);
                 world.appended.notify_waiters();
-                world.log(|| {
-                    format!(
-                        "Redis is back at the mark {:?}",
-                        redis.mark.as_ref().map(|it| (&it.term, it.position, it.checkpoint))
-                    )
-                });
+                world.log(|| format!("Redis is back at the mark {:?}", redis.mark));
             }
             Self::Flush => *redis = RedisModel::default(),
             Self::Evict => match fastrand::u8(..5) {
                 0 => redis.leases.0.clear(),
                 1 => redis.values.0.retain(|_, _| fastrand::bool()),
-                2 => redis.mark = None,
+                2 => redis.mark.clear(),
                 3 => redis.stream.clear(),
                 _ => (redis.term, redis.state) = (None, None),
             },

@@ -68,8 +68,8 @@ impl Term {
                 && !sidecar.is_dead.get()
                 && (postgres.slot.is_some() || postgres.invisible.is_empty());
             is_free.then(|| {
-                (postgres.slot_holder, postgres.slot) =
-                    (Some(number), postgres.slot.or(Some(postgres.position())));
+                postgres.slot_holder = Some(number);
+                postgres.ensure_slot(sidecar.now());
                 sidecar.term.set(Some(number));
                 SourceStart {
                     lineage: "1:1".into(),
@@ -97,7 +97,10 @@ impl Term {
         let (feed, term) = (&sidecar.feed, self.number.to_string());
         let (era, has_heard_a_leader) = (feed.topology.era(), feed.view.lock().beat.is_some());
         let inheritance = sidecar.redis(|redis, _| redis.claim(&term)).await?;
-        let marks = sidecar.redis(|redis, _| redis.mark.clone().map(|mark| vec![mark])).await?;
+        let marks = sidecar.redis(|redis, _| vec![redis.read_mark()]).await?;
+        // The manual's exception: with no trace of a leader anywhere, this looks like the very first start.
+        let has_had_a_leader = sidecar.world.counts.borrow().terms > 1;
+        let has_heard_a_leader = has_heard_a_leader || has_had_a_leader && marks[0].text.is_empty();
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());
         let takeover = Takeover {
             term,
@@ -155,11 +158,10 @@ impl Term {
             LeaderAction::ReadTerm => {
                 return Ok(LeaderEvent::Term(sidecar.redis(|redis, _| redis.term.clone()).await?));
             }
-            LeaderAction::ReadMarks(slots) => {
-                let marks = sidecar
-                    .redis(|redis, _| slots.iter().map(|_| redis.mark.clone()).collect())
-                    .await?;
-                return Ok(LeaderEvent::Marks(marks));
+            LeaderAction::ReadMarks(_) => {
+                return Ok(LeaderEvent::Marks(
+                    sidecar.redis(|redis, _| vec![redis.read_mark()]).await?,
+                ));
             }
             LeaderAction::Append(author, keys, head) => {
                 return Ok(LeaderEvent::Appended(
@@ -170,14 +172,13 @@ impl Term {
             LeaderAction::ClaimTerm(term) => {
                 drop(sidecar.redis(|redis, _| redis.claim(&term)).await?)
             }
-            LeaderAction::WriteMarks(mark, _) => {
-                let write = |redis: &mut RedisModel, _| {
-                    sidecar.log(|| {
-                        format!("marks position {}, checkpoint {}", mark.position, mark.checkpoint)
-                    });
-                    redis.mark = Some(mark);
-                };
-                sidecar.redis(write).await?;
+            LeaderAction::ReplaceMarks(old, new) => {
+                let was_replaced =
+                    sidecar.redis(|redis, _| redis.replace_mark(&old[0], &new)).await?;
+                sidecar.log(|| {
+                    format!("marks {} at {}: {was_replaced}", new.checkpoint, new.position)
+                });
+                was_replaced.then_some(()).ok_or(Failure::Lost("the mark changed".into()))?;
             }
             LeaderAction::Confirm { purges } => {
                 for (route, start) in purges {

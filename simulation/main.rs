@@ -58,3 +58,13 @@ fn a_seed_replays_exactly() {
     assert_eq!(run(&settings, 7), run(&settings, 7));
     assert_ne!(run(&settings, 7), run(&settings, 8));
 }
+
+#[test]
+fn the_listed_guards_are_in_the_source() {
+    for line in include_str!("guards.tsv").lines() {
+        let [name, file, guard, _] = line.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        assert_eq!(std::fs::read_to_string(file).unwrap().matches(guard).count(), 1, "{name}");
+    }
+}

@@ -60,6 +60,14 @@ impl PostgresModel {
         Some(self.log.len() - 1)
     }
 
+    /// Making a slot writes to the log.
+    pub fn ensure_slot(&mut self, at: Instant) {
+        if self.slot.is_none() {
+            self.log.push(Commit { rows: Vec::new(), hides_rows: false, at });
+            self.slot = Some(self.position());
+        }
+    }
+
     pub fn make_visible(&mut self, xid: usize) {
         self.invisible.remove(&xid);
         self.last_version += 1;

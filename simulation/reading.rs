@@ -30,8 +30,10 @@ struct Pipeline<'a> {
 
 pub async fn keep_reading(loader: Rc<Loader>, route: Arc<Route>) {
     let (sidecar, mut last_barrier) = (&*loader.sidecar, None);
-    // Quiet clients leave what is wrong in place for longer.
-    let (longest_pause, most_reads) = pick([(3, 64), (3, 64), (20, 4), (400, 2)]);
+    let (longest_pause, most_reads) = match sidecar.world.has_busy_clients && route.config.strict {
+        true => (3, 128),
+        false => pick([(10, 3), (60, 6), (400, 12)]),
+    };
     loop {
         sidecar.sleep(milliseconds(1..longest_pause)).await;
         let (rows, arrived_at) = (sidecar.world.postgres.borrow().rows, sidecar.now());

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use snowshed::cache::{Claim, Lease, Settled, Settlement};
 use snowshed::feed::{
-    Appended, Author, EntryId, Head, Inheritance, LeaderState, Mark, Page, StreamEntry,
+    Appended, Author, EntryId, Head, Inheritance, LeaderState, Mark, Page, StoredMark, StreamEntry,
 };
 
 const ABSENT: Bytes = Bytes::from_static(b"absent");
@@ -32,7 +32,8 @@ pub struct RedisModel {
     pub leases: Strings,
     pub term: Option<String>,
     pub state: Option<LeaderState>,
-    pub mark: Option<Mark>,
+    /// Empty if there is none.
+    pub mark: Bytes,
     pub stream: VecDeque<Rc<StreamEntry>>,
 }
 
@@ -123,6 +124,18 @@ impl RedisModel {
         }
         self.stream.push_back(Rc::new(StreamEntry { id, previous: Some(self.tail()), head, keys }));
         Appended::Yes(id)
+    }
+
+    pub fn replace_mark(&mut self, old: &StoredMark, new: &Mark) -> bool {
+        let is_as_read = self.mark == old.text;
+        if is_as_read {
+            self.mark = serde_json::to_vec(new).unwrap().into();
+        }
+        is_as_read
+    }
+
+    pub fn read_mark(&self) -> StoredMark {
+        StoredMark { slot: 0, text: self.mark.clone() }
     }
 
     pub fn tail(&self) -> EntryId {

@@ -103,6 +103,8 @@ pub struct World {
     /// Of each thousand messages, how many are late, and one in how many is very late.
     late: u32,
     very_late: u32,
+    /// Quiet clients leave what is wrong in place for longer, and make a run quick.
+    pub has_busy_clients: bool,
     issued: Cell<u64>,
     pub counts: RefCell<Counts>,
     pub broken: RefCell<Option<String>>,
@@ -123,6 +125,7 @@ impl World {
             is_calm: Cell::new(false),
             late: pick([5, 50, 300]),
             very_late: pick([300, 3000, 300_000]),
+            has_busy_clients: fastrand::u8(..6) == 0,
             issued: Cell::new(0),
             counts: RefCell::new(Counts { runs: 1, ..Counts::default() }),
             broken: RefCell::default(),

@@ -18,6 +18,7 @@ pub use follower::follower::{Follower, FollowerAction, FollowerEvent};
 pub use leader::action::{LeaderAction, LeaderEvent};
 pub use leader::error::LeaderError;
 pub use leader::leader::Leader;
+pub use leader::marks::Marks;
 pub use leader::purge::HEARTBEAT_SPREAD;
 pub use leader::purge_tracker::{PurgeStart, RouteFacts};
 pub use leader::takeover::Takeover;
@@ -27,7 +28,7 @@ pub use stream::announcer::Announcer;
 pub use stream::change_stream::ChangeStream;
 pub use stream::format::{
     Appended, Author, Basis, EntryId, Head, Heartbeat, Inheritance, LeaderState, Mark, Page,
-    StreamEntry,
+    StoredMark, StreamEntry,
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use tasks::{follow_feed, start_feed};

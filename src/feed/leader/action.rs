@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::error::LeaderError;
 use super::purge_tracker::PurgeStart;
 use crate::cache::{Route, RoutedKey};
-use crate::feed::stream::format::{Appended, Author, Head, Mark};
+use crate::feed::stream::format::{Appended, Author, Head, Mark, StoredMark};
 use crate::postgres::{Batch, Health};
 
 pub enum LeaderAction {
@@ -27,7 +27,8 @@ pub enum LeaderAction {
     ClaimTerm(String),
     /// Answered by `Marks`.
     ReadMarks(Vec<u16>),
-    WriteMarks(Mark, Vec<u16>),
+    /// Fails unless each is still as it was read.
+    ReplaceMarks(Vec<StoredMark>, Mark),
     /// Answered by `Appended`.
     Append(Author, Rc<[RoutedKey]>, Box<Head>),
     /// Start these in the background, and then let Postgres forget every batch so far.
@@ -48,7 +49,6 @@ pub enum LeaderEvent {
     },
     Health(Health),
     Term(Option<String>),
-    /// Nothing, if any is missing.
-    Marks(Option<Vec<Mark>>),
+    Marks(Vec<StoredMark>),
     Appended(Appended),
 }

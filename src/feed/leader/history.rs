@@ -27,11 +27,15 @@ impl History {
         }
     }
 
-    /// What was applied after `checkpoint`, unless some of it has been dropped.
-    pub fn since(&self, checkpoint: u64) -> Option<Vec<Change>> {
-        let later = self.changes.iter().filter(|(after, _)| *after >= checkpoint);
-        (checkpoint >= self.complete_from)
-            .then(|| later.map(|(_, change)| change.clone()).collect())
+    /// What was applied after `checkpoint`, unless some of it has been dropped. From here on it
+    /// counts as applied after `latest`, since its repeat can be lost too.
+    pub fn repeat_since(&mut self, checkpoint: u64, latest: u64) -> Option<Vec<Change>> {
+        let later = self.changes.iter_mut().filter(|(after, _)| *after >= checkpoint);
+        let repeat = |(after, change): &mut (u64, Change)| {
+            *after = latest;
+            change.clone()
+        };
+        (checkpoint >= self.complete_from).then(|| later.map(repeat).collect())
     }
 }
 
@@ -51,7 +55,7 @@ mod tests {
             history.record(checkpoint, Change::Key(route, vec![0; MAX_BYTES / 4].into()));
         }
         assert_eq!(
-            [1, 2, 4].map(|checkpoint| history.since(checkpoint).map(|all| all.len())),
+            [1, 2, 4].map(|checkpoint| history.repeat_since(checkpoint, 3).map(|all| all.len())),
             [None, Some(2), Some(0)]
         );
     }

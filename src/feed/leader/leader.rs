@@ -4,6 +4,7 @@
 //! Invariant: Postgres is told to forget a change only after Redis has removed its keys, listed
 //! them, and stored a mark that says so.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +16,9 @@ use super::purge_tracker::{PurgeTracker, RouteFacts};
 use super::takeover::Takeover;
 use crate::cache::{RouteTable, RoutedKey};
 use crate::config::RouteId;
-use crate::feed::stream::format::{Appended, Author, Head, Heartbeat, LeaderState, Mark};
+use crate::feed::stream::format::{
+    Appended, Author, Head, Heartbeat, LeaderState, Mark, StoredMark,
+};
 use crate::postgres::{Change, Health, SourceStart};
 use crate::redis::{Failure, Outage, Topology};
 
@@ -25,6 +28,8 @@ const GRACE: Duration = Duration::from_secs(3);
 /// The same for one shard that the rest of the cluster can reach.
 const SHARD_GRACE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(50);
+const LOST_TOO_MUCH: &str =
+    "Redis was flushed, or has gone further back in time than the feed remembers";
 
 /// The steps that are started over if Redis fails.
 #[derive(Clone, Copy)]
@@ -44,23 +49,25 @@ enum Step {
     Appending,
     CheckingHealth,
     CheckingTerm,
-    CheckingMarks {
-        era: u64,
-    },
+    CheckingMarks(Check),
     /// Deletes that Redis may have lost are being repeated, and then listed.
-    Repeating {
-        era: u64,
-        keys: Rc<[RoutedKey]>,
-    },
-    ListingRepeats {
-        era: u64,
-    },
+    Repeating(Check, Rc<[RoutedKey]>),
+    ListingRepeats(Check),
     WritingMarks {
         slots: Vec<u16>,
     },
     Beating,
     Reclaiming,
     Resting,
+}
+
+/// One checkpoint's look at Redis.
+struct Check {
+    /// The era of Redis before it began.
+    era: u64,
+    /// One slot on each primary, where the new marks go.
+    slots: Vec<u16>,
+    marks: Vec<StoredMark>,
 }
 
 pub struct Leader {
@@ -85,6 +92,9 @@ pub struct Leader {
     must_checkpoint: bool,
     is_stopping: bool,
     marked_slots: Vec<u16>,
+    /// The state in Redis may list epochs that no longer hold. Until a heartbeat has replaced it,
+    /// marks carry no position, or the next leader would take those epochs on.
+    is_in_doubt: bool,
     /// The era of Redis at the last checkpoint. None once a shard is back that has missed changes.
     era: Option<u64>,
     /// The shards that are being passed over. Their marks stay behind, to show what they miss.
@@ -101,6 +111,7 @@ impl Leader {
     ) -> Self {
         Self {
             purges: PurgeTracker::new(&routes, &takeover),
+            is_in_doubt: takeover.doubt().is_some(),
             marked_slots: takeover.unread_marks(),
             position: takeover.start.confirmed,
             start: takeover.start,
@@ -131,8 +142,7 @@ impl Leader {
 
     /// A database that was swapped in holds keys that the feed has not kept.
     pub fn note_swap(&mut self, route: RouteId, now: Instant) {
-        self.purges.owe(route, "a client swapped its database", now);
-        self.must_checkpoint = true;
+        self.is_in_doubt |= self.purges.owe(route, "a client swapped its database", now);
     }
 
     /// The purge that was last started for the route has succeeded.
@@ -171,13 +181,12 @@ impl Leader {
             (Step::CheckingTerm, Event::Term(Some(latest))) if latest != self.author.term => {
                 self.fail(LeaderError::Deposed, now)
             }
-            (Step::CheckingTerm, _) => (
-                Step::CheckingMarks { era: self.topology.era() },
-                Action::ReadMarks(self.outage.reachable(&self.marked_slots)),
-            ),
-            (Step::CheckingMarks { era }, Event::Marks(marks)) => self.repair(era, marks, now),
-            (Step::Repeating { era, keys }, _) => {
-                (Step::ListingRepeats { era }, self.append(keys, Head::default()))
+            (Step::CheckingTerm, _) => self.read_marks(),
+            (Step::CheckingMarks(check), Event::Marks(marks)) => {
+                self.repair(Check { marks, ..check }, now)
+            }
+            (Step::Repeating(check, keys), _) => {
+                (Step::ListingRepeats(check), self.append(keys, Head::default()))
             }
             (Step::WritingMarks { slots }, _) => self.marked(slots, now),
             (step, Event::Appended(outcome)) => self.appended(step, outcome, now),
@@ -230,9 +239,7 @@ impl Leader {
                         self.routes.get(route).filter(|route| self.routes.owns(route, &key));
                     keys.extend(route.cloned().map(|route| RoutedKey { route, key }));
                 }
-                Change::Everything(route) => {
-                    self.must_checkpoint |= self.purges.owe(route, cause, now)
-                }
+                Change::Everything(route) => self.is_in_doubt |= self.purges.owe(route, cause, now),
             }
         }
         keys.into()
@@ -249,7 +256,8 @@ impl Leader {
             self.history.record(self.checkpoint, Change::Key(route.id, key.clone()));
         }
         let has_advanced = std::mem::replace(&mut self.position, position) != position;
-        if self.must_checkpoint || self.is_stopping || now >= self.checkpoint_at {
+        if self.must_checkpoint || self.is_in_doubt || self.is_stopping || now >= self.checkpoint_at
+        {
             match self.ensure_shards_in_reach(now) {
                 Ok(()) => (Step::CheckingHealth, Action::CheckHealth),
                 Err(failure) => (Step::Resting, Action::Resign(Err(failure.into()))),
@@ -270,43 +278,46 @@ impl Leader {
         if now - self.all_reached_at > SHARD_GRACE { self.topology.check() } else { Ok(()) }
     }
 
+    fn read_marks(&self) -> (Step, Action) {
+        let (era, slots) = (self.topology.era(), self.topology.map().sample_slots());
+        let old_and_new: BTreeSet<_> = self.marked_slots.iter().chain(&slots).copied().collect();
+        let action = Action::ReadMarks(self.outage.reachable(&Vec::from_iter(old_and_new)));
+        (Step::CheckingMarks(Check { era, slots, marks: Vec::new() }), action)
+    }
+
     /// Does again whatever Redis may have lost by going back in time.
-    fn repair(&mut self, era: u64, marks: Option<Vec<Mark>>, now: Instant) -> (Step, Action) {
-        let marks = marks.filter(|marks| marks.iter().all(|mark| mark.term == self.author.term));
-        let oldest = marks.map(|marks| marks.iter().map(|mark| mark.checkpoint).min().unwrap_or(0));
-        if self.era == Some(era) && oldest.is_some_and(|oldest| oldest >= self.checkpoint) {
-            return self.write_marks(era);
+    fn repair(&mut self, check: Check, now: Instant) -> (Step, Action) {
+        let own = |stored: &StoredMark| stored.parse().filter(|mark| mark.term == self.author.term);
+        let marks = check.marks.iter().filter(|it| self.marked_slots.contains(&it.slot));
+        let oldest = marks.map(|it| own(it).map(|mark| mark.checkpoint)).min().unwrap_or(Some(0));
+        if self.era == Some(check.era) && oldest.is_some_and(|oldest| oldest >= self.checkpoint) {
+            return self.write_marks(check);
         }
-        self.author.last_entry = None;
+        (self.author.last_entry, self.is_in_doubt) = (None, true);
         // One further back, in case the last mark was written just after a loss.
-        let Some(changes) = oldest.and_then(|oldest| self.history.since(oldest.saturating_sub(1)))
-        else {
-            self.purges.owe_everything(
-                "Redis was flushed, or has gone further back in time than the feed remembers",
-                now,
-            );
-            return self.write_marks(era);
+        let Some(changes) = oldest.and_then(|oldest| {
+            self.history.repeat_since(oldest.saturating_sub(1), self.checkpoint)
+        }) else {
+            self.purges.owe_everything(LOST_TOO_MUCH, now);
+            return self.write_marks(check);
         };
         self.purges.doubt_purges();
         let keys = self.keys_of(changes, "Redis may have lost its last purge", now);
         let action = self.invalidate(&keys);
-        (Step::Repeating { era, keys }, action)
+        (Step::Repeating(check, keys), action)
     }
 
-    /// Redis has lost nothing up to `era`, or has been repaired.
-    fn write_marks(&mut self, era: u64) -> (Step, Action) {
+    /// Redis has lost nothing up to the check, or has been repaired.
+    fn write_marks(&mut self, Check { era, slots, mut marks }: Check) -> (Step, Action) {
         self.era = Some(era);
         for route in self.purges.cover_purged() {
             self.history.record(self.checkpoint, Change::Everything(route));
         }
-        let mark = Mark {
-            position: self.position,
-            term: self.author.term.clone(),
-            checkpoint: self.checkpoint + 1,
-        };
-        let slots = self.topology.map().sample_slots();
-        let reachable = self.outage.reachable(&slots);
-        (Step::WritingMarks { slots }, Action::WriteMarks(mark, reachable))
+        let position = if self.is_in_doubt { Mark::NO_POSITION } else { self.position };
+        let mark =
+            Mark { position, term: self.author.term.clone(), checkpoint: self.checkpoint + 1 };
+        marks.retain(|it| slots.contains(&it.slot));
+        (Step::WritingMarks { slots }, Action::ReplaceMarks(marks, mark))
     }
 
     fn marked(&mut self, slots: Vec<u16>, now: Instant) -> (Step, Action) {
@@ -348,7 +359,11 @@ impl Leader {
     fn appended(&mut self, step: Step, outcome: Appended, now: Instant) -> (Step, Action) {
         self.author.last_entry = if let Appended::Yes(id) = outcome { Some(id) } else { None };
         match (outcome, step) {
-            (Appended::Yes(_), Step::ListingRepeats { era }) => self.write_marks(era),
+            (Appended::Yes(_), Step::ListingRepeats(check)) => self.write_marks(check),
+            (Appended::Yes(_), Step::Beating) if std::mem::take(&mut self.is_in_doubt) => {
+                self.keys = Rc::default();
+                self.begin(self.phase.0, now)
+            }
             (Appended::Yes(_), Step::Beating) => {
                 self.must_checkpoint = false;
                 (Step::Confirming, Action::Confirm { purges: self.purges.start_purges(now) })
@@ -361,6 +376,8 @@ impl Leader {
                 self.fail(Failure::Lost("it went back in time".into()).into(), now)
             }
             (Appended::Forgotten, _) => {
+                self.purges.owe_everything(LOST_TOO_MUCH, now);
+                self.is_in_doubt = true;
                 (Step::Reclaiming, Action::ClaimTerm(self.author.term.clone()))
             }
         }

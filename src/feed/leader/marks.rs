@@ -1,15 +1,18 @@
 //! A key on each Redis primary that says how far the feed had come.
 //!
 //! Invariant: marks are written after the invalidations that they stand for, and before Postgres
-//! is told to forget those. So a mark that is behind shows exactly what a node has lost.
+//! is told to forget those. Each replaces only the mark that was just read, so one that is behind
+//! always shows what its node has lost.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use crate::cache::Cache;
-use crate::feed::stream::format::Mark;
+use crate::feed::stream::format::{Mark, StoredMark};
 use crate::redis::{Client, Failure, Script};
+use crate::resp::Value;
 
 pub struct Marks {
     cache: Arc<Cache>,
@@ -26,19 +29,25 @@ impl Marks {
         }
     }
 
-    /// Nothing, if any of them is missing.
-    pub async fn read(&self, slots: &[u16]) -> Result<Option<Vec<Mark>>, Failure> {
-        let read =
-            async |slot: &u16| self.redis.call(&[b"GET", &self.cache.keyspace.mark(*slot)]).await;
-        let stored = try_join_all(slots.iter().map(read)).await?;
-        Ok(stored.iter().map(|value| serde_json::from_slice(value.text()).ok()).collect())
+    pub async fn read(&self, slots: &[u16]) -> Result<Vec<StoredMark>, Failure> {
+        let read = async |&slot: &u16| {
+            let value = self.redis.call(&[b"GET", &self.cache.keyspace.mark(slot)]).await?;
+            Ok(StoredMark { slot, text: Bytes::copy_from_slice(value.text()) })
+        };
+        try_join_all(slots.iter().map(read)).await
     }
 
-    pub async fn write(&self, mark: &Mark, slots: &[u16]) -> Result<(), Failure> {
-        let text = serde_json::to_vec(mark).unwrap_or_default();
-        let write = async |slot: &u16| {
-            self.redis.eval(&self.script, &[&self.cache.keyspace.mark(*slot)], &[&text]).await
+    /// Fails if a slot no longer holds what it did.
+    pub async fn replace(&self, old: &[StoredMark], new: &Mark) -> Result<(), Failure> {
+        let new = serde_json::to_vec(new).unwrap_or_default();
+        let replace = async |old: &StoredMark| match self
+            .redis
+            .eval(&self.script, &[&self.cache.keyspace.mark(old.slot)], &[&new, &old.text])
+            .await?
+        {
+            Value::Integer(1) => Ok(()),
+            _ => Err(Failure::Lost("its mark changed during a checkpoint".into())),
         };
-        try_join_all(slots.iter().map(write)).await.map(drop)
+        try_join_all(old.iter().map(replace)).await.map(drop)
     }
 }

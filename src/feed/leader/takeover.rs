@@ -2,17 +2,17 @@
 //!
 //! Invariant: the last leader's epochs are kept only if no change can have been missed since.
 
-use crate::feed::stream::format::{Inheritance, Mark};
+use crate::feed::stream::format::{Inheritance, Mark, StoredMark};
 use crate::postgres::SourceStart;
-use crate::redis::Outage;
+use crate::redis::{Outage, Topology};
 
 pub struct Takeover {
     pub term: String,
     /// The era of Redis before the term was claimed.
     pub era: u64,
     pub inheritance: Inheritance,
-    /// The marks that the inheritance lists outside `outage`, unless one is missing.
-    pub marks: Option<Vec<Mark>>,
+    /// Those in `Takeover::marked_slots`.
+    pub marks: Vec<StoredMark>,
     pub outage: Outage,
     /// Whether this sidecar has ever read a heartbeat.
     pub has_heard_a_leader: bool,
@@ -23,15 +23,28 @@ pub struct Takeover {
 }
 
 impl Takeover {
+    /// Where to look for marks. The state may have been evicted, and they not.
+    pub fn marked_slots(
+        inheritance: &Inheritance,
+        topology: &Topology,
+        outage: &Outage,
+    ) -> Vec<u16> {
+        match &inheritance.state {
+            Some(state) => outage.reachable(&state.marks),
+            None => outage.reachable(&topology.map().sample_slots()),
+        }
+    }
+
     /// Why every route must be purged, if it must.
     pub fn doubt(&self) -> Option<&'static str> {
         const MISSED: &str = "changes may have been missed since the last leader";
+        let has_marks = self.marks.iter().any(|it| !it.text.is_empty());
         let Some(state) = &self.inheritance.state else {
-            return self.has_heard_a_leader.then_some(MISSED);
+            return (self.has_heard_a_leader || has_marks).then_some(MISSED);
         };
         let is_in_reach =
-            |mark: &Mark| (self.start.confirmed..=self.start.end).contains(&mark.position);
-        let nothing_missed = self.marks.as_ref().is_some_and(|marks| marks.iter().all(is_in_reach));
+            |mark: Mark| (self.start.confirmed..=self.start.end).contains(&mark.position);
+        let nothing_missed = self.marks.iter().all(|it| it.parse().is_some_and(is_in_reach));
         if !nothing_missed || state.lineage != self.start.lineage {
             return Some(MISSED);
         }

@@ -89,8 +89,8 @@ impl Term<'_> {
         let has_heard_a_leader = feed.view.lock().beat.is_some();
         let inheritance = stream.claim(&term).await?;
         let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
-        let slots = inheritance.state.as_ref().map(|state| outage.reachable(&state.marks));
-        let marks = marks.read(&slots.unwrap_or_default()).await?;
+        let marks =
+            marks.read(&Takeover::marked_slots(&inheritance, &feed.topology, &outage)).await?;
         let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
         Ok(Takeover {
             term,
@@ -141,7 +141,7 @@ impl Term<'_> {
             }
             LeaderAction::Invalidate(keys) => invalidator.invalidate(&keys).await?,
             LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),
-            LeaderAction::WriteMarks(mark, slots) => marks.write(&mark, &slots).await?,
+            LeaderAction::ReplaceMarks(old, new) => marks.replace(&old, &new).await?,
             LeaderAction::Confirm { purges } => {
                 purges.into_iter().for_each(|(route, start)| self.purges.start(route, start));
                 self.source.confirm(self.control).await?;

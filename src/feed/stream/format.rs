@@ -161,6 +161,25 @@ pub struct Mark {
     pub checkpoint: u64,
 }
 
+impl Mark {
+    /// A position that no later leader can go on from.
+    pub const NO_POSITION: u64 = u64::MAX;
+}
+
+/// What one slot held when it was read.
+#[derive(Clone)]
+pub struct StoredMark {
+    pub slot: u16,
+    /// Empty if it held nothing.
+    pub text: Bytes,
+}
+
+impl StoredMark {
+    pub fn parse(&self) -> Option<Mark> {
+        serde_json::from_slice(&self.text).ok()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
