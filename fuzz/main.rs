@@ -16,7 +16,9 @@ libfuzzer_sys::fuzz_target!(
 );
 
 fn write_samples() {
-    let Some(corpus) = std::env::var_os("FUZZ_CORPUS").map(std::path::PathBuf::from) else { return };
+    let Some(corpus) = std::env::var_os("FUZZ_CORPUS").map(std::path::PathBuf::from) else {
+        return;
+    };
     for (choice, parser) in (0..).zip(PARSERS) {
         for (number, sample) in parser.samples.iter().enumerate() {
             let path = corpus.join(format!("sample-{choice}-{number}"));

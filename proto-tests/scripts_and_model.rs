@@ -55,7 +55,8 @@ fn leases_and_fills() {
                     } else {
                         None
                     });
-                    // The mark of an absence lasts 200 ms, which a slow machine may already have passed.
+                    // The mark of an absence lasts 200 ms, which a slow machine may already have
+                    // passed.
                     if model.leases.get(&key, now).is_some_and(|it| it == "absent")
                         && real != Claim::Absent
                     {

@@ -98,7 +98,8 @@ impl Term {
         let (era, has_heard_a_leader) = (feed.topology.era(), feed.view.lock().beat.is_some());
         let inheritance = sidecar.redis(|redis, _| redis.claim(&term)).await?;
         let marks = sidecar.redis(|redis, _| vec![redis.read_mark()]).await?;
-        // The manual's exception: with no trace of a leader anywhere, this looks like the very first start.
+        // The manual's exception: with no trace of a leader anywhere, this looks like the very
+        // first start.
         let has_had_a_leader = sidecar.world.counts.borrow().terms > 1;
         let has_heard_a_leader = has_heard_a_leader || has_had_a_leader && marks[0].text.is_empty();
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());

@@ -1,4 +1,5 @@
-//! A RESP client that shows replies as text: `value`, `7`, `(nil)`, `-ERR ...`, `[a, b]`, `>[push]`.
+//! A RESP client that shows replies as text: `value`, `7`, `(nil)`, `-ERR ...`, `[a, b]`,
+//! `>[push]`.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

@@ -62,7 +62,8 @@ impl Cache {
         self.local.forget(route, key);
     }
 
-    /// Reports that Redis refused one of our own commands. An outage is reported where it is noticed.
+    /// Reports that Redis refused one of our own commands. An outage is reported where it is
+    /// noticed.
     pub fn report_refusal(&self, failure: &Failure) {
         let text = match failure {
             _ if failure.is_outage() || is_unavailable(&failure.reply()) => return,

@@ -60,7 +60,7 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
-            String::from_utf8_lossy(&script).lines().for_each(|line| say(line));
+            String::from_utf8_lossy(&script).lines().for_each(say);
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -1,4 +1,5 @@
-//! `snowshed top`: fetches `/status` each second. Invariant: the terminal is restored on every exit.
+//! `snowshed top`: fetches `/status` each second. Invariant: the terminal is restored on every
+//! exit.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};

@@ -1,6 +1,7 @@
 //! Postgres's URL or `name=value` string, as libpq reads it, and the defaults that libpq adds.
 //!
-//! Invariant: passwords are held only as `Secret`s, and no error quotes text that could be part of one.
+//! Invariant: passwords are held only as `Secret`s, and no error quotes text that could be part of
+//! one.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,4 +1,5 @@
-//! The settings of one route. Invariant: a `RouteConfig` holds only settings that apply to its source.
+//! The settings of one route. Invariant: a `RouteConfig` holds only settings that apply to its
+//! source.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
 //! Following changes. One sidecar leads: it reads Postgres, invalidates Redis and writes the
-//! journal. Every sidecar follows the journal, and trusts only what it vouches for.
+//! stream. Every sidecar follows the stream, and trusts only what it vouches for.
 
 mod coverage_tracker;
 mod feed;

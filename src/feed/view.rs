@@ -71,7 +71,8 @@ impl FeedView {
         self.beat.as_ref()?.state.timeline()
     }
 
-    /// Whether the leader's positions are those of this server. Release 0.1 names only the timeline.
+    /// Whether the leader's positions are those of this server. An older leader names only the
+    /// timeline.
     pub fn follows(&self, server: &str, timeline: Option<u32>) -> bool {
         match &self.server {
             Some((id, _)) => id == server,

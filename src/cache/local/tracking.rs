@@ -99,7 +99,8 @@ impl Observer for InvalidationListener {
             for route in
                 self.cache.routes.iter().filter(|it| it.config.local && it.config.key.matches(key))
             {
-                // An expiry or our own fill is reported too, and is no reason to lose a last known value.
+                // An expiry or our own fill is reported too, and is no reason to lose a last known
+                // value.
                 self.cache.local.forget_if(route, key, |entry| {
                     now < entry.fresh_until && !matches!(entry.value, LocalValue::LastKnown(_))
                 });

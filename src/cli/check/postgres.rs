@@ -188,7 +188,7 @@ impl Check<'_> {
                 "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to `{}`",
                 defaults.date_style,
                 defaults.date_style.replace(' ', ""),
-if self.database.has_pooler() { "direct_url" } else { "url" }
+                if self.database.has_pooler() { "direct_url" } else { "url" }
             ));
         }
         if defaults.commits_asynchronously && config.routes.iter().any(|route| route.strict) {

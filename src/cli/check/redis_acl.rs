@@ -81,7 +81,8 @@ pub async fn check_access(
     for key in config.routes.iter().map(|route| route.key.sample("\0")).chain(own_keys) {
         let pattern: Vec<_> = glob_escaped(&key).into_iter().map(as_glob).collect();
         let key: Vec<_> = key.into_iter().map(|byte| if byte == 0 { b'*' } else { byte }).collect();
-        // It asks to read and write, and fails on its last word. Without `+set`, there is no telling.
+        // It asks to read and write, and fails on its last word. Without `+set`, there is no
+        // telling.
         let said = refusal(&[b"SET", &key, b"v", b"GET", b"?"]).await?;
         if said.starts_with("NOPERM") {
             grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
@@ -111,11 +112,15 @@ pub async fn check_access(
         ));
     }
     grants.sort();
-    match (config.redis.url.login.username(), grants.join(" ")) {
-        (_, grants) if grants.is_empty() => {}
-        (Some(user), grants) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER {user} {grants}")),
-        (None, grants) if matches!(config.redis.url.login, RedisLogin::Word(_)) => report.fault(format_args!("snowshed's Redis user lacks permissions; run ACL SETUSER with its name and {grants}")),
-(None, grants) => report.fault(format_args!(
+    let (login, grants) = (&config.redis.url.login, grants.join(" "));
+    let lacks = "snowshed's Redis user lacks permissions; run ACL SETUSER";
+    match login.username() {
+        _ if grants.is_empty() => {}
+        Some(user) => report.fault(format_args!("{lacks} {user} {grants}")),
+        None if matches!(login, RedisLogin::Word(_)) => {
+            report.fault(format_args!("{lacks} with its name and {grants}"))
+        }
+        None => report.fault(format_args!(
             "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
         )),
     }

@@ -1,4 +1,4 @@
-//! Every sidecar's reading of the stream, and the coverage that follows from it.
+//! Every sidecar's reading of the stream.
 
 pub mod follower;
 pub mod stream_reader;

@@ -190,6 +190,7 @@ impl Leader {
             }
             (Step::WritingMarks { slots }, _) => self.marked(slots, now),
             (step, Event::Appended(outcome)) => self.appended(step, outcome, now),
+            // After `Reclaiming`, the step that failed is tried again.
             (_, _) => self.fail(Failure::Error("the feed's state was lost".into()).into(), now),
         };
         self.step = step;

@@ -34,7 +34,8 @@ pub struct RouteFacts {
 pub enum PurgeStart {
     After(Duration),
     /// The route's settings or tables have changed. Until the heartbeat that says so has spread,
-    /// sidecars fill it the old way; and transactions that are open on `tables` may not be in the feed.
+    /// sidecars fill it the old way; and transactions that are open on `tables` may not be in the
+    /// feed.
     OnceSettled {
         tables: Vec<String>,
     },

@@ -1,4 +1,5 @@
-//! What the feed stores in Redis, in format 1: the stream's entries, the leader's state and the marks.
+//! What the feed stores in Redis, in format 1: the stream's entries, the leader's state and the
+//! marks.
 //!
 //! An entry has `prev`, the id of the entry before it; `head`, a JSON `Head`; and one field for
 //! each changed key, named by the key's database.

@@ -213,8 +213,8 @@ impl RouteSurvey {
                         if !server.can_use_outbox || !trigger_covers(table, &columns) {
                             route_survey.untriggered.push(table.name.clone());
                         } else if !table.trigger_always_fires {
-route_survey.half_triggered.push(table.name.clone());
-}
+                            route_survey.half_triggered.push(table.name.clone());
+                        }
                     }
                 }
             }
@@ -250,25 +250,25 @@ fn server_obstacles(database: &Database, server: &ServerFacts, slots: &[Slot]) -
         }
     };
     let checks = [
-            (wal_level != "logical", format!(
-                "wal_level is {wal_level}; {to_logical} and restart Postgres, or for routes that are not strict, use changes = \"outbox\""
-            )),
-            (!server.can_replicate, format!(
-                "the role cannot replicate; run {to_replicate}. That lets it read every table, so if the application logs in as {role}, first give snowshed a role of its own"
-            )),
-            (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
-                "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
-            )),
-            (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
-            (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
-            (server.publication.is_none() && !server.can_create, format!(
-                "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows for this config",
-                server.database
-            )),
-            (server.publication.as_ref().is_some_and(|found| !found.complete), format!(
-                "the publication leaves some changes out; run ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate')"
-            )),
-        ];
+        (wal_level != "logical", format!(
+            "wal_level is {wal_level}; {to_logical} and restart Postgres, or for routes that are not strict, use changes = \"outbox\""
+        )),
+        (!server.can_replicate, format!(
+            "the role cannot replicate; run {to_replicate}. That lets it read every table, so if the application logs in as {role}, first give snowshed a role of its own"
+        )),
+        (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
+            "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"
+        )),
+        (slots.iter().any(|slot| !slot.ours), "a replication slot of this name serves another database or tool; choose another `namespace`".into()),
+        (slots.is_empty() && server.free_slots < 1, "no replication slot is free; raise max_replication_slots".into()),
+        (server.publication.is_none() && !server.can_create, format!(
+            "the role cannot create a publication; run GRANT CREATE ON DATABASE {} TO {role}, or have a DBA run what `snowshed setup --print` shows for this config",
+            server.database
+        )),
+        (server.publication.as_ref().is_some_and(|found| !found.complete), format!(
+            "the publication leaves some changes out; run ALTER PUBLICATION {publication} SET (publish = 'insert, update, delete, truncate')"
+        )),
+    ];
     checks.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect()
 }
 

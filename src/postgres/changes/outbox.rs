@@ -156,7 +156,8 @@ impl Outbox {
         }
         if self.cursor.wants_writers() {
             match control.writers(&[&self.table]).await {
-                // Without pg_locks, nothing is settled, and polls cost more beside a long transaction.
+                // Without pg_locks, nothing is settled, and polls cost more beside a long
+                // transaction.
                 Err(Error::Said { .. }) => self.cursor.skip_writers(),
                 writers => self.cursor.note_writers(writers?),
             }

@@ -64,7 +64,8 @@ impl Decoder {
                 let mut earlier: Vec<ColumnValue<'_>> = Vec::new();
                 while watching(relation).next().is_some() && body.try_get_u8().is_ok() {
                     let mut cells = tuple(body)?;
-                    // An unchanged TOAST value is left out of the new row, but a key's is in the old.
+                    // An unchanged TOAST value is left out of the new row, but a key's is in the
+                    // old.
                     for (cell, old) in cells
                         .iter_mut()
                         .zip(&earlier)

@@ -38,9 +38,11 @@ impl Replication {
         let wire =
             timeout(target.connect_timeout().unwrap_or(BRIEF), log_in(target, host, &startup));
         let wire = wire.await?.map_err(|error| match error.to_string() {
-    text if text.contains("unsupported startup parameter") => Error::unfit("the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself"),
-    _ => error,
-})?;
+            text if text.contains("unsupported startup parameter") => Error::unfit(
+                "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
+            ),
+            _ => error,
+        })?;
         let mut this = Self { wire, oversized: None };
         // Such a database may hold any bytes, which Postgres would refuse to send as UTF-8.
         if this.command("SHOW server_encoding", BRIEF).await? == ["SQL_ASCII"] {

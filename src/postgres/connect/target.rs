@@ -187,7 +187,8 @@ fn ssl_mode(url: &PostgresUrl, address: &Address) -> Result<SslMode, String> {
     let (host, root) = (address.host(), url.get("sslrootcert"));
     let is_local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let mode = match url.get("sslmode") {
-        // As in libpq, a socket is never encrypted, and naming an authority means checking against it.
+        // As in libpq, a socket is never encrypted, and naming an authority means checking against
+        // it.
         _ if matches!(address, Address::Unix(_)) => return Ok(SslMode::Disable),
         None if is_local && root.is_none() => SslMode::Prefer,
         Some("disable") => SslMode::Disable,

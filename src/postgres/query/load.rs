@@ -20,7 +20,8 @@ impl Connection {
     /// One `Row` for each key. A plan that does not batch takes a single key.
     pub async fn load(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
         let rows = match self.query(plan, keys).await {
-            // A row can raise such an error too, as through `to_tsquery`. Then other keys still load.
+            // A row can raise such an error too, as through `to_tsquery`. Then other keys still
+            // load.
             Err(error)
                 if error.is_about_schema()
                     && self.query(plan, &[&made_up_key(plan)]).await.is_ok() =>

@@ -55,7 +55,8 @@ impl Connection {
             Some(keys) => Some(self.plan_keys(&keys, kinds.len()).await?),
             None => None,
         };
-        // Statements are kept by their text, which must therefore change with their parameters' types.
+        // Statements are kept by their text, which must therefore change with their parameters'
+        // types.
         let load = if batches || kinds.is_empty() { load } else { format!("{load} -- {kinds:?}") };
         let load = AssertSqlSafe(std::sync::Arc::<str>::from(load)).into_sql_str();
         Ok(Plan { codec, kinds, load, batches, keys })

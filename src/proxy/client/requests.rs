@@ -104,7 +104,8 @@ impl Requests {
     #[inline]
     pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<()> {
         if self.input.capacity() - self.input.len() < self.read_size / 2 {
-            // Doubling keeps a large request linear, without believing a length that it only claims.
+            // Doubling keeps a large request linear, without believing a length that it only
+            // claims.
             self.input.reserve(self.read_size.max(self.input.len()));
         }
         let room = self.input.capacity() - self.input.len();

@@ -1,4 +1,5 @@
-//! One client's transactions on Cluster. Their node is not known at `MULTI`, so they are kept until `EXEC`.
+//! One client's transactions on Cluster. Their node is not known at `MULTI`, so they are kept until
+//! `EXEC`.
 //!
 //! Invariant: a transaction runs whole on one node or not at all. It is sent again only after a
 //! redirect, which means that it did not run; a `WATCH` that cannot follow counts as broken.

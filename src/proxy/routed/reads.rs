@@ -24,7 +24,8 @@ pub struct RoutedReads {
     /// The rest is made for one version of the client's profile.
     profile_version: u64,
     context: Option<Rc<ClientContext>>,
-    /// A read whose keys all have one route uses the last such read's again, so a hit allocates nothing.
+    /// A read whose keys all have one route uses the last such read's again, so a hit allocates
+    /// nothing.
     by_route: HashMap<(RouteId, ReadOp), Rc<PendingRead>, foldhash::fast::RandomState>,
     last_barrier: Option<BarrierResult>,
 }

@@ -197,7 +197,8 @@ impl RoutedWrites {
         Touched { mut written, canonical, .. }: Touched,
     ) -> Result<(), Failure> {
         let Worker { cache, own, redis, .. } = &*self.worker;
-        // A client-loaded key keeps its lease until it has a value, or a second client would build it.
+        // A client-loaded key keeps its lease until it has a value, or a second client would build
+        // it.
         written.retain(|it| it.route.config.is_loaded_by_sql());
         match redis
             .topology

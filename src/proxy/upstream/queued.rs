@@ -1,6 +1,7 @@
 //! What an open transaction would change about its connection.
 //!
-//! Invariant: a queued `SELECT` or name counts only if `EXEC`'s reply shows that it was carried out.
+//! Invariant: a queued `SELECT` or name counts only if `EXEC`'s reply shows that it was carried
+//! out.
 
 use bytes::Bytes;
 

@@ -47,7 +47,8 @@ impl Link {
         Self(state)
     }
 
-    /// For a link that has just been opened: it sends nothing before those already in `connect_order`.
+    /// For a link that has just been opened: it sends nothing before those already in
+    /// `connect_order`.
     pub fn behind(self, connect_order: &ConnectOrder) -> Self {
         self.0.turn.set(Some(connect_order.join()));
         self

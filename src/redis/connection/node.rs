@@ -1,6 +1,7 @@
 //! One Redis server and whether it answers.
 //!
-//! Invariant: any thread may mark a node stalled or down, and only a probe that it answered marks it up.
+//! Invariant: any thread may mark a node stalled or down, and only a probe that it answered marks
+//! it up.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,7 +1,7 @@
 //! Notices when a single address has moved on and left our connections with the old server,
 //! through one connection that is as old as any of them.
 //!
-//! Invariant: an era counts as witnessed only if that connection led to a primary after it began.
+//! Invariant: an era counts as verified only if that connection led to a primary after it began.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -34,7 +34,7 @@ pub fn start_address_watch(topology: &Arc<Topology>, stream: Option<String>) {
     });
 }
 
-/// Returns once new connections lead to a primary that is not the witness's server.
+/// Returns once new connections lead to a primary that the oldest one does not.
 async fn watch(topology: &Topology, node: &Node, stream: Option<&str>) -> Result<(), Failure> {
     let connect = || topology.connect_apart(&node.address, topology.credentials());
     let (oldest, mut compared_at) = (connect(), Instant::now());

@@ -43,7 +43,7 @@ pub async fn start_discovery(topology: &Arc<Topology>) {
     tokio::task::spawn_local(probe_down_nodes(topology.clone()));
 }
 
-/// Apart from the scout, because a frozen node takes a whole timeout to probe.
+/// A task of its own, because a frozen node takes a whole timeout to probe.
 async fn probe_down_nodes(topology: Arc<Topology>) {
     loop {
         let map = topology.map();
@@ -132,7 +132,7 @@ impl Discovery {
             .as_ref()
             .is_some_and(|node| node.check().is_err() || node.take_refused_writer().is_some())
         {
-            // The informant may be cut off from the others, and so be behind.
+            // The one that answered may be cut off from the others, and so be behind.
             self.last_asked = None;
         }
         let question = ["SENTINEL", "get-master-addr-by-name", name];
@@ -166,7 +166,7 @@ impl Discovery {
         Ok(map)
     }
 
-    /// Asks the last informant, or else everyone at once, and keeps the first to answer.
+    /// Asks whoever answered last, or else everyone at once, and keeps the first to answer.
     async fn ask_any(
         &mut self,
         addresses: &[Address],

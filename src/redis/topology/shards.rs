@@ -14,7 +14,8 @@ pub fn cluster_map(reply: &Value, last_asked: &Address, topology: &Topology) -> 
     let address = |node: &Value| {
         let port =
             node.field(if topology.settings.url.tls { "tls-port" } else { "port" }).integer()?;
-        // One that has no host name has `?`. One that does not know its address is the one that was asked.
+        // One that has no host name has `?`. One that does not know its address is the one that was
+        // asked.
         let text = |field: &str| {
             str::from_utf8(node.field(field).text()).ok().filter(|host| !host.is_empty())
         };

@@ -22,7 +22,8 @@ const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub struct Map {
-    /// The primaries, by their lowest slot. Without Cluster there is one, or none until it has been found.
+    /// The primaries, by their lowest slot. Without Cluster there is one, or none until it has been
+    /// found.
     pub nodes: Vec<Arc<Node>>,
     /// On Cluster, each slot's index into `nodes`; out of range for a slot that nobody serves.
     pub owners: Vec<u16>,
@@ -71,7 +72,7 @@ pub struct Topology {
 
 impl Topology {
     pub const NO_ERA: u64 = u64::MAX;
-    /// Where Sentinel or the cluster says who the primary is, no witness is needed.
+    /// Where Sentinel or the cluster says who the primary is, no era needs verifying.
     const EVERY_ERA: u64 = u64::MAX - 1;
 
     pub fn new(settings: &config::Redis, metrics: Arc<Metrics>) -> Arc<Self> {
@@ -107,7 +108,8 @@ impl Topology {
         matches!(self.settings.url.deployment, Deployment::Cluster { .. })
     }
 
-    /// Whether the keys of one command must share a slot, as they must behind some single addresses.
+    /// Whether the keys of one command must share a slot, as they must behind some single
+    /// addresses.
     pub fn has_slots(&self) -> bool {
         self.has_slots.load(SeqCst)
     }
