@@ -188,3 +188,13 @@ fn snowshed_and_redis_agree_on_who_a_client_is() {
     let conversation = "AUTH stuck s; MULTI; DISCARD; CLIENT GETNAME; EXEC; ACL WHOAMI";
     assert_eq!(sidecar.call(conversation), redis.call(conversation));
 }
+
+#[test]
+fn a_get_that_redis_queues_is_never_read_through() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    world.redis.call("ACL SETUSER u on >x ~* +@all -multi");
+    let mut client = sidecar.client();
+    assert!(client.call("AUTH u x; MULTI; EXEC; ACL SETUSER u +multi; MULTI").ends_with("OK; OK"));
+    assert_eq!(client.call("GET product:1; EXEC"), "QUEUED; [(nil)]");
+}

@@ -65,10 +65,11 @@ impl Fault {
                 world.log(|| format!("Redis is back at the mark {:?}", redis.mark));
             }
             Self::Flush => *redis = RedisModel::default(),
-            Self::Evict => match fastrand::u8(..5) {
+            Self::Evict => match fastrand::u8(..6) {
                 0 => redis.leases.0.clear(),
                 1 => redis.values.0.retain(|_, _| fastrand::bool()),
                 2 => redis.mark.clear(),
+                4 => world.evicts_marks.update(|evicts| !evicts),
                 3 => redis.stream.clear(),
                 _ => (redis.term, redis.state) = (None, None),
             },

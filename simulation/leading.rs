@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use snowshed::cache::{Route, RoutedKey};
 use snowshed::config::RouteId;
 use snowshed::feed::{
-    Basis, HEARTBEAT_SPREAD, Head, Leader, LeaderAction, LeaderError, LeaderEvent, PurgeStart,
-    RouteFacts, Takeover,
+    Appended, Basis, HEARTBEAT_SPREAD, Head, Leader, LeaderAction, LeaderError, LeaderEvent,
+    PurgeStart, RouteFacts, Takeover,
 };
 use snowshed::postgres::{Batch, Change, Error, Health, PendingBatch, SourceStart};
 use snowshed::redis::{Failure, Outage};
@@ -116,7 +116,7 @@ impl Term {
         };
         let mut leader =
             Leader::new(feed.cache.routes.clone(), feed.topology.clone(), takeover, sidecar.now());
-        let mut event = LeaderEvent::Done;
+        let (mut event, mut appends) = (LeaderEvent::Done, 0);
         loop {
             for (route, _) in self.purges.extract_if(.., |_, task| task.is_finished()) {
                 leader.note_purged(route, sidecar.now());
@@ -124,6 +124,12 @@ impl Term {
             if sidecar.is_stopping.get() {
                 leader.stop();
             }
+            match event {
+                LeaderEvent::Batch { .. } | LeaderEvent::Failed(_) => appends = 0,
+                LeaderEvent::Appended(Appended::Yes(_)) => appends += 1,
+                _ => {}
+            }
+            sidecar.world.ensure(appends < 20, || "the leader has stopped reading changes".into());
             event = match leader.handle(event, sidecar.now()) {
                 LeaderAction::Resign(outcome) => return outcome,
                 action => {
@@ -174,8 +180,14 @@ impl Term {
                 drop(sidecar.redis(|redis, _| redis.claim(&term)).await?)
             }
             LeaderAction::ReplaceMarks(old, new) => {
-                let was_replaced =
-                    sidecar.redis(|redis, _| redis.replace_mark(&old[0], &new)).await?;
+                let replace = |redis: &mut RedisModel, _| {
+                    let was_replaced = redis.replace_mark(&old[0], &new);
+                    if sidecar.world.evicts_marks.get() {
+                        redis.mark.clear();
+                    }
+                    was_replaced
+                };
+                let was_replaced = sidecar.redis(replace).await?;
                 sidecar.log(|| {
                     format!("marks {} at {}: {was_replaced}", new.checkpoint, new.position)
                 });

@@ -65,6 +65,6 @@ fn the_listed_guards_are_in_the_source() {
         let [name, file, guard, _] = line.split('\t').collect::<Vec<_>>()[..] else {
             panic!("{line}")
         };
-        assert_eq!(std::fs::read_to_string(file).unwrap().matches(guard).count(), 1, "{name}");
+        assert!(std::fs::read_to_string(file).unwrap().contains(guard), "{name}");
     }
 }

@@ -127,6 +127,7 @@ async fn commit(world: Rc<World>, hides_rows: bool) {
 
 async fn recover(world: &Rc<World>, fleet: &mut [Rc<Sidecar>]) {
     world.is_calm.set(true);
+    world.evicts_marks.set(false);
     let (deadline, mut caught_up_at) = (world.clock.now() + LONGEST_RECOVERY, None);
     while caught_up_at.is_none_or(|at| world.clock.now() < at + SETTLE) {
         sleep(TICK * 10).await;

@@ -94,6 +94,8 @@ pub struct World {
     pub redis: RefCell<RedisModel>,
     /// Goes up when Redis restarts, which ends every connection to it.
     pub redis_run: Cell<u64>,
+    /// While it is set, Redis is so full that it keeps no mark.
+    pub evicts_marks: Cell<bool>,
     pub stream_length: usize,
     pub appended: Notify,
     pub postgres: RefCell<PostgresModel>,
@@ -118,6 +120,7 @@ impl World {
             clock: Clock::new(),
             redis: RefCell::default(),
             redis_run: Cell::new(0),
+            evicts_marks: Cell::new(false),
             stream_length: pick([8, 64, 10_000]),
             appended: Notify::new(),
             postgres: RefCell::default(),

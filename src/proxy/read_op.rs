@@ -25,11 +25,11 @@ impl ReadOp {
         self == Self::Get
     }
 
-    /// Each key's part of a reply from Redis. None for an error.
+    /// Each key's part of a reply from Redis. None for an error, or `QUEUED`.
     #[inline]
     pub fn split(self, frame: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
         let (one, many) = match self {
-            Self::Get => (Some(Some(frame).filter(|frame| !resp::is_error(frame))?), None),
+            Self::Get => (Some(matches!(frame, [b'$' | b'_', ..]).then_some(frame)?), None),
             Self::Mget => (None, Some(resp::elements(frame)?)),
         };
         Some(one.into_iter().chain(many.into_iter().flatten()))

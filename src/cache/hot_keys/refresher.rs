@@ -13,7 +13,7 @@ use super::hit_counter::{HitCounter, KeyHash, Sampling};
 use crate::cache::access::read_access::Proof;
 use crate::cache::cache::Cache;
 use crate::cache::local::local_cache::LocalValue;
-use crate::cache::read::filler::Filler;
+use crate::cache::read::filler::{Filler, LONGEST_REFRESH_WINDOW};
 use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::Route;
 use crate::config::Expiry;
@@ -28,7 +28,6 @@ const MAX_READERS: usize = 8;
 const LONGEST_COPY: Duration = Duration::from_secs(600);
 /// A key can be replaced by one with a shorter TTL, so it is looked at again this often.
 const LONGEST_QUIET: Duration = Duration::from_secs(10);
-const LONGEST_WINDOW: Duration = Duration::from_secs(5);
 
 pub struct Refresher {
     cache: Arc<Cache>,
@@ -163,7 +162,8 @@ impl Refresher {
         else {
             return left;
         };
-        let window = (ttl / 10).min(LONGEST_WINDOW).max(self.filler.lease_life()).min(ttl / 3);
+        let window =
+            (ttl / 10).min(LONGEST_REFRESH_WINDOW).max(self.filler.lease_life()).min(ttl / 3);
         // An uncovered route's fills are meant to expire at once.
         if left > window || route.coverage() == Coverage::Uncovered {
             return left.abs_diff(window);

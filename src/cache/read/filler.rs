@@ -19,6 +19,8 @@ use crate::resp::Value;
 
 /// How shortly before its expiry a refresh may replace a value with another.
 pub const LAST_MOMENT: Duration = Duration::from_millis(250);
+/// The most time that a key may have left when its refresh begins.
+pub const LONGEST_REFRESH_WINDOW: Duration = Duration::from_secs(5);
 
 pub enum Warmed {
     Filled,
@@ -127,11 +129,10 @@ impl Filler {
     /// A client may have set the value, and chosen how long it should last.
     async fn wait_for_expiry(&self, route: &Route, key: &[u8]) {
         let redis = self.redis.in_db(route.config.db);
-        let mut least = Duration::MAX;
-        // It ends too if someone extends the TTL.
+        let deadline = Instant::now() + LONGEST_REFRESH_WINDOW.max(self.lease_life());
         while let Ok(Value::Integer(left @ 0..)) = redis.call(&[b"PTTL", key]).await
             && let Some(rest) = Duration::from_millis(left.unsigned_abs()).checked_sub(LAST_MOMENT)
-            && rest < std::mem::replace(&mut least, rest)
+            && Instant::now() < deadline
         {
             tokio::time::sleep(rest.min(LAST_MOMENT)).await;
         }

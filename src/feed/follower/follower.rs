@@ -28,7 +28,7 @@ pub enum FollowerEvent {
 
 #[derive(Clone, Copy)]
 enum Trust {
-    /// The tail is being read in this era of Redis, or is yet to be.
+    /// Waiting for the newest entry's id, which was asked for in `era`.
     Unsynced {
         era: Option<u64>,
     },
@@ -105,7 +105,7 @@ impl Follower {
     ) {
         let (cache, cursor) = (&feed.cache, self.cursor.replace(id));
         if cursor != previous {
-            // Entries that we read are gone, so the deletes before them may be too.
+            // The stream went backwards, so Redis may have lost deletes too.
             if previous < cursor {
                 feed.topology.begin_era();
             }
@@ -127,7 +127,9 @@ impl Follower {
         if let Some(beat) = head.beat {
             self.trust = match self.trust {
                 Trust::Verifying { fence, .. } if id <= fence => self.trust,
-                Trust::Verifying { era, beats_wanted: 1, .. } => Trust::Trusted { era },
+                Trust::Verifying { era, beats_wanted, .. } if beats_wanted <= 1 => {
+                    Trust::Trusted { era }
+                }
                 Trust::Verifying { era, fence, beats_wanted } => {
                     Trust::Verifying { era, fence, beats_wanted: beats_wanted - 1 }
                 }

@@ -90,6 +90,8 @@ pub struct Leader {
     checkpoint_at: Instant,
     /// Whether the batch in hand, or the next, must end in a checkpoint.
     must_checkpoint: bool,
+    /// Whether its checkpoint is being repeated, to give the marks their position.
+    is_repeat: bool,
     is_stopping: bool,
     marked_slots: Vec<u16>,
     /// The state in Redis may list epochs that no longer hold. Until a heartbeat has replaced it,
@@ -127,6 +129,7 @@ impl Leader {
             checkpoint: 0,
             checkpoint_at: now + CHECKPOINT_EVERY / 10,
             must_checkpoint: false,
+            is_repeat: false,
             is_stopping: false,
             all_reached_at: now,
             routes,
@@ -361,12 +364,13 @@ impl Leader {
         self.author.last_entry = if let Appended::Yes(id) = outcome { Some(id) } else { None };
         match (outcome, step) {
             (Appended::Yes(_), Step::ListingRepeats(check)) => self.write_marks(check),
-            (Appended::Yes(_), Step::Beating) if std::mem::take(&mut self.is_in_doubt) => {
-                self.keys = Rc::default();
+            // Only once, as a Redis that evicts every mark would otherwise stop the feed.
+            (Appended::Yes(_), Step::Beating) if self.is_in_doubt && !self.is_repeat => {
+                (self.keys, self.is_in_doubt, self.is_repeat) = (Rc::default(), false, true);
                 self.begin(self.phase.0, now)
             }
             (Appended::Yes(_), Step::Beating) => {
-                self.must_checkpoint = false;
+                (self.must_checkpoint, self.is_in_doubt, self.is_repeat) = (false, false, false);
                 (Step::Confirming, Action::Confirm { purges: self.purges.start_purges(now) })
             }
             (Appended::Yes(_), _) => self.read(),

@@ -1,8 +1,9 @@
-//! Which routes the leader vouches for, and the purges that stand between the others and that.
-//! It does no I/O and reads no clock.
+//! Tracks which routes are covered, and the purges that the rest need first. It does no I/O and
+//! reads no clock.
 //!
-//! Invariant: a route is covered only after a purge that began after the last reason for one.
-//! An owed purge is stored as a missing epoch, so it survives the leader.
+//! Invariant: except at the very first start, a route is covered only after a purge that began
+//! after the last reason for one. An owed purge is stored as a missing epoch, so it survives the
+//! leader.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub enum PurgeStart {
     },
 }
 
-enum Account {
+enum RouteState {
     /// It may be covered with no purge, as snowshed has never stored a lasting value for it.
     Untouched,
     Unfollowed,
@@ -72,7 +73,7 @@ enum PurgeState {
 
 struct TrackedRoute {
     route: Arc<Route>,
-    account: Account,
+    state: RouteState,
     /// Why it was last purged, and when that was logged.
     cause: Option<(&'static str, Instant)>,
     obstacle: Option<String>,
@@ -85,24 +86,25 @@ pub struct PurgeTracker {
 }
 
 impl PurgeTracker {
-    /// Keeps the inherited epochs whose settings are ours, unless there is a doubt of them all.
+    /// Keeps the inherited epochs whose settings are ours, unless the takeover doubts them all.
     pub fn new(routes: &RouteTable, takeover: &Takeover) -> Self {
-        let (Inheritance { state, unfollowed }, doubt) = (&takeover.inheritance, takeover.doubt());
-        let account =
-            |route: &Route| match state.as_ref().map(|state| state.epochs.get(&route.name)) {
-                _ if doubt.is_some() => Account::Unfollowed,
+        let (Inheritance { state: inherited, unfollowed }, doubt) =
+            (&takeover.inheritance, takeover.doubt());
+        let state =
+            |route: &Route| match inherited.as_ref().map(|state| state.epochs.get(&route.name)) {
+                _ if doubt.is_some() => RouteState::Unfollowed,
                 Some(Some(it)) if it.fingerprint == route.fingerprint => {
-                    Account::Covered { basis: it.basis.clone(), epoch: it.epoch }
+                    RouteState::Covered { basis: it.basis.clone(), epoch: it.epoch }
                 }
-                None if !unfollowed.contains(&route.name) => Account::Untouched,
-                _ => Account::Unfollowed,
+                None if !unfollowed.contains(&route.name) => RouteState::Untouched,
+                _ => RouteState::Unfollowed,
             };
         let track = |route: &Arc<Route>| {
             (
                 route.id,
                 TrackedRoute {
                     route: route.clone(),
-                    account: account(route),
+                    state: state(route),
                     cause: None,
                     obstacle: None,
                 },
@@ -134,10 +136,10 @@ impl PurgeTracker {
         }
     }
 
-    /// Has each purge that has begun done over again.
+    /// Marks running and finished purges to be repeated.
     pub fn doubt_purges(&mut self) {
         for tracked in self.routes.values_mut() {
-            if let Account::Uncovered { purge, .. } = &mut tracked.account {
+            if let RouteState::Uncovered { purge, .. } = &mut tracked.state {
                 purge.outdate();
             }
         }
@@ -146,7 +148,7 @@ impl PurgeTracker {
     /// The purges to start. Each replaces any that is still running for its route.
     pub fn start_purges(&mut self, now: Instant) -> Vec<(Arc<Route>, PurgeStart)> {
         let start = |tracked: &mut TrackedRoute| {
-            let Account::Uncovered { purge, .. } = &mut tracked.account else { return None };
+            let RouteState::Uncovered { purge, .. } = &mut tracked.state else { return None };
             let PurgeState::Owed(start) = purge else { return None };
             let order = (tracked.route.clone(), start.clone());
             *purge = PurgeState::Running { began: now };
@@ -156,7 +158,7 @@ impl PurgeTracker {
     }
 
     pub fn note_purged(&mut self, route: RouteId, now: Instant) {
-        let Some(TrackedRoute { account: Account::Uncovered { purge, .. }, .. }) =
+        let Some(TrackedRoute { state: RouteState::Uncovered { purge, .. }, .. }) =
             self.routes.get_mut(&route)
         else {
             return;
@@ -171,19 +173,20 @@ impl PurgeTracker {
     /// Covers the routes whose purges are done, and gives them.
     pub fn cover_purged(&mut self) -> Vec<RouteId> {
         let cover = |tracked: &mut TrackedRoute| {
-            let Account::Uncovered { basis, purge: PurgeState::Done { .. } } = &mut tracked.account
+            let RouteState::Uncovered { basis, purge: PurgeState::Done { .. } } =
+                &mut tracked.state
             else {
                 return None;
             };
-            tracked.account = basis.take().map_or(Account::Unfollowed, Account::new_epoch);
-            matches!(tracked.account, Account::Covered { .. }).then_some(tracked.route.id)
+            tracked.state = basis.take().map_or(RouteState::Unfollowed, RouteState::new_epoch);
+            matches!(tracked.state, RouteState::Covered { .. }).then_some(tracked.route.id)
         };
         self.routes.values_mut().filter_map(cover).collect()
     }
 
     pub fn epochs(&self) -> BTreeMap<String, RouteEpoch> {
-        let epoch = |TrackedRoute { route, account, .. }: &TrackedRoute| {
-            let Account::Covered { basis, epoch } = account else { return None };
+        let epoch = |TrackedRoute { route, state, .. }: &TrackedRoute| {
+            let RouteState::Covered { basis, epoch } = state else { return None };
             Some((
                 route.name.clone(),
                 RouteEpoch {
@@ -198,8 +201,8 @@ impl PurgeTracker {
 
     /// Why each route that could be covered is not.
     pub fn uncovered(&self) -> BTreeMap<String, String> {
-        let reason = |tracked: &TrackedRoute| match (&tracked.account, &tracked.obstacle) {
-            (Account::Covered { .. }, _) => None,
+        let reason = |tracked: &TrackedRoute| match (&tracked.state, &tracked.obstacle) {
+            (RouteState::Covered { .. }, _) => None,
             (_, Some(obstacle)) => Some(obstacle.clone()),
             (_, None) => Some(format!(
                 "it is being purged, once the transactions open on its tables have ended: {}",
@@ -218,19 +221,23 @@ impl TrackedRoute {
         now: Instant,
     ) {
         self.obstacle = obstacle;
-        let cause = match (&mut self.account, &basis) {
-            (Account::Untouched, None) if !can_follow => return self.account = Account::Unfollowed,
-            (Account::Untouched, Some(basis)) => {
-                return self.account = Account::new_epoch(basis.clone());
+        let cause = match (&mut self.state, &basis) {
+            (RouteState::Untouched, None) if !can_follow => {
+                return self.state = RouteState::Unfollowed;
+            }
+            (RouteState::Untouched, Some(basis)) => {
+                return self.state = RouteState::new_epoch(basis.clone());
             }
             (
-                Account::Untouched | Account::Unfollowed | Account::Uncovered { basis: None, .. },
+                RouteState::Untouched
+                | RouteState::Unfollowed
+                | RouteState::Uncovered { basis: None, .. },
                 None,
             ) => return,
             (_, None) => "its changes can no longer be followed",
             (
-                Account::Covered { basis: known, .. }
-                | Account::Uncovered { basis: Some(known), .. },
+                RouteState::Covered { basis: known, .. }
+                | RouteState::Uncovered { basis: Some(known), .. },
                 Some(basis),
             ) => {
                 if !known.differs_from(basis) {
@@ -243,25 +250,27 @@ impl TrackedRoute {
                     "one of its tables was altered, rewritten or truncated"
                 }
             }
-            (Account::Unfollowed | Account::Uncovered { basis: None, .. }, Some(_)) => first_cause,
+            (RouteState::Unfollowed | RouteState::Uncovered { basis: None, .. }, Some(_)) => {
+                first_cause
+            }
         };
         self.note_cause(cause, now);
-        self.account = Account::Uncovered {
+        self.state = RouteState::Uncovered {
             basis,
             purge: PurgeState::Owed(PurgeStart::OnceSettled { tables }),
         };
     }
 
     fn owe(&mut self, cause: &'static str, now: Instant) -> bool {
-        let was_covered = matches!(self.account, Account::Covered { .. });
-        match &mut self.account {
-            Account::Untouched | Account::Unfollowed => {
-                self.account = Account::Unfollowed;
+        let was_covered = matches!(self.state, RouteState::Covered { .. });
+        match &mut self.state {
+            RouteState::Untouched | RouteState::Unfollowed => {
+                self.state = RouteState::Unfollowed;
                 return false;
             }
-            Account::Uncovered { purge, .. } => purge.outdate(),
-            Account::Covered { basis, .. } => {
-                self.account = Account::Uncovered {
+            RouteState::Uncovered { purge, .. } => purge.outdate(),
+            RouteState::Covered { basis, .. } => {
+                self.state = RouteState::Uncovered {
                     basis: Some(basis.clone()),
                     purge: PurgeState::again(Duration::ZERO),
                 };
@@ -279,7 +288,7 @@ impl TrackedRoute {
     }
 }
 
-impl Account {
+impl RouteState {
     fn new_epoch(basis: Basis) -> Self {
         Self::Covered { basis, epoch: fastrand::u32(..) }
     }

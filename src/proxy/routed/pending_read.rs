@@ -84,7 +84,7 @@ impl Recipient for PendingRead {
             if self.op.is_hit(part) && self.trusts_redis(&pinned.route) {
                 self.client.worker.own.refresher.hit(&pinned.route, key, part.len(), &pinned.proof);
             } else {
-                misses.push(self.missed(place, pinned, key));
+                misses.push(self.missed(place, pinned, &request, key));
             }
         }
         if is_refused || !misses.is_empty() {
@@ -131,7 +131,13 @@ impl PendingRead {
     }
 
     #[cold]
-    fn missed(&self, place: usize, pinned: &Rc<PinnedRoute>, key: &[u8]) -> MissedKey {
+    fn missed(
+        &self,
+        place: usize,
+        pinned: &Rc<PinnedRoute>,
+        request: &Request,
+        key: &[u8],
+    ) -> MissedKey {
         let miss = if !self.trusts_redis(&pinned.route) {
             self.client.worker.cache.metrics.strict_bypasses.add(1);
             Miss::Bypass
@@ -140,7 +146,7 @@ impl PendingRead {
         } else {
             Miss::Fill
         };
-        MissedKey { place, route: pinned.clone(), key: Bytes::copy_from_slice(key), miss }
+        MissedKey { place, route: pinned.clone(), key: request.frame().slice_ref(key), miss }
     }
 
     #[inline(never)]
@@ -153,25 +159,24 @@ impl PendingRead {
     ) {
         let listed =
             |frame: &Bytes| Some(self.op.split(frame)?.map(|part| frame.slice_ref(part)).collect());
-        let mut parts: Parts =
-            match reply.as_ref().ok().and_then(listed) {
-                Some(parts) => parts,
-                None if is_outage(&reply) && self.may_read_without_redis() => {
-                    let keys = self.op.keys(request).enumerate();
-                    misses.extend(keys.filter_map(|(place, key)| {
-                        Some(self.missed(place, self.route(place)?, key))
-                    }));
-                    misses.iter().map(|_| Bytes::new()).collect()
+        let mut parts: Parts = match reply.as_ref().ok().and_then(listed) {
+            Some(parts) => parts,
+            None if is_outage(&reply) && self.may_read_without_redis() => {
+                let keys = self.op.keys(request).enumerate();
+                misses.extend(keys.filter_map(|(place, key)| {
+                    Some(self.missed(place, self.route(place)?, request, key))
+                }));
+                misses.iter().map(|_| Bytes::new()).collect()
+            }
+            None => {
+                if self.op.is_for_one_key()
+                    && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"))
+                {
+                    self.routes.iter().flatten().for_each(|pinned| pinned.proof.revoke());
                 }
-                None => {
-                    if self.op.is_for_one_key()
-                        && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"))
-                    {
-                        self.routes.iter().flatten().for_each(|pinned| pinned.proof.revoke());
-                    }
-                    return self.finish(tag, reply);
-                }
-            };
+                return self.finish(tag, reply);
+            }
+        };
         misses.retain(|it| {
             let reply =
                 self.client.worker.own.read_through.at_once(&it.route.route, &it.key, it.miss);
@@ -204,6 +209,8 @@ impl PendingRead {
         MissedKey { route: pinned, mut key, mut miss, .. }: MissedKey,
     ) -> Bytes {
         let (ClientContext { worker, in_flight, .. }, route) = (&*self.client, &pinned.route);
+        // A slice would keep the client's whole read buffer alive.
+        key = Bytes::copy_from_slice(&key);
         loop {
             let part =
                 match worker.own.read_through.read(route, &key, miss, &in_flight.builds).await {
@@ -217,7 +224,7 @@ impl PendingRead {
                     }
                 };
             // The answer may have come from Redis, which may have gone back in time meanwhile.
-            if miss == Miss::Bypass || self.trusts_redis(route) {
+            if miss == Miss::Bypass || resp::is_error(&part) || self.trusts_redis(route) {
                 return part;
             }
             worker.cache.metrics.strict_bypasses.add(1);

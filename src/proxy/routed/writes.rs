@@ -1,5 +1,5 @@
 //! Other commands that touch routed keys: they wait for the client's earlier loads, and a write
-//! first takes the lease from any load that is under way.
+//! first takes the lease from any SQL load that is under way.
 //!
 //! Invariant: the lease goes before the write, on snowshed's identity and connection, so nothing
 //! is ever added to a client's transaction.
@@ -40,7 +40,7 @@ fn keys<'a>(spec: Option<&Spec>, request: &'a Request) -> SmallVec<[Key<'a>; 4]>
     )
 }
 
-/// As against a refusal that may have passed by the time of the write, such as `BUSY`.
+/// True for a lasting refusal such as `NOPERM`, and false for a passing one such as `BUSY`.
 fn is_forbidden(failure: &Failure) -> bool {
     match failure {
         Failure::Error(said) => {
@@ -80,7 +80,7 @@ impl RoutedWrites {
             || keys.iter().any(|key| router.find(upstream.db(), key.name).is_some())
     }
 
-    /// Makes the command safe to send, and gives who is to take its reply.
+    /// Makes the command safe to send, and gives the recipient of its reply.
     pub async fn prepare(
         &mut self,
         client: &mut ClientConnection,
@@ -122,7 +122,7 @@ impl RoutedWrites {
             upstream.drain(client).await?;
         }
         if (self.prepared == 0 || verb == Verb::Exec)
-            && let Err(failure) = self.prepare_with_those_behind(client, upstream, &touched).await
+            && let Err(failure) = self.prepare_pipeline(client, upstream, &touched).await
         {
             return Ok(Err(failure));
         }
@@ -160,7 +160,7 @@ impl RoutedWrites {
     }
 
     /// One round trip serves a whole pipeline of writes.
-    async fn prepare_with_those_behind(
+    async fn prepare_pipeline(
         &mut self,
         client: &mut ClientConnection,
         upstream: &Upstream,
