@@ -151,14 +151,15 @@ fn a_hot_key_is_refreshed_once_for_the_fleet_and_a_cold_one_expires() {
 #[test]
 fn a_refresh_does_not_undo_a_write() {
     let world = World::new();
-    let sidecar = world.sidecar(&format!("{NO_FEED}{GATED}ttl = '1h'"));
-    world.redis.call("SET product:1 old EX 50");
+    let sidecar = world.sidecar(&format!("changes = 'off'\ntimeout = '15s'\n{GATED}ttl = '1h'"));
+    world.redis.call("SET product:1 old EX 15");
     let gate = world.pg.close_gate();
     eventually(
         || (sidecar.call("GET product:1"), world.pg.waiting_for("advisory")),
         ("old".into(), "1".into()),
     );
-    world.redis.call("SET product:1 direct");
+    // Nor does it wait for all of the new TTL.
+    world.redis.call("SET product:1 direct EX 3600");
     drop(gate);
     eventually(|| sidecar.metric("fills_refused_total"), 1.0);
     assert_eq!(world.redis.call("GET product:1"), "direct");

@@ -1,5 +1,6 @@
 //! What goes wrong. Invariant: each fault is one that the manual makes no exception for.
 
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use crate::sidecar::Sidecar;
 use crate::world::{World, pick};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+enum Fault {
     Crash,
     /// A clean shutdown, which hands the lead over.
     Stop,
@@ -25,8 +26,50 @@ pub enum Fault {
     AlterTable,
 }
 
+/// The faults of the present spell.
+#[derive(Default)]
+pub struct FaultPlan {
+    kinds: RefCell<Vec<Fault>>,
+    /// One step of a checkpoint in this many meets a fault.
+    checkpoint_odds: Cell<u32>,
+    /// Redis's earlier states, oldest first.
+    snapshots: RefCell<Vec<RedisModel>>,
+}
+
+impl FaultPlan {
+    /// Each spell has its own mix, since a fault that always comes hides the effects of the others.
+    pub fn begin_spell(&self) {
+        let is_chosen = |kind: &Fault| fastrand::u8(..3) < 1 + u8::from(*kind == Fault::RollBack);
+        self.kinds.replace(Fault::ALL.into_iter().filter(is_chosen).collect());
+        self.checkpoint_odds.set(pick([8, 30, 10_000]));
+        self.snapshots.take();
+    }
+
+    pub fn take_snapshot(&self, world: &World) {
+        self.snapshots.borrow_mut().push(world.redis.borrow().clone());
+    }
+
+    pub fn inflict(&self, sidecar: &Rc<Sidecar>) {
+        if let Some(fault) = fastrand::choice(&*self.kinds.borrow()) {
+            fault.inflict(&sidecar.world, sidecar, &mut self.snapshots.borrow_mut());
+        }
+    }
+
+    /// The gaps between a checkpoint's steps are too short for chance alone to find.
+    pub async fn interrupt_checkpoint(&self, leader: &Rc<Sidecar>) {
+        if leader.world.is_calm.get() {
+            return;
+        }
+        self.take_snapshot(&leader.world);
+        if fastrand::u32(..self.checkpoint_odds.get()) == 0 {
+            self.inflict(leader);
+            leader.sleep(milliseconds(0..80)).await;
+        }
+    }
+}
+
 impl Fault {
-    pub const ALL: [Self; 10] = [
+    const ALL: [Self; 10] = [
         Self::Crash,
         Self::Stop,
         Self::Freeze,
@@ -39,13 +82,7 @@ impl Fault {
         Self::AlterTable,
     ];
 
-    /// `snapshots` are Redis's earlier states, oldest first.
-    pub fn inflict(
-        self,
-        world: &Rc<World>,
-        sidecar: &Rc<Sidecar>,
-        snapshots: &mut Vec<RedisModel>,
-    ) {
+    fn inflict(self, world: &Rc<World>, sidecar: &Rc<Sidecar>, snapshots: &mut Vec<RedisModel>) {
         world.counts.borrow_mut().faults += 1;
         sidecar.log(|| format!("FAULT {self:?}"));
         let (mut redis, mut postgres) = (world.redis.borrow_mut(), world.postgres.borrow_mut());

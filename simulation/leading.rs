@@ -18,13 +18,14 @@ use tokio::task::JoinHandle;
 use tokio::time::{timeout, timeout_at};
 
 use crate::clock::milliseconds;
+use crate::faults::FaultPlan;
 use crate::postgres_model::{PostgresModel, ROWS};
 use crate::redis_model::{RedisModel, Strings};
 use crate::sidecar::Sidecar;
 
 const POLL_CATALOG_EVERY: Duration = Duration::from_secs(1);
 
-pub async fn stand_for_election(sidecar: Rc<Sidecar>) {
+pub async fn stand_for_election(sidecar: Rc<Sidecar>, faults: Rc<FaultPlan>) {
     let (feed, world) = (&sidecar.feed, &sidecar.world);
     while !sidecar.is_stopping.get() {
         let is_vacant =
@@ -36,7 +37,7 @@ pub async fn stand_for_election(sidecar: Rc<Sidecar>) {
         let Some(mut term) = Term::claim(&sidecar).await else { continue };
         world.counts.borrow_mut().terms += 1;
         sidecar.log(|| format!("leads from position {}", term.start.confirmed));
-        let outcome = term.serve().await;
+        let outcome = term.serve(&faults).await;
         sidecar.log(|| format!("resigns: {outcome:?}"));
         term.purges.values().for_each(JoinHandle::abort);
         term.as_holder(|postgres| postgres.slot_holder = None).await.ok();
@@ -92,7 +93,7 @@ impl Term {
         })
     }
 
-    async fn serve(&mut self) -> Result<(), LeaderError> {
+    async fn serve(&mut self, faults: &FaultPlan) -> Result<(), LeaderError> {
         let sidecar = self.sidecar.clone();
         let (feed, term) = (&sidecar.feed, self.number.to_string());
         let (era, has_heard_a_leader) = (feed.topology.era(), feed.view.lock().beat.is_some());
@@ -130,7 +131,15 @@ impl Term {
                 _ => {}
             }
             sidecar.world.ensure(appends < 20, || "the leader has stopped reading changes".into());
-            event = match leader.handle(event, sidecar.now()) {
+            let action = leader.handle(event, sidecar.now());
+            let is_heartbeat =
+                matches!(&action, LeaderAction::Append(_, _, head) if head.beat.is_some());
+            if is_heartbeat
+                || matches!(action, LeaderAction::ReplaceMarks(..) | LeaderAction::Confirm { .. })
+            {
+                faults.interrupt_checkpoint(&sidecar).await;
+            }
+            event = match action {
                 LeaderAction::Resign(outcome) => return outcome,
                 action => {
                     self.perform(action, &mut leader).await.unwrap_or_else(LeaderEvent::Failed)

@@ -10,7 +10,7 @@ use snowshed::feed::Follower;
 use tokio::time::sleep;
 
 use crate::clock::milliseconds;
-use crate::faults::Fault;
+use crate::faults::FaultPlan;
 use crate::following::{build_filters, follow, probe, reassess};
 use crate::leading::stand_for_election;
 use crate::loading::Loader;
@@ -35,11 +35,11 @@ pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
         .build()
         .unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let world = World::new(settings);
-        let mut fleet = [(); 3].map(|()| start_sidecar(&world));
+        let (world, faults) = (World::new(settings), Rc::default());
+        let mut fleet = [(); 3].map(|()| start_sidecar(&world, &faults));
         for _ in 0..SPELLS {
-            suffer(&world, &mut fleet).await;
-            recover(&world, &mut fleet).await;
+            suffer(&world, &faults, &mut fleet).await;
+            recover(&world, &faults, &mut fleet).await;
             if let Some(broken) = world.broken.take() {
                 return Err(broken);
             }
@@ -48,16 +48,16 @@ pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
     })
 }
 
-fn start_sidecar(world: &Rc<World>) -> Rc<Sidecar> {
+fn start_sidecar(world: &Rc<World>, faults: &Rc<FaultPlan>) -> Rc<Sidecar> {
     let (sidecar, world) = (Sidecar::new(world), world.clone());
-    let started = sidecar.clone();
+    let (started, faults) = (sidecar.clone(), faults.clone());
     world.clone().spawn(async move {
         let tail = sidecar.redis(|redis, _| redis.tail()).await;
         world.spawn(follow(sidecar.clone(), Follower::new(tail.ok())));
         world.spawn(reassess(sidecar.clone()));
         world.spawn(probe(sidecar.clone()));
         world.spawn(build_filters(sidecar.clone()));
-        world.spawn(stand_for_election(sidecar.clone()));
+        world.spawn(stand_for_election(sidecar.clone(), faults));
         let loader = Loader::start(&sidecar);
         for route in sidecar.routes() {
             for _ in 0..if route.config.strict { 3 } else { 1 } {
@@ -68,24 +68,23 @@ fn start_sidecar(world: &Rc<World>) -> Rc<Sidecar> {
     started
 }
 
-fn replace_the_dead(world: &Rc<World>, fleet: &mut [Rc<Sidecar>]) {
-    fleet.iter_mut().filter(|it| it.is_dead.get()).for_each(|it| *it = start_sidecar(world));
+fn replace_the_dead(world: &Rc<World>, faults: &Rc<FaultPlan>, fleet: &mut [Rc<Sidecar>]) {
+    fleet
+        .iter_mut()
+        .filter(|it| it.is_dead.get())
+        .for_each(|it| *it = start_sidecar(world, faults));
 }
 
-/// Each spell has its own mix, since a fault that always comes hides the effects of the others.
-async fn suffer(world: &Rc<World>, fleet: &mut [Rc<Sidecar>]) {
-    let kinds: Vec<_> = Fault::ALL
-        .into_iter()
-        .filter(|kind| fastrand::u8(..3) < 1 + u8::from(*kind == Fault::RollBack))
-        .collect();
+async fn suffer(world: &Rc<World>, faults: &Rc<FaultPlan>, fleet: &mut [Rc<Sidecar>]) {
+    faults.begin_spell();
     let (fault_odds, write_odds, hiding_odds) =
         (pick([15, 60, 200]), pick([1, 4, 30]), pick([8, 60, 10_000]));
-    let (mut snapshots, mut is_in_burst) = (Vec::new(), false);
+    let mut is_in_burst = false;
     world.is_calm.set(false);
     for _ in 0..fastrand::u32(200..800) {
         sleep(milliseconds(1..2 * TICK.as_millis() as u64)).await;
-        replace_the_dead(world, fleet);
-        snapshots.push(world.redis.borrow().clone());
+        replace_the_dead(world, faults, fleet);
+        faults.take_snapshot(world);
         if fastrand::u32(..write_odds) == 0 {
             world.spawn(commit(world.clone(), fastrand::u32(..hiding_odds) == 0));
         }
@@ -96,7 +95,7 @@ async fn suffer(world: &Rc<World>, fleet: &mut [Rc<Sidecar>]) {
                 .iter()
                 .find(|it| holder.is_some() && it.term.get() == holder && fastrand::bool());
             let sidecar = leader.unwrap_or(&fleet[fastrand::usize(..fleet.len())]);
-            fastrand::choice(&kinds).inspect(|fault| fault.inflict(world, sidecar, &mut snapshots));
+            faults.inflict(sidecar);
             is_in_burst = fastrand::bool();
         }
     }
@@ -125,13 +124,13 @@ async fn commit(world: Rc<World>, hides_rows: bool) {
     });
 }
 
-async fn recover(world: &Rc<World>, fleet: &mut [Rc<Sidecar>]) {
+async fn recover(world: &Rc<World>, faults: &Rc<FaultPlan>, fleet: &mut [Rc<Sidecar>]) {
     world.is_calm.set(true);
     world.evicts_marks.set(false);
     let (deadline, mut caught_up_at) = (world.clock.now() + LONGEST_RECOVERY, None);
     while caught_up_at.is_none_or(|at| world.clock.now() < at + SETTLE) {
         sleep(TICK * 10).await;
-        replace_the_dead(world, fleet);
+        replace_the_dead(world, faults, fleet);
         let has_caught_up =
             futures_util::future::join_all(fleet.iter().map(|it| has_caught_up(it))).await;
         caught_up_at =

@@ -125,7 +125,10 @@ impl FillPolicy {
             Some(Claim::Value(value)) => return found(Answer::Value(StoredValue::new(value))),
             Some(Claim::Occupied) => return found(Answer::Absent),
             Some(Claim::Absent) => {
-                self.remember(LocalValue::Absent, self.route.config.negative_ttl, local, now);
+                // The other sidecar may have looked before the very first leader began to follow.
+                let longest = if self.route.expects_feed { UNVOUCHED_LIFE } else { Duration::MAX };
+                let life = self.route.config.negative_ttl.min(longest);
+                self.remember(LocalValue::Absent, life, local, now);
                 return found(Answer::Absent);
             }
             Some(Claim::HeldElsewhere) if now < self.deadline => {
@@ -199,5 +202,30 @@ impl FillPolicy {
 
     fn remember(&self, value: LocalValue, life: Duration, local: &LocalCache, now: Instant) {
         local.store(&self.route, &self.key, self.reservation, value, life, now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Config, RouteId};
+    use crate::postgres::Database;
+
+    #[test]
+    fn another_sidecars_word_of_an_absence_is_kept_for_a_second() {
+        let text = "[postgres]\nurl = 'postgres://a@h/d'\n[[route]]\nkey = 'p:{id}'\ntable = 't'";
+        let config = Config::parse(None, text, Default::default()).unwrap();
+        let database = Database::new(config.postgres.as_ref().unwrap(), "ns").unwrap();
+        let route = Arc::new(Route::new(
+            RouteId::sequence().next().unwrap(),
+            &config.routes[0],
+            Some(&database),
+        ));
+        route.set_coverage(Coverage::Live);
+        let (local, now) = (LocalCache::new(1 << 20), Instant::now());
+        let mut policy = FillPolicy::new(route.clone(), "p:1".into(), &local, LEASE_MARGIN, now);
+        policy.handle(FillEvent::Claimed(Some(Claim::Absent)), &local, now);
+        let is_kept = |at| local.fresh(&route, b"p:1", at).is_some();
+        assert_eq!([now, now + UNVOUCHED_LIFE].map(is_kept), [true, false]);
     }
 }
