@@ -26,7 +26,7 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
             if !route.wants_filter() {
                 route.filter.discard();
                 if std::mem::replace(rest, SHORTEST_REST) != SHORTEST_REST {
-                    cache.metrics.problems.clear(Problem::Filter, &route.config.name());
+                    cache.metrics.problems.clear(Problem::Filter, &route.name);
                 }
                 continue;
             }
@@ -38,11 +38,11 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
             }
             let outcome = build(route, &plan, &database).await;
             route.filter.finish(outcome.is_ok());
-            let name = route.config.name();
+            let name = &route.name;
             *rest = match outcome {
                 Ok(keys) => {
                     tracing::info!(route = name, keys, took = ?began.elapsed(), "built the filter");
-                    cache.metrics.problems.clear(Problem::Filter, &name);
+                    cache.metrics.problems.clear(Problem::Filter, name);
                     *built_at = began;
                     SHORTEST_REST
                 }
@@ -50,7 +50,7 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
                     let text = format!(
                         "route {name:?}: cannot build the filter, so keys that do not exist cost queries: {error}; run `snowshed check`"
                     );
-                    cache.metrics.problems.raise(Problem::Filter, &name, text);
+                    cache.metrics.problems.raise(Problem::Filter, name, text);
                     if is_old {
                         route.filter.doubt();
                     }

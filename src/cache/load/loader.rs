@@ -78,11 +78,11 @@ impl Loaders {
             }
             Err(error) if error.is_about_data() && size > 1 => QueryOutcome::Split(jobs),
             Err(error) => {
-                let (cause, name): (Arc<str>, _) = (error.to_string().into(), config.name());
+                let (cause, name): (Arc<str>, _) = (error.to_string().into(), &route.name);
                 let text = format!(
                     "route {name:?}: a load failed: {cause}; try `snowshed check`, and `snowshed explain` with the key"
                 );
-                cache.metrics.problems.raise_briefly(Problem::Loads, &name, text);
+                cache.metrics.problems.raise_briefly(Problem::Loads, name, text);
                 if error.is_about_schema() {
                     cache.replan.notify_one();
                 }

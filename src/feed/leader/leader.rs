@@ -216,7 +216,15 @@ impl Leader {
             Phase::Invalidate { position } => {
                 (Step::Invalidating { position }, self.invalidate(&self.keys))
             }
-            Phase::Append => (Step::Appending, self.append(self.keys.clone(), self.head())),
+            Phase::Append => {
+                // If a route may have lost its epoch, the heartbeat that says so gives the position.
+                let head = if self.must_checkpoint || self.is_in_doubt {
+                    Head::default()
+                } else {
+                    self.head()
+                };
+                (Step::Appending, self.append(self.keys.clone(), head))
+            }
             Phase::Checkpoint(_) => (Step::CheckingTerm, Action::ReadTerm),
         }
     }
@@ -260,18 +268,25 @@ impl Leader {
             self.history.record(self.checkpoint, Change::Key(route.id, key.clone()));
         }
         let has_advanced = std::mem::replace(&mut self.position, position) != position;
-        if self.must_checkpoint || self.is_in_doubt || self.is_stopping || now >= self.checkpoint_at
-        {
-            match self.ensure_shards_in_reach(now) {
-                Ok(()) => (Step::CheckingHealth, Action::CheckHealth),
-                Err(failure) => (Step::Resting, Action::Resign(Err(failure.into()))),
-            }
-        } else if !self.keys.is_empty()
-            || has_advanced && self.routes.iter().any(|route| route.config.strict)
-        {
-            self.begin(Phase::Append, now)
-        } else {
-            self.read()
+        let is_awaited = has_advanced && self.routes.iter().any(|route| route.config.strict);
+        // Keys are listed before any mark, which the next leader takes as proof that they were.
+        if !self.keys.is_empty() || is_awaited && !self.is_checkpoint_due(now) {
+            return self.begin(Phase::Append, now);
+        }
+        self.listed(now)
+    }
+
+    fn is_checkpoint_due(&self, now: Instant) -> bool {
+        self.must_checkpoint || self.is_in_doubt || self.is_stopping || now >= self.checkpoint_at
+    }
+
+    fn listed(&mut self, now: Instant) -> (Step, Action) {
+        if !self.is_checkpoint_due(now) {
+            return self.read();
+        }
+        match self.ensure_shards_in_reach(now) {
+            Ok(()) => (Step::CheckingHealth, Action::CheckHealth),
+            Err(failure) => (Step::Resting, Action::Resign(Err(failure.into()))),
         }
     }
 
@@ -347,7 +362,7 @@ impl Leader {
                 cause + "; the other shards are still followed, and it catches up when it is back"
             }),
         };
-        (Step::Beating, self.append(self.keys.clone(), Head { beat: Some(beat), ..self.head() }))
+        (Step::Beating, self.append(Rc::default(), Head { beat: Some(beat), ..self.head() }))
     }
 
     /// It gives a position only if every shard has come that far.
@@ -366,14 +381,14 @@ impl Leader {
             (Appended::Yes(_), Step::ListingRepeats(check)) => self.write_marks(check),
             // Only once, as a Redis that evicts every mark would otherwise stop the feed.
             (Appended::Yes(_), Step::Beating) if self.is_in_doubt && !self.is_repeat => {
-                (self.keys, self.is_in_doubt, self.is_repeat) = (Rc::default(), false, true);
+                (self.is_in_doubt, self.is_repeat) = (false, true);
                 self.begin(self.phase.0, now)
             }
             (Appended::Yes(_), Step::Beating) => {
                 (self.must_checkpoint, self.is_in_doubt, self.is_repeat) = (false, false, false);
                 (Step::Confirming, Action::Confirm { purges: self.purges.start_purges(now) })
             }
-            (Appended::Yes(_), _) => self.read(),
+            (Appended::Yes(_), _) => self.listed(now),
             (Appended::Deposed, _) => self.fail(LeaderError::Deposed, now),
             // No mark shows a loss that began and ended between two of them.
             (Appended::Undone, _) => {
