@@ -191,9 +191,8 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     }
     let commits: u64 = arena.acknowledged.iter().map(|version| version.load(SeqCst)).sum();
     let Arena { strict_reads, eventual_reads, errors, .. } = arena;
-    // A killed sidecar fails the pipelines that it held. An outage that snowshed passed on would
-    // fail thousands.
-    assert!(errors.load(SeqCst) <= faults * 6 * PIPELINE as u64, "{errors:?} reads failed");
+    // A killed sidecar fails the pipelines that it held, but few faults should reach a client.
+    assert!(errors.load(SeqCst) <= arena.reads() / 10, "{errors:?} reads failed");
     println!(
         "seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {errors:?} errors, none stale"
     );

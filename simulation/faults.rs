@@ -18,6 +18,8 @@ enum Fault {
     CutOffFromRedis,
     /// Redis restarts from one of its snapshots.
     RollBack,
+    /// The same for a shard that holds the keys, but not the stream.
+    RollBackKeys,
     Flush,
     Evict,
     /// The slot's holder loses its connection, and may not notice for a while.
@@ -39,7 +41,10 @@ pub struct FaultPlan {
 impl FaultPlan {
     /// Each spell has its own mix, since a fault that always comes hides the effects of the others.
     pub fn begin_spell(&self) {
-        let is_chosen = |kind: &Fault| fastrand::u8(..3) < 1 + u8::from(*kind == Fault::RollBack);
+        let is_rollback = |kind: &Fault| matches!(kind, Fault::RollBack | Fault::RollBackKeys);
+        let odds = pick([3, 3, 12]);
+        let is_chosen =
+            |kind: &Fault| fastrand::u8(..if is_rollback(kind) { 2 } else { odds }) == 0;
         self.kinds.replace(Fault::ALL.into_iter().filter(is_chosen).collect());
         self.checkpoint_odds.set(pick([8, 30, 10_000]));
         self.snapshots.take();
@@ -69,12 +74,13 @@ impl FaultPlan {
 }
 
 impl Fault {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 11] = [
         Self::Crash,
         Self::Stop,
         Self::Freeze,
         Self::CutOffFromRedis,
         Self::RollBack,
+        Self::RollBackKeys,
         Self::Flush,
         Self::Evict,
         Self::EndReplication,
@@ -92,11 +98,16 @@ impl Fault {
             Self::Stop => drop(world.spawn(kill(sidecar.clone(), milliseconds(50..500)))),
             Self::Freeze => sidecar.frozen_until.set(until),
             Self::CutOffFromRedis => sidecar.cut_off_until.set(until),
-            Self::RollBack => {
+            Self::RollBack | Self::RollBackKeys => {
                 snapshots.truncate(
                     snapshots.len().saturating_sub(fastrand::usize(..pick([2, 10, 200]))),
                 );
-                *redis = snapshots.last().cloned().unwrap_or_default();
+                let earlier = snapshots.last().cloned().unwrap_or_default();
+                let RedisModel { term, state, stream, .. } =
+                    std::mem::replace(&mut *redis, earlier);
+                if self == Self::RollBackKeys {
+                    (redis.term, redis.state, redis.stream) = (term, state, stream);
+                }
                 world.redis_run.update(|run| run + 1);
                 world.appended.notify_waiters();
                 world.log(|| format!("Redis is back at the mark {:?}", redis.mark));

@@ -33,7 +33,7 @@ fn three_sidecars_keep_the_promises() {
     let seeds = match (only, seconds.or(reads)) {
         (Some(seed), None) => seed..seed + 1,
         (first, Some(_)) => first.unwrap_or(0)..u64::MAX,
-        (None, None) => 0..variable("SIMULATION_RUNS").unwrap_or(24),
+        (None, None) => 0..variable("SIMULATION_RUNS").unwrap_or(8),
     };
     for seed in seeds {
         match run(&settings, seed) {

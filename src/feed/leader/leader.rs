@@ -94,6 +94,8 @@ pub struct Leader {
     is_repeat: bool,
     is_stopping: bool,
     marked_slots: Vec<u16>,
+    /// As they were at the takeover, until this leader has written its own.
+    inherited_marks: Vec<StoredMark>,
     /// The state in Redis may list epochs that no longer hold. Until a heartbeat has replaced it,
     /// marks carry no position, or the next leader would take those epochs on.
     is_in_doubt: bool,
@@ -114,7 +116,8 @@ impl Leader {
         Self {
             purges: PurgeTracker::new(&routes, &takeover),
             is_in_doubt: takeover.doubt().is_some(),
-            marked_slots: takeover.unread_marks(),
+            marked_slots: takeover.slots_to_check(),
+            inherited_marks: takeover.marks,
             position: takeover.start.confirmed,
             start: takeover.start,
             server: takeover.server,
@@ -306,9 +309,12 @@ impl Leader {
 
     /// Does again whatever Redis may have lost by going back in time.
     fn repair(&mut self, check: Check, now: Instant) -> (Step, Action) {
-        let own = |stored: &StoredMark| stored.parse().filter(|mark| mark.term == self.author.term);
+        let checkpoint_of = |stored: &StoredMark| match stored.parse() {
+            Some(mark) if mark.term == self.author.term => Some(mark.checkpoint),
+            _ => self.inherited_marks.contains(stored).then_some(0),
+        };
         let marks = check.marks.iter().filter(|it| self.marked_slots.contains(&it.slot));
-        let oldest = marks.map(|it| own(it).map(|mark| mark.checkpoint)).min().unwrap_or(Some(0));
+        let oldest = marks.map(checkpoint_of).min().unwrap_or(Some(0));
         if self.era == Some(check.era) && oldest.is_some_and(|oldest| oldest >= self.checkpoint) {
             return self.write_marks(check);
         }
@@ -341,6 +347,7 @@ impl Leader {
 
     fn marked(&mut self, slots: Vec<u16>, now: Instant) -> (Step, Action) {
         (self.marked_slots, self.checkpoint) = (slots, self.checkpoint + 1);
+        self.inherited_marks.clear();
         let (Phase::Checkpoint(health), true) =
             (self.phase.0, Some(self.topology.era()) == self.era)
         else {
@@ -352,6 +359,7 @@ impl Leader {
                 epochs: self.purges.epochs(),
                 marks: self.marked_slots.clone(),
                 recovery: self.recovery.clone(),
+                checkpoint: Some((self.author.term.clone(), self.checkpoint)),
             },
             lag_ms: health.lag.filter(|_| self.outage.is_empty()).map(|lag| lag.as_millis() as u64),
             retained_wal: health.retained_wal,

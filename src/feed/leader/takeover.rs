@@ -42,8 +42,16 @@ impl Takeover {
         let Some(state) = &self.inheritance.state else {
             return (self.has_heard_a_leader || has_marks).then_some(MISSED);
         };
-        let is_in_reach =
-            |mark: Mark| (self.start.confirmed..=self.start.end).contains(&mark.position);
+        // A shard can lose a purge, or a repeated delete, with no change of position.
+        let is_recent = |mark: &Mark| {
+            state
+                .checkpoint
+                .as_ref()
+                .is_none_or(|(term, last)| mark.term == *term && mark.checkpoint >= *last)
+        };
+        let is_in_reach = |mark: Mark| {
+            (self.start.confirmed..=self.start.end).contains(&mark.position) && is_recent(&mark)
+        };
         let nothing_missed = self.marks.iter().all(|it| it.parse().is_some_and(is_in_reach));
         if !nothing_missed || state.lineage != self.start.lineage {
             return Some(MISSED);
@@ -52,9 +60,10 @@ impl Takeover {
         has_crashed.then_some("Postgres has crashed, which can undo commits that were loaded")
     }
 
-    /// The slots whose marks could not be read, and must be when their shards are back.
-    pub fn unread_marks(&self) -> Vec<u16> {
-        let slots = self.inheritance.state.iter().flat_map(|state| &state.marks);
-        slots.copied().filter(|slot| self.outage.has_slot(*slot)).collect()
+    /// The slots that the first checkpoint must look at again, with those that could not be read.
+    pub fn slots_to_check(&self) -> Vec<u16> {
+        let listed = self.inheritance.state.iter().flat_map(|state| &state.marks);
+        let unread = listed.copied().filter(|slot| self.outage.has_slot(*slot));
+        self.marks.iter().map(|it| it.slot).chain(unread).collect()
     }
 }

@@ -66,6 +66,9 @@ pub struct LeaderState {
     /// When Postgres last recovered from a crash.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recovery: Option<String>,
+    /// The term and checkpoint of those marks. An older leader leaves it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<(String, u64)>,
 }
 
 impl LeaderState {
@@ -168,7 +171,7 @@ impl Mark {
 }
 
 /// What one slot held when it was read.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct StoredMark {
     pub slot: u16,
     /// Empty if it held nothing.
