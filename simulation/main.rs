@@ -14,6 +14,7 @@ mod redis_model;
 mod run;
 mod scheduling;
 mod sidecar;
+mod takeovers;
 mod world;
 
 use std::time::{Duration, Instant};

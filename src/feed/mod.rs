@@ -28,7 +28,7 @@ pub use stream::announcer::Announcer;
 pub use stream::change_stream::ChangeStream;
 pub use stream::format::{
     Appended, Author, Basis, EntryId, Head, Heartbeat, Inheritance, LeaderState, Mark, Page,
-    StoredMark, StreamEntry,
+    RouteEpoch, StoredMark, StreamEntry,
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use tasks::{follow_feed, start_feed};

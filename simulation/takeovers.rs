@@ -1,0 +1,148 @@
+//! `Leader`'s first checkpoint, scripted. Invariant: each test forces an interleaving that seeds
+//! reach too rarely, or not at all.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use snowshed::cache::Cache;
+use snowshed::feed::{
+    Basis, Inheritance, Leader, LeaderAction, LeaderEvent, LeaderState, Mark, RouteEpoch,
+    StoredMark, Takeover,
+};
+use snowshed::postgres::{Batch, Health, SourceStart};
+use snowshed::redis::{Outage, Topology};
+
+use crate::world::Settings;
+
+const POSITION: u64 = 7;
+/// Of the last leader's last heartbeat.
+const CHECKPOINT: u64 = 5;
+
+struct Fleet {
+    cache: Arc<Cache>,
+    topology: Arc<Topology>,
+}
+
+fn mark_at(checkpoint: u64) -> Vec<StoredMark> {
+    let mark = Mark { position: POSITION, term: "old".into(), checkpoint };
+    vec![StoredMark { slot: 0, text: serde_json::to_vec(&mark).unwrap().into() }]
+}
+
+impl Fleet {
+    fn new() -> Self {
+        let Settings { config, database, .. } = &*Settings::new();
+        Self {
+            cache: Cache::new(config, Some(database), Arc::default()),
+            topology: Topology::new(&config.redis, Arc::default()),
+        }
+    }
+
+    /// From a leader that had every route covered.
+    fn takeover(&self, marks: Vec<StoredMark>) -> Takeover {
+        let basis = Basis { catalog: String::new(), definitions: None };
+        let epochs = self.cache.routes.iter().map(|route| {
+            (
+                route.name.clone(),
+                RouteEpoch {
+                    fingerprint: route.fingerprint.clone(),
+                    basis: basis.clone(),
+                    epoch: 1,
+                },
+            )
+        });
+        let state = LeaderState {
+            epochs: epochs.collect(),
+            marks: vec![0],
+            checkpoint: Some(("old".into(), CHECKPOINT)),
+            ..LeaderState::default()
+        };
+        Takeover {
+            term: "new".into(),
+            era: self.topology.era(),
+            inheritance: Inheritance { state: Some(state), unfollowed: Vec::new() },
+            marks,
+            outage: Outage::default(),
+            has_heard_a_leader: false,
+            start: SourceStart {
+                lineage: String::new(),
+                confirmed: POSITION,
+                end: POSITION,
+                durable: true,
+            },
+            server: String::new(),
+            recovery: None,
+        }
+    }
+
+    /// Gives the position of the first mark, and the action after it. `meanwhile` happens as that
+    /// mark is written.
+    fn first_mark(
+        &self,
+        inherited: u64,
+        found: u64,
+        meanwhile: fn(&Topology),
+    ) -> (u64, LeaderAction) {
+        let (takeover, began) = (self.takeover(mark_at(inherited)), Instant::now());
+        let mut leader =
+            Leader::new(self.cache.routes.clone(), self.topology.clone(), takeover, began);
+        let (mut event, now) = (LeaderEvent::Done, began + Duration::from_secs(1));
+        loop {
+            event = match leader.handle(event, now) {
+                LeaderAction::ReadBatch { .. } => LeaderEvent::Batch {
+                    batch: Batch { position: POSITION, ..Batch::default() },
+                    awaits_confirmation: false,
+                },
+                LeaderAction::Invalidate(_) => LeaderEvent::Done,
+                LeaderAction::CheckHealth => {
+                    LeaderEvent::Health(Health { lag: None, retained_wal: 0 })
+                }
+                LeaderAction::ReadTerm => LeaderEvent::Term(Some("new".into())),
+                LeaderAction::ReadMarks(_) => LeaderEvent::Marks(mark_at(found)),
+                LeaderAction::ReplaceMarks(_, mark) => {
+                    meanwhile(&self.topology);
+                    return (mark.position, leader.handle(LeaderEvent::Done, now));
+                }
+                _ => panic!("it is no step of a quiet checkpoint"),
+            };
+        }
+    }
+}
+
+/// How many routes the heartbeat covers, if the action is one.
+fn covered((position, action): (u64, LeaderAction)) -> (u64, Option<usize>) {
+    let LeaderAction::Append(_, _, head) = action else { return (position, None) };
+    (position, head.beat.map(|beat| beat.state.epochs.len()))
+}
+
+#[test]
+fn a_clean_takeover_keeps_every_epoch() {
+    assert_eq!(
+        covered(Fleet::new().first_mark(CHECKPOINT, CHECKPOINT, |_| ())),
+        (POSITION, Some(2))
+    );
+}
+
+#[test]
+fn a_mark_from_before_the_last_heartbeat_is_doubted_and_the_next_does_not_hide_that() {
+    let outcome = Fleet::new().first_mark(CHECKPOINT - 1, CHECKPOINT - 1, |_| ());
+    assert_eq!(covered(outcome), (Mark::NO_POSITION, Some(0)));
+}
+
+#[test]
+fn a_shard_that_goes_back_just_after_the_takeover_is_purged() {
+    let outcome = Fleet::new().first_mark(CHECKPOINT, CHECKPOINT - 1, |_| ());
+    assert_eq!(covered(outcome), (Mark::NO_POSITION, Some(0)));
+}
+
+#[test]
+fn no_heartbeat_follows_a_mark_that_was_written_as_a_connection_broke() {
+    let outcome = Fleet::new().first_mark(CHECKPOINT, CHECKPOINT, Topology::begin_era);
+    assert_eq!(covered(outcome), (POSITION, None));
+}
+
+#[test]
+fn a_mark_with_no_state_is_not_the_very_first_start() {
+    let mut takeover = Fleet::new().takeover(mark_at(CHECKPOINT));
+    takeover.inheritance.state = None;
+    assert!(takeover.doubt().is_some());
+}
