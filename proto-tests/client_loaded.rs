@@ -41,12 +41,78 @@ fn a_multiplexing_client_is_never_held_while_it_owes_a_write() {
 }
 
 #[test]
-fn a_builder_that_never_writes_holds_the_others_only_for_a_while() {
+fn a_pooled_connection_that_owes_a_write_is_held_until_something_comes_behind() {
     let redis = Redis::start(&[]);
-    let (sidecar, began) = (start(&redis, "hold = '200ms'"), std::time::Instant::now());
-    assert_eq!([(); 3].map(|()| sidecar.call("GET page:home")), [NIL; 3]);
-    // The second waits out the first one's lease, and the third the second's.
-    assert!(began.elapsed().as_millis() >= 350, "nobody was held");
+    let sidecar = start(&redis, "hold = '1h'");
+    let (mut pooled, mut other) = (sidecar.client(), sidecar.client());
+    let await_hold = || {
+        let looks = || redis.info("cmdstat_pttl");
+        let before = looks();
+        eventually(|| looks() != before, true);
+    };
+    assert_eq!(pooled.call("GET page:a"), NIL);
+    pooled.send("GET page:a");
+    await_hold();
+    other.call("SET page:a built");
+    assert_eq!(pooled.read(), "built");
+
+    assert_eq!(pooled.call("GET page:b"), NIL);
+    pooled.send("GET page:b");
+    await_hold();
+    assert_eq!([pooled.call("PING"), pooled.read()], [NIL, "PONG"]);
+    // It has shown that it multiplexes.
+    assert_eq!(pooled.call("GET page:b"), NIL);
+}
+
+#[test]
+fn a_key_that_was_missed_among_several_can_be_asked_for_again_and_built() {
+    let redis = Redis::start(&[]);
+    let sidecar = start(&redis, "hold = '1h'");
+    let mut client = sidecar.client();
+    assert_eq!(client.call("MGET page:a page:b"), "[(nil), (nil)]");
+    assert_eq!([client.call("GET page:a"), client.call("GET page:b")], [NIL; 2]);
+}
+
+#[test]
+fn a_build_that_is_slower_than_usual_lets_one_more_reader_through_and_not_the_crowd() {
+    let redis = Redis::start(&[]);
+    let sidecar = start(&redis, "hold = '16s'");
+    sidecar.client().call("GET page:quick; SET page:quick v");
+    assert_eq!(sidecar.call("GET page:slow"), NIL);
+    let mut crowd = [(); 10].map(|()| sidecar.client().sent("GET page:slow"));
+    eventually(|| sidecar.served("client") > 2, true);
+    sidecar.call("SET page:slow built");
+    assert_eq!(crowd.iter_mut().map(Client::read).filter(|reply| reply == NIL).count(), 1);
+}
+
+/// Whether a read waited for another's build, which Redis shows as repeated looks.
+fn is_held(redis: &Redis, client: &mut Client, key: &str) -> bool {
+    redis.call("CONFIG RESETSTAT");
+    assert_eq!(client.call(&format!("GET {key}")), NIL);
+    !matches!(redis.info("cmdstat_pttl").split(',').next(), Some("" | "calls=1"))
+}
+
+#[test]
+fn holds_that_end_empty_are_not_repeated() {
+    let redis = Redis::start(&[]);
+    let sidecar = start(&redis, "hold = '2s'");
+    let held = [(); 4].map(|()| is_held(&redis, &mut sidecar.client(), "page:never"));
+    assert_eq!(held, [false, true, false, false]);
+    // As in PHP: each request has a new connection, and asks twice before it builds.
+    let held = ["page:a", "page:b", "page:c"].map(|key| {
+        let mut client = sidecar.client();
+        client.call(&format!("GET {key}"));
+        (is_held(&redis, &mut client, key), client.call(&format!("SET {key} v"))).0
+    });
+    assert_eq!(held, [true, true, false]);
+    // One connection behind a lock, whose keys another is building.
+    let (mut locked, mut builder) = (sidecar.client(), sidecar.client());
+    let held = [1, 2, 3].map(|n| {
+        locked.call(&format!("GET page:own{n}"));
+        builder.call(&format!("GET page:other{n}"));
+        is_held(&redis, &mut locked, &format!("page:other{n}"))
+    });
+    assert_eq!(held, [true, true, false]);
 }
 
 #[test]

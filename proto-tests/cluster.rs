@@ -354,3 +354,28 @@ fn a_node_with_no_host_name_is_reached_by_its_address() {
     assert_eq!(sidecar.call("SET k v"), "OK");
     cluster.migrate("k", || assert_eq!(sidecar.call("GET k"), "v"));
 }
+
+#[test]
+fn an_applications_fills_are_guarded_on_every_shard_and_through_a_migration() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    let route = format!("{BUILT}consistency = 'strict'\nbuild_timeout = '10m'\nhold = '1ms'");
+    let sidecar = cluster.settings().postgres(&pg.url(), &route).start();
+    sidecar.call("ACL SETUSER app on >a ~product:* +@all");
+    let mut client = sidecar.client();
+    client.call("AUTH app a; MGET product:1 product:2 product:3 product:4");
+    pg.sql("update products set name = 'new' where id in (1, 2)");
+    // Being strict, this waits for the change.
+    client.call("GET product:9");
+    let late = "MSET product:1 old product:3 p3 product:4 p4; MULTI; SET product:2 old; EXEC";
+    assert_eq!(client.call(late), "OK; OK; QUEUED; [OK]");
+    let held = "EXISTS product:1 product:2; MGET product:3 product:4";
+    assert_eq!(client.call(held), "0; [p3, p4]");
+    let mut version = 0;
+    cluster.migrate("product:5", || {
+        version += 1;
+        pg.sql(&format!("update products set name = {version} where id = 5"));
+        let fill = format!("GET product:5; SET product:5 {version}");
+        assert_eq!(client.call(&fill), "(nil); OK");
+    });
+    assert_eq!(sidecar.problems("fills"), "");
+}

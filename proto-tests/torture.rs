@@ -13,13 +13,15 @@ const ROWS: usize = 40;
 const PIPELINE: usize = 16;
 const ROUTES: &str = "max_lag = '2s'
 [[route]]\nkey = 'strict:{id}'\ntable = 'products'\nvalue = 'name'\nconsistency = 'strict'\nlocal = true
-[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'name'\nlocal = true";
+[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'name'\nlocal = true
+[[route]]\nkey = 'built:{id}'\nloader = 'client'\ntable = 'products'\nconsistency = 'strict'\nlocal = true";
 
 struct Arena {
     acknowledged: [AtomicU64; ROWS],
     ports: [AtomicU16; 3],
     strict_reads: AtomicU64,
     eventual_reads: AtomicU64,
+    built_hits: AtomicU64,
     errors: AtomicU64,
     is_over: AtomicBool,
 }
@@ -89,6 +91,32 @@ impl Arena {
         }
     }
 
+    /// A cache-aside application, whose fills go on another connection than its reads.
+    fn build(&self, sidecar: usize, mut db: postgres::Client, mut random: fastrand::Rng) {
+        let (_ending, mut pool) = (Ending(self), None);
+        while !self.is_over.load(SeqCst) {
+            let connect = || Client::connect(self.ports[sidecar].load(SeqCst)).ok();
+            let Some((mut reader, mut writer)) = pool.take().or_else(|| connect().zip(connect()))
+            else {
+                std::thread::sleep(Duration::from_millis(10));
+                continue;
+            };
+            let id = random.usize(..ROWS);
+            let (floor, mut reply) =
+                (self.acknowledged[id].load(SeqCst), reader.call(&format!("GET built:{id}")));
+            if let Ok(version) = reply.parse::<u64>() {
+                assert!(version >= floor, "built:{id} gave {version} after {floor} was committed");
+                self.built_hits.fetch_add(1, SeqCst);
+            } else if reply == NIL {
+                let select = "select coalesce(max(name), '0') from products where id = $1";
+                let version: String = db.query_one(select, &[&(id as i64)]).unwrap().get(0);
+                std::thread::sleep(Duration::from_millis(random.u64(..60)));
+                reply = writer.call(&format!("SET built:{id} {version} EX 600"));
+            }
+            pool = (reply != "(closed)").then_some((reader, writer));
+        }
+    }
+
     fn await_reads(&self, more: u64) {
         let goal = self.reads() + more;
         while self.reads() < goal && !self.is_over.load(SeqCst) {
@@ -111,12 +139,13 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     let settings =
         settings.postgres(&format!("postgres://app@127.0.0.1:{}/shop", to_postgres.port), ROUTES);
     let mut fleet = [(); 3].map(|()| settings.start());
-    let (strict_reads, eventual_reads, errors, is_over) = Default::default();
+    let (strict_reads, eventual_reads, built_hits, errors, is_over) = Default::default();
     let arena = &Arena {
         acknowledged: [const { AtomicU64::new(0) }; ROWS],
         ports: fleet.each_ref().map(|it| it.port().into()),
         strict_reads,
         eventual_reads,
+        built_hits,
         errors,
         is_over,
     };
@@ -128,6 +157,9 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
         }
         for (reader, random) in (0..6).map(|reader| (reader, random.fork())) {
             scope.spawn(move || arena.read(reader % 3, random));
+        }
+        for (builder, db, random) in (0..6).map(|n| (n, world.pg.connect(), random.fork())) {
+            scope.spawn(move || arena.build(builder % 3, db, random));
         }
         let mut kinds: Vec<_> = (0..faults).map(|n| n % 9).collect();
         random.shuffle(&mut kinds);
@@ -175,12 +207,12 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
         let held = (0..ROWS).map(|id| (id, redis.call(&format!("GET {route}:{id}"))));
         held.filter(|(_, value)| value != NIL).collect::<Vec<_>>()
     };
-    for route in ["product", "strict"] {
+    for route in ["product", "strict", "built"] {
         let is_stale = |(id, value): &(usize, String)| {
             *value != arena.acknowledged[*id].load(SeqCst).to_string()
         };
         eventually(|| cached(route).into_iter().find(is_stale), None);
-        assert!(!cached(route).is_empty(), "no key of {route} was cached");
+        assert!(route == "built" || !cached(route).is_empty(), "no key of {route} was cached");
     }
     for (sidecar, id) in fleet.iter().flat_map(|sidecar| (0..ROWS).map(move |id| (sidecar, id))) {
         let version = arena.acknowledged[id].load(SeqCst);
@@ -190,10 +222,11 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
         );
     }
     let commits: u64 = arena.acknowledged.iter().map(|version| version.load(SeqCst)).sum();
-    let Arena { strict_reads, eventual_reads, errors, .. } = arena;
+    let Arena { strict_reads, eventual_reads, built_hits, errors, .. } = arena;
+    assert!(built_hits.load(SeqCst) > 0, "no built value was served");
     // A killed sidecar fails the pipelines that it held, but few faults should reach a client.
     assert!(errors.load(SeqCst) <= arena.reads() / 10, "{errors:?} reads failed");
     println!(
-        "seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {errors:?} errors, none stale"
+        "seed {seed}: {faults} faults, {commits} commits, {strict_reads:?} strict and {eventual_reads:?} eventual reads, {built_hits:?} strict hits on built values, {errors:?} errors, none stale"
     );
 }

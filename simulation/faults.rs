@@ -89,6 +89,13 @@ impl Fault {
     ];
 
     fn inflict(self, world: &Rc<World>, sidecar: &Rc<Sidecar>, snapshots: &mut Vec<RedisModel>) {
+        let may_lose_records = matches!(
+            self,
+            Self::RollBack | Self::RollBackKeys | Self::Flush | Self::CutOffFromRedis
+        );
+        if world.is_shared_tier && may_lose_records {
+            return;
+        }
         world.counts.borrow_mut().faults += 1;
         sidecar.log(|| format!("FAULT {self:?}"));
         let (mut redis, mut postgres) = (world.redis.borrow_mut(), world.postgres.borrow_mut());
@@ -113,12 +120,13 @@ impl Fault {
                 world.log(|| format!("Redis is back at the mark {:?}", redis.mark));
             }
             Self::Flush => *redis = RedisModel::default(),
-            Self::Evict => match fastrand::u8(..6) {
+            Self::Evict => match fastrand::u8(..7) {
                 0 => redis.leases.0.clear(),
                 1 => redis.values.0.retain(|_, _| fastrand::bool()),
                 2 => redis.mark.clear(),
                 4 => world.evicts_marks.update(|evicts| !evicts),
                 3 => redis.stream.clear(),
+                5 if !world.is_shared_tier => redis.records.clear(),
                 _ => (redis.term, redis.state) = (None, None),
             },
             Self::EndReplication => postgres.slot_holder = None,

@@ -60,7 +60,7 @@ pub async fn build_filters(sidecar: Rc<Sidecar>) {
             let bloom = route.filter.begin(0, 1e-9);
             let rows = sidecar.postgres(|postgres| postgres.rows).await;
             for row in (0..ROWS).filter(|row| rows[*row].exists) {
-                bloom.add(sidecar.world.settings.key(route.config.strict, row));
+                bloom.add(sidecar.world.settings.key(route, row));
             }
             route.filter.finish(true);
         }

@@ -278,9 +278,7 @@ impl Term {
         for route in self.sidecar.routes() {
             self.pending.changes.extend(commit.rows.iter().map(|row| match commit.hides_rows {
                 true => Change::Everything(route.id),
-                false => {
-                    Change::Key(route.id, world.settings.key(route.config.strict, *row).clone())
-                }
+                false => Change::Key(route.id, world.settings.key(route, *row).clone()),
             }));
         }
         self.pending.note_transaction(xid as u32);
@@ -288,22 +286,30 @@ impl Term {
     }
 }
 
-/// As `Invalidator` does it: the leases, and then the values.
+/// As `Invalidator` does it: the leases, then the values, then the keys with build records.
 async fn invalidate(sidecar: &Sidecar, keys: &[RoutedKey]) -> Result<(), Failure> {
     if keys.is_empty() {
         return Ok(());
     }
-    let remove = |strings: &mut Strings| keys.iter().for_each(|it| drop(strings.0.remove(&it.key)));
+    let (built, loaded): (Vec<_>, Vec<_>) =
+        keys.iter().partition(|it| it.route.config.guards_fills());
+    let remove =
+        |strings: &mut Strings| loaded.iter().for_each(|it| drop(strings.0.remove(&it.key)));
     sidecar.redis(|redis, _| remove(&mut redis.leases)).await?;
     sidecar.redis(|redis, _| remove(&mut redis.values)).await?;
+    let change = |redis: &mut RedisModel, now| {
+        for RoutedKey { route, key } in &built {
+            redis.change(route, key, sidecar.world.issue(), now);
+        }
+    };
+    sidecar.redis(change).await?;
     sidecar.log(|| format!("has removed {:?}", keys.iter().map(|it| &it.key).collect::<Vec<_>>()));
     Ok(())
 }
 
 async fn purge(sidecar: Rc<Sidecar>, route: Arc<Route>, start: PurgeStart) {
     sidecar.sleep(if let PurgeStart::After(rest) = start { rest } else { HEARTBEAT_SPREAD }).await;
-    let keys: Vec<_> =
-        (0..ROWS).map(|row| sidecar.world.settings.key(route.config.strict, row)).collect();
+    let keys: Vec<_> = (0..ROWS).map(|row| sidecar.world.settings.key(&route, row)).collect();
     let scan = async |strings: fn(&mut RedisModel) -> &mut Strings| {
         for page in keys.chunks(4) {
             sidecar
@@ -313,7 +319,21 @@ async fn purge(sidecar: Rc<Sidecar>, route: Arc<Route>, start: PurgeStart) {
         Ok::<_, Failure>(())
     };
     sidecar.log(|| format!("begins to purge {}", route.name));
+    let change_records = async || {
+        for page in keys.chunks(4).filter(|_| route.config.guards_fills()) {
+            let change = |redis: &mut RedisModel, now| {
+                for key in page {
+                    if redis.records.contains_key(*key) {
+                        redis.change(&route, key, sidecar.world.issue(), now);
+                    }
+                }
+            };
+            sidecar.redis(change).await?;
+        }
+        Ok::<_, Failure>(())
+    };
     while scan(|redis| &mut redis.leases).await.is_err()
+        || change_records().await.is_err()
         || scan(|redis| &mut redis.values).await.is_err()
     {
         sidecar.sleep(Duration::from_millis(500)).await;

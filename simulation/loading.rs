@@ -76,7 +76,7 @@ impl Loader {
 
     fn policy(&self, route: Arc<Route>, row: usize) -> FillPolicy {
         let Sidecar { world, feed, .. } = &*self.sidecar;
-        let key = world.settings.key(route.config.strict, row).clone();
+        let key = world.settings.key(&route, row).clone();
         FillPolicy::new(route, key, &feed.cache.local, LOAD_TIMEOUT, world.clock.now())
     }
 
@@ -146,7 +146,7 @@ impl Loader {
         let (reply, loaded) = oneshot::channel();
         let job = Job {
             waiter: (row, reply),
-            plan: 0,
+            plan: Some(0),
             largest_batch: 8,
             start_by: deadline - LOAD_TIMEOUT / 10,
         };
@@ -163,6 +163,7 @@ impl Loader {
         loop {
             let query = match self.schedule(LoadScheduler::next) {
                 NextQuery::Run(query) => query,
+                NextQuery::Admit(_) => unreachable!("every job has a plan"),
                 NextQuery::Wait(delay) => {
                     sidecar.wait(timeout(delay, self.arrivals.notified())).await.ok();
                     continue;

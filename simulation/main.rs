@@ -3,6 +3,7 @@
 //!
 //! Invariant: a run depends on its seed alone.
 
+mod building;
 mod clock;
 mod faults;
 mod following;
@@ -10,6 +11,7 @@ mod leading;
 mod loading;
 mod postgres_model;
 mod reading;
+mod record_model;
 mod redis_model;
 mod run;
 mod scheduling;
@@ -51,6 +53,7 @@ fn three_sidecars_keep_the_promises() {
     println!("{total:#?} in {:.0?}", began.elapsed());
     // A fleet that only ever asked Postgres would be right, and useless.
     assert!(only.is_some() || total.strict_hits > total.strict_reads / 4 && total.purges > 0);
+    assert!(only.is_some() || total.strict_built_hits > 0 && !total.fills.contains(&0));
 }
 
 #[test]

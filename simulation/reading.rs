@@ -44,7 +44,7 @@ pub async fn keep_reading(loader: Rc<Loader>, route: Arc<Route>) {
     }
 }
 
-async fn pass_barrier(
+pub async fn pass_barrier(
     sidecar: &Sidecar,
     route: &Route,
     last: &mut Option<BarrierResult>,
@@ -66,7 +66,7 @@ impl Pipeline<'_> {
     }
 
     fn key(&self, row: usize) -> &Bytes {
-        self.sidecar.world.settings.key(self.route.config.strict, row)
+        self.sidecar.world.settings.key(self.route, row)
     }
 
     async fn read(&self, mut wanted: Vec<usize>) {

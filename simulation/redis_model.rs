@@ -6,10 +6,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use snowshed::cache::{Claim, Lease, Settled, Settlement};
+use snowshed::cache::{Claim, Lease, Route, Settled, Settlement};
 use snowshed::feed::{
     Appended, Author, EntryId, Head, Inheritance, LeaderState, Mark, Page, StoredMark, StreamEntry,
 };
+
+use super::record_model::Record;
 
 const ABSENT: Bytes = Bytes::from_static(b"absent");
 const ABSENT_LIFE: Duration = Duration::from_millis(200);
@@ -30,6 +32,7 @@ pub struct RedisModel {
     pub values: Strings,
     /// By the key that each is for.
     pub leases: Strings,
+    pub records: BTreeMap<Bytes, Record>,
     pub term: Option<String>,
     pub state: Option<LeaderState>,
     /// Empty if there is none.
@@ -93,6 +96,16 @@ impl RedisModel {
             }
         }
         Settled::Stored
+    }
+
+    /// `id` is for a new one.
+    pub fn record(&mut self, route: &Route, key: &Bytes, id: u64, now: Instant) -> &mut Record {
+        self.records.entry(key.clone()).or_default().read(route, id, now)
+    }
+
+    pub fn change(&mut self, route: &Route, key: &Bytes, id: u64, now: Instant) {
+        self.values.0.remove(key);
+        self.record(route, key, id, now).change(now);
     }
 
     pub fn claim(&mut self, term: &str) -> Inheritance {

@@ -5,19 +5,21 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use snowshed::cache::{Answer, Miss, Precheck};
+use snowshed::cache::{Answer, Miss, Precheck, UNVOUCHED_LIFE};
+use snowshed::config::RouteId;
 use snowshed::feed::Follower;
 use tokio::time::sleep;
 
+use crate::building::{keep_building, keep_taking_fills};
 use crate::clock::milliseconds;
 use crate::faults::FaultPlan;
 use crate::following::{build_filters, follow, probe, reassess};
 use crate::leading::stand_for_election;
 use crate::loading::Loader;
-use crate::postgres_model::{Commit, ROWS};
+use crate::postgres_model::{Commit, ROWS, version_of};
 use crate::reading::{LOGIN, keep_reading};
 use crate::sidecar::Sidecar;
-use crate::world::{Counts, Settings, World, pick};
+use crate::world::{BUILD_TIMEOUT, Counts, Fill, Settings, World, pick};
 
 const SPELLS: usize = 3;
 const TICK: Duration = Duration::from_millis(10);
@@ -59,7 +61,14 @@ fn start_sidecar(world: &Rc<World>, faults: &Rc<FaultPlan>) -> Rc<Sidecar> {
         world.spawn(build_filters(sidecar.clone()));
         world.spawn(stand_for_election(sidecar.clone(), faults));
         let loader = Loader::start(&sidecar);
+        if world.is_shared_tier {
+            world.spawn(keep_taking_fills(sidecar.clone()));
+        }
         for route in sidecar.routes() {
+            if route.config.guards_fills() {
+                world.spawn(keep_building(sidecar.clone(), route.clone()));
+                continue;
+            }
             for _ in 0..if route.config.strict { 3 } else { 1 } {
                 world.spawn(keep_reading(loader.clone(), route.clone()));
             }
@@ -116,12 +125,24 @@ async fn commit(world: Rc<World>, hides_rows: bool) {
     world.delay().await;
     let mut postgres = world.postgres.borrow_mut();
     postgres.make_visible(xid);
+    if world.is_shared_tier && fastrand::u8(..4) == 0 {
+        let row = postgres.log[xid].rows[0];
+        world.spawn(write_through(world.clone(), row, postgres.rows[row].version));
+    }
     world.counts.borrow_mut().commits += 1;
     world.log(|| {
         let rows: Vec<_> =
             postgres.log[xid].rows.iter().map(|row| (row, postgres.value(*row))).collect();
         format!("COMMIT at position {}: {rows:?}, hidden: {hides_rows}", xid + 1)
     });
+}
+
+/// The writer stores its own version on the last route, perhaps after a later writer has.
+async fn write_through(world: Rc<World>, row: usize, version: u64) {
+    let (built_from, routes) = (world.clock.now(), world.settings.config.routes.len());
+    let route = RouteId::sequence().nth(routes - 1).unwrap();
+    sleep(milliseconds(0..pick([5, 5, 300, 5000]))).await;
+    world.fills_for_anyone.borrow_mut().push(Fill { route, row, version, built_from });
 }
 
 async fn recover(world: &Rc<World>, faults: &Rc<FaultPlan>, fleet: &mut [Rc<Sidecar>]) {
@@ -154,8 +175,7 @@ async fn has_caught_up(sidecar: &Sidecar) -> bool {
 fn ensure_nothing_is_stale(sidecar: &Sidecar) {
     let (world, local, now) = (&sidecar.world, &sidecar.feed.cache.local, sidecar.now());
     for (route, row) in sidecar.routes().flat_map(|route| (0..ROWS).map(move |row| (route, row))) {
-        let (key, current) =
-            (world.settings.key(route.config.strict, row), world.postgres.borrow().value(row));
+        let (key, current) = (world.settings.key(route, row), world.postgres.borrow().value(row));
         let check = |place: &str, kept: Option<&[u8]>| {
             world.ensure(kept == current.as_deref(), || {
                 format!(
@@ -164,7 +184,25 @@ fn ensure_nothing_is_stale(sidecar: &Sidecar) {
                 )
             });
         };
-        world.redis.borrow().values.get(key, now).inspect(|value| check("Redis", Some(value)));
+        if let Some((value, until)) =
+            world.redis.borrow().values.0.get(key).filter(|(_, until)| now < *until)
+        {
+            // A late fill may stay for a second, and a writer's until its cap.
+            let allowed = if world.is_shared_tier { BUILD_TIMEOUT } else { UNVOUCHED_LIFE };
+            let version = world.postgres.borrow().rows[row].version;
+            if !route.config.guards_fills() {
+                check("Redis", Some(value));
+            } else if version_of(value) != version
+                && (route.config.strict || *until > now + allowed)
+            {
+                world.ensure(false, || {
+                    format!(
+                        "Redis still gives {} for {key:?}, and not {version}",
+                        version_of(value)
+                    )
+                });
+            }
+        }
         local.copy(route, key, LOGIN, now).inspect(|value| check("a local copy", Some(value)));
         match Precheck::of_valid_key(local, route, key, Miss::Fill, now) {
             Precheck::Answered(Answer::Value(value), _) => {

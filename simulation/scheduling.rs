@@ -22,8 +22,12 @@ fn a_flooded_or_slow_route_does_not_starve_another() {
         let (mut running, mut served) = (Vec::new(), 0);
         for tick in 0..2000 {
             let now = began + Duration::from_millis(tick);
-            let job =
-                || Job { waiter: now, plan: 0, largest_batch: 1, start_by: now + LOAD_TIMEOUT };
+            let job = || Job {
+                waiter: now,
+                plan: Some(0),
+                largest_batch: 1,
+                start_by: now + LOAD_TIMEOUT,
+            };
             scheduler.enqueue(flooded, pick([Priority::Normal, Priority::Low]), job(), now);
             if tick % 100 == 50 {
                 scheduler.enqueue(quiet, Priority::Normal, job(), now);
@@ -43,5 +47,32 @@ fn a_flooded_or_slow_route_does_not_starve_another() {
             }
         }
         assert_eq!(served, 20, "seed {seed}");
+    }
+}
+
+#[test]
+fn an_applications_misses_share_the_budget_and_need_no_connection() {
+    let (settings, began) = (Settings::new(), Instant::now());
+    let routes: Vec<_> = RouteId::sequence().take(3).collect();
+    // With no query ever finishing, the two routes with SQL soon hold every connection.
+    for (queries_finish, expected) in [(true, [280, 140]), (false, [3, 417])] {
+        let (mut scheduler, mut started) = (LoadScheduler::new(&settings.config, began), [0, 0]);
+        for now in (0..2000).map(|tick| began + Duration::from_millis(tick)) {
+            for (route, plan) in routes.iter().zip([Some(0), Some(0), None]) {
+                let job = Job { waiter: (), plan, largest_batch: 1, start_by: now + LOAD_TIMEOUT };
+                scheduler.enqueue(*route, Priority::Normal, job, now);
+            }
+            assert!(!scheduler.admit_at_once(Priority::Normal, now));
+            match scheduler.next(now) {
+                NextQuery::Run(query) if queries_finish => {
+                    scheduler.finish(query.slot, QueryOutcome::Done { was_heavy: false }, now);
+                    started[0] += 1;
+                }
+                NextQuery::Run(_) => started[0] += 1,
+                NextQuery::Admit(()) => started[1] += 1,
+                NextQuery::Wait(_) | NextQuery::Idle => {}
+            }
+        }
+        assert_eq!(started, expected);
     }
 }

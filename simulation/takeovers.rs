@@ -118,7 +118,7 @@ fn covered((position, action): (u64, LeaderAction)) -> (u64, Option<usize>) {
 fn a_clean_takeover_keeps_every_epoch() {
     assert_eq!(
         covered(Fleet::new().first_mark(CHECKPOINT, CHECKPOINT, |_| ())),
-        (POSITION, Some(2))
+        (POSITION, Some(4))
     );
 }
 

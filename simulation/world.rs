@@ -3,14 +3,16 @@
 //! Invariant: the first broken promise is the one that is reported.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use snowshed::config::Config;
+use snowshed::cache::Route;
+use snowshed::config::{Config, RouteConfig, RouteId};
 use snowshed::postgres::Database;
 use tokio::sync::Notify;
 
@@ -20,13 +22,14 @@ use crate::redis_model::RedisModel;
 
 pub const QUERIES_PER_SECOND: u32 = 200;
 pub const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
+pub const BUILD_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// The same for every run. Nothing is ever connected to.
 pub struct Settings {
     pub config: Config,
     pub database: Arc<Database>,
-    /// Each row's key on the eventual route, and on the strict one.
-    keys: [Vec<Bytes>; 2],
+    /// Each row's key on each route.
+    keys: BTreeMap<RouteId, Vec<Bytes>>,
 }
 
 impl Settings {
@@ -45,19 +48,40 @@ impl Settings {
              consistency = 'strict'
              [[route]]
              key = 'e:{{id}}'
-             table = 't'"
+             table = 't'
+             [[route]]
+             key = 'strict-built:{{id}}'
+             loader = 'client'
+             table = 't'
+             build_timeout = '{BUILD_TIMEOUT:?}'
+             consistency = 'strict'
+             [[route]]
+             key = 'built:{{id}}'
+             loader = 'client'
+             table = 't'
+             build_timeout = '{BUILD_TIMEOUT:?}'"
         );
         let config = Config::parse(None, &text, Default::default()).unwrap();
         let database =
             Arc::new(Database::new(config.postgres.as_ref().unwrap(), "snowshed").unwrap());
-        let keys =
-            ["e", "s"].map(|route| (0..ROWS).map(|row| format!("{route}:{row}").into()).collect());
+        let keys_of = |route: &RouteConfig| {
+            (0..ROWS).map(|row| route.key.sample(&row.to_string()).into()).collect()
+        };
+        let keys = RouteId::sequence().zip(config.routes.iter().map(keys_of)).collect();
         Rc::new(Self { config, database, keys })
     }
 
-    pub fn key(&self, is_strict: bool, row: usize) -> &Bytes {
-        &self.keys[usize::from(is_strict)][row]
+    pub fn key(&self, route: &Route, row: usize) -> &Bytes {
+        &self.keys[&route.id][row]
     }
+}
+
+/// A value that the application has built.
+pub struct Fill {
+    pub route: RouteId,
+    pub row: usize,
+    pub version: u64,
+    pub built_from: Instant,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,6 +90,10 @@ pub struct Counts {
     pub strict_reads: u64,
     /// Those that Redis or the process answered, with no load.
     pub strict_hits: u64,
+    /// Those of values that the application had built.
+    pub strict_built_hits: u64,
+    /// By verdict.
+    pub fills: [u64; 3],
     pub eventual_reads: u64,
     pub failed_reads: u64,
     pub commits: u64,
@@ -79,6 +107,8 @@ impl Counts {
         self.runs += other.runs;
         self.strict_reads += other.strict_reads;
         self.strict_hits += other.strict_hits;
+        self.strict_built_hits += other.strict_built_hits;
+        self.fills.iter_mut().zip(other.fills).for_each(|(sum, more)| *sum += more);
         self.eventual_reads += other.eventual_reads;
         self.failed_reads += other.failed_reads;
         self.commits += other.commits;
@@ -107,6 +137,10 @@ pub struct World {
     very_late: u32,
     /// Quiet clients leave what is wrong in place for longer, and make a run quick.
     pub has_busy_clients: bool,
+    /// Fills may reach any sidecar, and writers send them too. Only the build records can then tell
+    /// which are late, so Redis loses none.
+    pub is_shared_tier: bool,
+    pub fills_for_anyone: RefCell<Vec<Fill>>,
     issued: Cell<u64>,
     pub counts: RefCell<Counts>,
     pub broken: RefCell<Option<String>>,
@@ -129,6 +163,8 @@ impl World {
             late: pick([5, 50, 300]),
             very_late: pick([300, 3000, 300_000]),
             has_busy_clients: fastrand::u8(..6) == 0,
+            is_shared_tier: fastrand::u8(..4) == 0,
+            fills_for_anyone: RefCell::default(),
             issued: Cell::new(0),
             counts: RefCell::new(Counts { runs: 1, ..Counts::default() }),
             broken: RefCell::default(),

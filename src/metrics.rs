@@ -1,11 +1,17 @@
 //! Figures out. Invariant: counting is one relaxed atomic add, and every label comes from the
 //! configuration or a fixed list, never from traffic.
 
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::problems::Problems;
+
+const EXAMPLES: usize = 3;
+const LONGEST_EXAMPLE: usize = 120;
 
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
@@ -92,9 +98,49 @@ impl Served {
     ];
 }
 
+/// What became of a client's fill.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Stored,
+    /// With a short TTL, because its key had just changed.
+    Capped,
+    /// Dropped, or kept for a second, because it may have been built before a change.
+    Suspect,
+}
+
+impl Verdict {
+    pub const ALL: [(Self, &str); 3] =
+        [(Self::Stored, "stored"), (Self::Capped, "capped"), (Self::Suspect, "suspect")];
+}
+
+/// Something that an observing route would have cured.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finding {
+    StaleValue,
+    DuplicateMiss,
+    AbsentMiss,
+}
+
+impl Finding {
+    pub const ALL: [(Self, &str); 3] = [
+        (Self::StaleValue, "stale_values"),
+        (Self::DuplicateMiss, "duplicate_misses"),
+        (Self::AbsentMiss, "absent_misses"),
+    ];
+}
+
+#[derive(Debug, Default)]
+pub struct Observed {
+    pub count: Counter,
+    /// The latest few keys.
+    pub examples: Mutex<VecDeque<String>>,
+}
+
 #[derive(Debug, Default)]
 pub struct RouteMetrics {
     served: [Counter; Served::ALL.len()],
+    fills: [Counter; Verdict::ALL.len()],
+    observed: [Observed; Finding::ALL.len()],
     pub queries: Counter,
     pub query_errors: Counter,
     pub query_time: Histogram,
@@ -109,6 +155,26 @@ impl RouteMetrics {
     #[inline]
     pub fn served(&self, how: Served) -> &Counter {
         &self.served[how as usize]
+    }
+
+    pub fn fills(&self, verdict: Verdict) -> &Counter {
+        &self.fills[verdict as usize]
+    }
+
+    pub fn observed(&self, finding: Finding) -> &Observed {
+        &self.observed[finding as usize]
+    }
+
+    pub fn observe(&self, finding: Finding, key: &[u8], times: u32) {
+        let Observed { count, examples } = self.observed(finding);
+        count.add(times as usize);
+        if times > 0 {
+            let key = key[..key.len().min(LONGEST_EXAMPLE)].escape_ascii().to_string();
+            let mut examples = examples.lock();
+            examples.retain(|known| *known != key);
+            examples.push_front(key);
+            examples.truncate(EXAMPLES);
+        }
     }
 }
 

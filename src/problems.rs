@@ -28,10 +28,12 @@ pub enum Problem {
     Filter,
     /// The leader runs another config.
     Rollout,
+    /// A client's fills cannot be guarded as they should.
+    Fills,
 }
 
 impl Problem {
-    pub const ALL: [(Self, &str); 8] = [
+    pub const ALL: [(Self, &str); 9] = [
         (Self::Postgres, "postgres"),
         (Self::Catalog, "catalog"),
         (Self::Loads, "loads"),
@@ -40,6 +42,7 @@ impl Problem {
         (Self::Unfollowed, "unfollowed"),
         (Self::Filter, "filter"),
         (Self::Rollout, "rollout"),
+        (Self::Fills, "fills"),
     ];
 
     pub fn name(self) -> &'static str {

@@ -26,6 +26,11 @@ pub trait Server {
         Client::connect(self.port()).map_or(CLOSED.into(), |mut client| client.call(line))
     }
 
+    /// The key's time to live in ms: -1 if it has none, and -2 if there is no such key.
+    fn life(&self, key: &str) -> i64 {
+        self.call(&format!("PTTL {key}")).parse().unwrap()
+    }
+
     /// A reply that is a flat list.
     fn list(&self, line: &str) -> Vec<String> {
         self.call(line)

@@ -28,6 +28,7 @@ pub const PRODUCTS: &str = "[[route]]\nkey = 'product:{id}'\ntable = 'products'\
 /// Its loads read the row, then wait while `Postgres::close_gate` is held.
 pub const GATED: &str =
     "[[route]]\nkey = 'product:{id}'\ntable = 'products'\nvalue = 'gated(name)'\n";
+pub const BUILT: &str = "[[route]]\nkey = 'product:{id}'\nloader = 'client'\ntable = 'products'\n";
 /// For loads that a test holds up.
 pub const SLOW: &str = "timeout = '60s'\n";
 pub const NO_FEED: &str = "changes = 'off'\ntimeout = '60s'\n";

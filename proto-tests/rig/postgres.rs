@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ::postgres::{Client, NoTls, SimpleQueryMessage};
 
-use super::{Process, eventually, free_port, unprivileged};
+use super::{Process, Server, eventually, free_port, unprivileged};
 
 const SCHEMA: &str = "
     create table products (id bigint primary key, name text);
@@ -217,6 +217,13 @@ impl Postgres {
     pub fn loads(&self) -> u64 {
         let sql = r"select coalesce(sum(calls), 0) from pg_stat_statements where query ~ '\mproducts\M.*\mlimit\M'";
         column(&mut self.connect_as("postgres", "postgres").unwrap(), sql)[0].parse().unwrap()
+    }
+
+    /// Changes a product, and waits until the leader has deleted its key from `redis`.
+    pub fn change_product(&self, redis: &impl Server, id: u32) {
+        redis.call(&format!("SET product:{id} witness"));
+        self.sql(&format!("update products set name = name || '+' where id = {id}"));
+        eventually(|| redis.call(&format!("EXISTS product:{id}")), "0");
     }
 
     /// Holds up every load that calls `gated`, until the result is dropped.

@@ -1,9 +1,12 @@
 # shellcheck shell=bash
 # The demo's application, in two versions that are given the same work.
 #   cache-aside  GETs from Redis; on a miss or an error, queries Postgres and SETs the answer.
-#   snowshed     GETs from a sidecar, and does nothing else.
+#   snowshed     GETs from a sidecar, and does nothing else. While KEEPS_ITS_CODE is true, it is
+#                cache-aside with only another address.
 # Cache-aside has its own Redis database, out of the routes' reach, and its own Postgres role.
 # A shopper is a subshell, with Redis on descriptor 3 and psql on 4 and 5. Needs servers.sh.
+
+KEEPS_ITS_CODE=false
 
 # connect VERSION NUMBER: shoppers take turns among SIDECAR_PORTS.
 connect() {
@@ -11,6 +14,7 @@ connect() {
     trap '' PIPE
     if [ "$VERSION" = snowshed ]; then
         exec 3<>"/dev/tcp/127.0.0.1/${SIDECAR_PORTS[$2 % ${#SIDECAR_PORTS[@]}]}"
+        if $KEEPS_ITS_CODE; then ask_redis SELECT 2 && connect_to_postgres aside "$2"; fi
     else
         exec 3<>"/dev/tcp/127.0.0.1/$REDIS_PORT"
         ask_redis SELECT 1
@@ -49,7 +53,7 @@ ask_redis() {
 
 # fetch KEY: sets VALUE.
 fetch() {
-    if [ "$VERSION" = snowshed ]; then
+    if [ "$VERSION" = snowshed ] && ! $KEEPS_ITS_CODE; then
         ask_redis GET "$1"
         return
     fi

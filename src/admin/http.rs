@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
@@ -36,6 +36,7 @@ pub enum Phase {
 
 pub struct Admin {
     pub feed: Arc<Feed>,
+    pub started_at: Instant,
     pub phase: Cell<Phase>,
     pub workers: OnceCell<WorkerHeartbeats>,
     pub dropped_log_lines: Arc<Counter>,
@@ -89,8 +90,12 @@ impl Admin {
                 render_metrics(&self.feed, self.dropped_log_lines.get()),
             ),
             ("/status", _) => {
-                let json = serde_json::to_string_pretty(&Status::of(&self.feed, is_local))
-                    .unwrap_or_default();
+                let json = serde_json::to_string_pretty(&Status::of(
+                    &self.feed,
+                    self.started_at.elapsed(),
+                    is_local,
+                ))
+                .unwrap_or_default();
                 (StatusCode::OK, "application/json", json + "\n")
             }
             _ => (StatusCode::NOT_FOUND, TEXT, "try /livez, /readyz, /status or /metrics\n".into()),

@@ -5,4 +5,4 @@ mod prometheus;
 mod status;
 
 pub use http::{Admin, Phase};
-pub use status::{RouteStatus, Status};
+pub use status::{ObservedStatus, RouteStatus, Status};

@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use crate::cache::{Coverage, Route, RouteTable};
 use crate::feed::{Feed, FeedState};
-use crate::metrics::{Counter, Histogram, RouteMetrics, Served};
+use crate::metrics::{Counter, Finding, Histogram, RouteMetrics, Served, Verdict};
 use crate::problems::Problem;
 
 #[derive(Default)]
@@ -122,10 +122,27 @@ fn routes(page: &mut Page, feed: &Feed) {
             )
         });
     }
+    page.family(
+        "client_fills_total",
+        "Applications' fills of guarded keys, by what became of them.",
+    );
+    for route in routes.guarded() {
+        for (verdict, name) in Verdict::ALL {
+            let labels = [("route", &*route.name), ("verdict", name)];
+            page.sample("", &labels, route.metrics.fills(verdict).get());
+        }
+    }
+    page.family("observed_total", "What an observing route would have cured.");
+    for route in routes.iter().filter(|route| !route.config.is_loaded_by_sql()) {
+        for (finding, name) in Finding::ALL {
+            let labels = [("route", &*route.name), ("finding", name)];
+            page.sample("", &labels, route.metrics.observed(finding).count.get());
+        }
+    }
     let mut count = |name, help, counter: fn(&RouteMetrics) -> &Counter| {
         page.family(name, help).by_route(routes, |route| counter(&route.metrics).get())
     };
-    count("queries_total", "Queries made for loads.", |it| &it.queries);
+    count("queries_total", "Queries made for loads, or left to the application.", |it| &it.queries);
     count("query_errors_total", "Queries for loads that failed.", |it| &it.query_errors);
     count("loads_shed_total", "Loads that the budget, the queue or the breaker refused.", |it| {
         &it.loads_shed

@@ -1,16 +1,19 @@
 //! `/status`. Invariant: it holds no secret, and keys only for callers on this machine.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cache::Route;
 use crate::feed::Feed;
-use crate::metrics::Served;
+use crate::metrics::{Finding, Served, Verdict};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
     pub version: String,
+    pub uptime_seconds: u64,
     pub clients: u64,
     pub commands: u64,
     pub problems: Vec<ProblemStatus>,
@@ -54,6 +57,25 @@ pub struct RouteStatus {
     pub queued: usize,
     pub queries: u64,
     pub served: BTreeMap<String, u64>,
+    /// Only on a route that guards fills.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fills: Option<BTreeMap<String, u64>>,
+    /// Only on a route that observes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed: Option<ObservedStatus>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ObservedStatus {
+    pub stale_values: u64,
+    pub duplicate_misses: u64,
+    pub absent_misses: u64,
+    /// Whether the route has an `absent` to give.
+    pub has_absent: bool,
+    /// A few keys for each of the counts.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub examples: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +91,7 @@ pub struct HotKey {
 }
 
 impl Status {
-    pub fn of(feed: &Feed, shows_keys: bool) -> Self {
+    pub fn of(feed: &Feed, uptime: Duration, shows_keys: bool) -> Self {
         let (cache, status, trouble) = (&feed.cache, feed.status(), feed.topology.check().err());
         let routes = cache.routes.iter().map(|route| RouteStatus {
             key: route.config.key.to_string(),
@@ -83,10 +105,18 @@ impl Status {
                 .iter()
                 .map(|(how, name)| ((*name).into(), route.metrics.served(*how).get()))
                 .collect(),
+            fills: route.config.guards_fills().then(|| {
+                let count = |(verdict, name): (Verdict, &str)| {
+                    (name.into(), route.metrics.fills(verdict).get())
+                };
+                Verdict::ALL.map(count).into()
+            }),
+            observed: route.config.observe.then(|| ObservedStatus::of(route, shows_keys)),
         });
         let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
+            uptime_seconds: uptime.as_secs(),
             clients: cache.metrics.clients.get(),
             commands: cache.metrics.commands.get(),
             problems: (cache.metrics.problems.list().into_iter())
@@ -119,6 +149,22 @@ impl Status {
             memory_bytes: cache.local.bytes(),
             routes: routes.collect(),
             hottest: shows_keys.then(|| cache.top_keys.top().into_iter().map(hot_key).collect()),
+        }
+    }
+}
+
+impl ObservedStatus {
+    fn of(route: &Route, shows_keys: bool) -> Self {
+        let count = |finding| route.metrics.observed(finding).count.get();
+        let examples = |(finding, name): (Finding, &str)| {
+            (name.into(), route.metrics.observed(finding).examples.lock().clone().into())
+        };
+        Self {
+            stale_values: count(Finding::StaleValue),
+            duplicate_misses: count(Finding::DuplicateMiss),
+            absent_misses: count(Finding::AbsentMiss),
+            has_absent: route.config.absent.is_some(),
+            examples: if shows_keys { Finding::ALL.map(examples).into() } else { BTreeMap::new() },
         }
     }
 }

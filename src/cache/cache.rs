@@ -1,13 +1,18 @@
 //! What every thread shares about the routes. Invariant: nothing here does any I/O.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
 use crate::cache::access::read_access::AcceptedLogins;
+use crate::cache::build::owed_deletes::OwedDeletes;
+use crate::cache::build::shared_look::SharedLook;
+use crate::cache::build::suspects::Suspects;
 use crate::cache::hot_keys::top_keys::TopKeys;
 use crate::cache::load::queue::LoadQueue;
 use crate::cache::local::local_cache::LocalCache;
+use crate::cache::read::answer::LoadResult;
 use crate::cache::read::singleflight::Singleflight;
 use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::Route;
@@ -16,7 +21,7 @@ use crate::config::{Config, RouteId};
 use crate::metrics::Metrics;
 use crate::postgres::Database;
 use crate::problems::Problem;
-use crate::redis::{Failure, Keyspace, is_unavailable};
+use crate::redis::{Failure, Keyspace};
 
 pub struct Cache {
     pub routes: Arc<RouteTable>,
@@ -24,7 +29,10 @@ pub struct Cache {
     pub metrics: Arc<Metrics>,
     pub logins: AcceptedLogins,
     pub loads: LoadQueue,
-    pub singleflight: Arc<Singleflight>,
+    pub singleflight: Arc<Singleflight<LoadResult>>,
+    pub looks: Arc<Singleflight<SharedLook>>,
+    pub owed_deletes: OwedDeletes,
+    pub suspects: Suspects,
     pub local: LocalCache,
     pub top_keys: TopKeys,
     /// Asks for the routes to be planned again, as the schema may have changed.
@@ -41,6 +49,9 @@ impl Cache {
             logins: AcceptedLogins::default(),
             loads: LoadQueue::new(config),
             singleflight: Arc::default(),
+            looks: Arc::default(),
+            owed_deletes: OwedDeletes::default(),
+            suspects: Suspects::default(),
             local: LocalCache::new(config.memory),
             top_keys: TopKeys::default(),
             replan: Notify::new(),
@@ -49,7 +60,11 @@ impl Cache {
     }
 
     /// A key's row may have changed or appeared.
-    pub fn forget(&self, route: &Route, key: &[u8]) {
+    pub fn forget(&self, route: &Route, key: &[u8], now: Instant) {
+        if route.config.guards_fills() {
+            route.builds.changes.note(key, Duration::ZERO, now);
+            route.builds.holds.note_change(key, now);
+        }
         route.filter.add(key);
         self.local.forget(route, key);
     }
@@ -58,7 +73,10 @@ impl Cache {
     pub fn forget_written(&self, route: &Route, key: &[u8]) {
         // If the feed is live it will name the key, should there be such a row.
         let is_needed_for_long = route.coverage() != Coverage::Live || route.config.filter_first;
-        route.filter.add_written(key, is_needed_for_long);
+        // An application that builds values stores them for missing rows too.
+        if route.config.is_loaded_by_sql() || route.coverage() == Coverage::Unfollowed {
+            route.filter.add_written(key, is_needed_for_long);
+        }
         self.local.forget(route, key);
     }
 
@@ -66,7 +84,7 @@ impl Cache {
     /// noticed.
     pub fn report_refusal(&self, failure: &Failure) {
         let text = match failure {
-            _ if failure.is_outage() || is_unavailable(&failure.reply()) => return,
+            _ if failure.is_unavailable() => return,
             Failure::Error(said) if said.starts_with("OOM") => {
                 "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
                     .into()

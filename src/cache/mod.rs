@@ -1,6 +1,7 @@
 //! Everything between a miss and its reply: precheck, singleflight, lease, queue, query, fill.
 
 mod access;
+mod build;
 mod cache;
 mod filter;
 mod hot_keys;
@@ -12,6 +13,12 @@ mod routes;
 mod worker_cache;
 
 pub use access::read_access::{Proof, ReadAccess};
+pub use build::build_waiter::MissedRequest;
+pub use build::open_misses::OwnMisses;
+pub use build::owed_builds::OwedBuilds;
+pub use build::recent_changes::CHANGE_IN_REDIS;
+pub use build::record_store::{Look, MissKind, RecordStore, RecordedMiss};
+pub use build::write::{Effect, KeyHistory, Write};
 pub use cache::Cache;
 pub use filter::rebuild::keep_filters;
 pub use lease::invalidator::Invalidator;
@@ -24,13 +31,12 @@ pub use load::scheduler::{Job, LoadScheduler, NextQuery, Priority, QueryOutcome,
 pub use local::local_cache::LocalValue;
 pub use local::tracking::keep_tracking;
 pub use read::answer::{Answer, LoadResult, ReadReply};
-pub use read::build_waiter::OwedBuilds;
 pub use read::fill_policy::{FillAction, FillEvent, FillPolicy, LEASE_MARGIN};
 pub use read::filler::Warmed;
 pub use read::precheck::{Miss, Precheck};
 pub use read::read_through::Alias;
 pub use read::singleflight::LoadKey;
-pub use routes::coverage::Coverage;
+pub use routes::coverage::{Coverage, UNVOUCHED_LIFE};
 pub use routes::route::{Route, RoutedKey};
-pub use routes::table::RouteTable;
+pub use routes::table::{RouteTable, Spelling};
 pub use worker_cache::WorkerCache;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use crate::cache::access::prober::AccessProber;
+use crate::cache::access::write_checker::WriteChecker;
+use crate::cache::build::fill_guard::FillGuard;
 use crate::cache::hot_keys::refresher::Refresher;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::read::filler::Filler;
@@ -17,17 +19,23 @@ pub struct WorkerCache {
     pub invalidator: Invalidator,
     pub refresher: Rc<Refresher>,
     pub prober: Rc<AccessProber>,
+    pub write_checker: Rc<WriteChecker>,
+    pub fill_guard: Rc<FillGuard>,
 }
 
 impl WorkerCache {
     /// `redis` is on snowshed's own identity.
     pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
         let filler = Rc::new(Filler::new(cache, redis));
+        let (invalidator, write_checker) =
+            (Invalidator::new(cache, redis), WriteChecker::new(&redis.topology));
         Self {
-            read_through: ReadThrough::new(cache, &filler),
-            invalidator: Invalidator::new(cache, redis),
+            read_through: ReadThrough::new(cache, &filler, &invalidator),
             refresher: Rc::new(Refresher::new(cache, redis, &filler)),
-            prober: Rc::new(AccessProber::new(cache, redis)),
+            prober: Rc::new(AccessProber::new(cache, redis, &write_checker)),
+            fill_guard: FillGuard::new(cache, &invalidator),
+            invalidator,
+            write_checker,
             filler,
         }
     }

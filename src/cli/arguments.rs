@@ -63,13 +63,17 @@ pub enum Command {
         #[command(flatten)]
         options: Options,
     },
-    /// Print a commented config for some of a database's tables
+    /// Print a commented config for some of a database's tables, or for the keys in Redis
     #[command(
-        after_help = "Example:\n  snowshed init --postgres postgres://app@127.0.0.1/shop products orders > snowshed.toml"
+        after_help = "Example:\n  snowshed init --postgres postgres://app@127.0.0.1/shop products orders > snowshed.toml
+  snowshed init --from-redis --postgres postgres://app@127.0.0.1/shop > snowshed.toml"
     )]
     Init {
         /// Tables, written as in SQL. With none, the choices are listed
         tables: Vec<String>,
+        /// Propose routes that observe the application's own keys, from a sample of Redis
+        #[arg(long, conflicts_with = "tables")]
+        from_redis: bool,
         #[command(flatten)]
         servers: Servers,
     },
@@ -130,6 +134,12 @@ pub enum Command {
         /// Print one second's view and exit, as when stdout is not a terminal
         #[arg(long)]
         once: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Say what a running sidecar has observed, route by route, and what to change
+    #[command(after_help = "Example:\n  snowshed report --config snowshed.toml")]
+    Report {
         #[command(flatten)]
         options: Options,
     },

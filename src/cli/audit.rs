@@ -126,7 +126,7 @@ impl Audit<'_> {
     }
 
     async fn differing(&self, keys: Vec<Bytes>) -> Result<Vec<Suspect>> {
-        let batches = self.route.plan().is_ok_and(|plan| plan.batches);
+        let batches = self.route.plan().is_ok_and(|plan| plan.batches());
         let at_once = if batches { 128 } else { self.parts.database()?.settings.max_connections };
         let compared =
             futures_util::stream::iter(keys).map(|key| self.compare(key)).buffer_unordered(at_once);

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytes::Bytes;
 
+use super::encoding::Encoding;
 use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
-use crate::cache::{Priority, Route};
-use crate::config::{Config, RouteConfig};
+use crate::cache::{Priority, Route, Spelling};
+use crate::config::{Config, OnInvalid, RouteConfig};
 use crate::feed::inspect;
-use crate::redis::{Client, Failure, start_discovery};
+use crate::postgres::Survey;
+use crate::redis::{Client, Companion, Failure, start_discovery};
 use crate::resp::Value;
 
 fn row(label: &str, text: impl Display) {
@@ -56,14 +58,51 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     if route.config.is_loaded_by_sql() {
         explain_load(&parts, &redis, route, key).await
     } else {
-        show_redis(&redis, key).await;
-        show_lease(&parts, &redis, key).await;
-        row(
-            "answer",
-            "the route is client-loaded: on a miss the first reader gets nil, and the others wait for its write",
-        );
+        explain_build(&parts, &redis, route, key).await;
         Ok(())
     }
+}
+
+async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8]) {
+    let cached = show_redis(redis, key).await;
+    if let Some(value) = cached {
+        row("encoding", Encoding::of(&value).name());
+    }
+    show_lease(parts, redis, key).await;
+    if let Some(database) = parts.feed.database.as_ref().filter(|_| route.config.has_tables()) {
+        show_changes(route, inspect(&parts.feed, database).await.ok().and_then(|it| it.survey));
+        let name = parts.feed.cache.keyspace.beside(Companion::BuildRecord, key);
+        if let Ok(Value::Text(record)) = redis.call(&[b"GET", &name]).await {
+            let record: serde_json::Value = serde_json::from_slice(&record).unwrap_or_default();
+            let [fresh, stale] = ["fresh", "stale"].map(|it| record[it].as_u64().unwrap_or(0));
+            row(
+                "builds",
+                format_args!(
+                    "{} open, of which {stale} began before a change",
+                    fresh.saturating_add(stale)
+                ),
+            );
+        }
+    }
+    row("answer", match parts.feed.cache.routes.spelling(route, key) {
+        _ if route.config.observe => "the route only observes, so GET gives what Redis holds".into(),
+        _ if route.is_foreign(key) => "the key's text does not fit its columns, so it is the application's own, and is never deleted".into(),
+        Spelling::Alias(stored) => format!("a change of its row deletes {}, so under this spelling a value lasts a second at most", shown(&stored)),
+        _ => "the route is client-loaded: on a miss the first reader gets nil, and the others wait for its write".into(),
+    });
+}
+
+fn show_changes(route: &Route, survey: Option<Survey>) {
+    let mut lines = vec!["not followed, so a value lasts until its TTL or a delete".to_owned()];
+    match survey {
+        Some(survey) if survey.can_follow(route.id) => lines = vec!["followed".into()],
+        Some(survey) => {
+            lines.extend(survey.routes[&route.id].own_obstacles());
+            lines.splice(1..1, survey.obstacles);
+        }
+        None => {}
+    }
+    row("changes", lines.join("\n"));
 }
 
 async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[u8]) -> Result<()> {
@@ -81,8 +120,11 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
     let params = match plan.codec.params(key) {
         Ok(params) => params,
         Err(invalid) => {
-            let reply =
-                if settings.invalid_is_error { "an error".into() } else { absence(settings) };
+            let reply = if settings.on_invalid == OnInvalid::Error {
+                "an error".into()
+            } else {
+                absence(settings)
+            };
             row("answer", format_args!("{invalid}, so a miss gets {reply} and costs no query"));
             return Ok(());
         }
@@ -101,7 +143,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
     }
     let key = canonical.as_deref().unwrap_or(key);
     show_lease(parts, redis, key).await;
-    row("sql", plan.sql());
+    row("sql", plan.sql().unwrap_or_default());
     let current = cache
         .loads
         .load(route, key, Priority::Normal, Instant::now() + database.settings.timeout)
@@ -112,19 +154,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
             value.as_deref().map_or("no row, or a NULL value".into(), shown)
         }),
     );
-    row(
-        "changes",
-        match &survey {
-            Some(survey) if survey.can_follow(route.id) => "followed".into(),
-            Some(survey) => ["not followed, so a value lasts until its TTL or a delete".into()]
-                .into_iter()
-                .chain(survey.obstacles.clone())
-                .chain(survey.routes[&route.id].own_obstacles())
-                .collect::<Vec<String>>()
-                .join("\n"),
-            None => "not followed, so a value lasts until its TTL or a delete".into(),
-        },
-    );
+    show_changes(route, survey);
     row("answer", match (cached, current) {
         (Some(cached), Ok(current)) if current.as_ref() != Some(&cached) => {
             "GET gives Redis's value, which DIFFERS from Postgres's: a client wrote it, or it is stale; `snowshed audit --repair` removes it".into()

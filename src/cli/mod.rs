@@ -4,12 +4,15 @@
 mod arguments;
 mod audit;
 mod check;
+mod encoding;
 mod explain;
 mod init;
 mod log;
 mod options;
+mod report;
 mod run;
 mod setup;
+mod status_client;
 mod terminal;
 mod top;
 mod top_view;
@@ -44,7 +47,9 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
     match command {
         Command::Run { options } => run::run(options.load()?, log).await?,
         Command::Check { options } => return check::command::check(&options).await,
-        Command::Init { tables, servers } => init::init(&servers, &tables).await?,
+        Command::Init { tables, from_redis, servers } => {
+            init::command::init(&servers, &tables, from_redis).await?
+        }
         Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
         Command::Teardown { options } => setup::teardown(&options.load()?).await?,
         Command::Warm { route, options } => warm::warm(&options.load()?, route.as_deref()).await?,
@@ -57,6 +62,7 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
                 .await?
         }
         Command::Top { once, options } => top::top(&options.load()?.admin, once).await?,
+        Command::Report { options } => report::report(&options.load()?.admin).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);

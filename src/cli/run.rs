@@ -4,7 +4,7 @@
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
@@ -44,6 +44,7 @@ pub async fn run(config: Config, log: &Log) -> Result<()> {
     let parts = Parts::new(&config)?;
     let admin = Rc::new(Admin {
         feed: parts.feed.clone(),
+        started_at: Instant::now(),
         phase: Cell::new(Phase::Starting),
         workers: OnceCell::new(),
         dropped_log_lines: log.dropped.clone(),

@@ -4,25 +4,23 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::widgets::Paragraph;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::status_client::fetch_status;
 use super::terminal::say;
 use super::top_view::View;
-use crate::admin::Status;
 use crate::net::Address;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const LARGEST_STATUS: u64 = 16 << 20;
 const PRINTED_WIDTH: usize = 200;
 
 pub async fn top(admin: &Address, once: bool) -> Result<()> {
-    let mut view = View::new(admin.to_string(), fetch(admin).await?);
+    let mut view = View::new(admin.to_string(), fetch_status(admin).await?);
     if once || !std::io::stdout().is_terminal() {
         tokio::time::sleep(INTERVAL).await;
-        view.update(Ok(fetch(admin).await?));
+        view.update(Ok(fetch_status(admin).await?));
         view.lines(PRINTED_WIDTH).iter().for_each(say);
         return Ok(());
     }
@@ -37,7 +35,7 @@ pub async fn top(admin: &Address, once: bool) -> Result<()> {
                 )
             })?;
             if !event::poll(due.saturating_duration_since(Instant::now()))? {
-                view.update(fetch(admin).await.map_err(|error| error.to_string()));
+                view.update(fetch_status(admin).await.map_err(|error| error.to_string()));
                 due = Instant::now() + INTERVAL;
             } else if let Event::Key(key) = event::read()?
                 && (matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
@@ -50,20 +48,4 @@ pub async fn top(admin: &Address, once: bool) -> Result<()> {
     let outcome = watching.await;
     ratatui::restore();
     outcome
-}
-
-async fn fetch(admin: &Address) -> Result<Status> {
-    let fetching = async {
-        let (mut stream, mut response) = (admin.dial().await?, String::new());
-        stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").await?;
-        stream.take(LARGEST_STATUS).read_to_string(&mut response).await?;
-        let (_, body) = response.split_once("\r\n\r\n").context("it does not speak HTTP")?;
-        anyhow::Ok(serde_json::from_str(body)?)
-    };
-    let outcome = tokio::time::timeout(INTERVAL * 2, fetching)
-        .await
-        .unwrap_or_else(|_| Err(anyhow!("it did not answer")));
-    outcome.map_err(|error| {
-        anyhow!("no sidecar's admin port at {admin}: {error}; name it with --admin or --config")
-    })
 }

@@ -1,4 +1,4 @@
-//! Draws `snowshed top`. Invariant: every figure is a rate between the last two statuses, and no
+//! Draws `snowshed top`. Invariant: every rate is between the last two statuses, and no
 //! text from the sidecar reaches the terminal unescaped.
 
 use std::time::Instant;
@@ -8,6 +8,7 @@ use ratatui::text::{Line, Span};
 
 use super::terminal::harmless;
 use crate::admin::{RouteStatus, Status};
+use crate::metrics::Verdict;
 
 /// Each column's title, and the ways of being served that it adds up.
 const COLUMNS: [(&str, &[&str]); 8] = [
@@ -162,7 +163,28 @@ impl View {
                 Line::from(harmless(trouble)),
             ];
         }
-        [self.summary(), self.routes(width), self.hottest()].join(&Line::default())
+        let parts = [self.summary(), self.routes(width), self.builds(), self.hottest()];
+        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&Line::default())
+    }
+
+    fn builds(&self) -> Vec<Line<'static>> {
+        let line = |route: &RouteStatus| {
+            let counts = match (&route.observed, &route.fills) {
+                (Some(it), _) => format!(
+                    "observed {} stale values, {} duplicate misses, {} misses of absent rows",
+                    it.stale_values, it.duplicate_misses, it.absent_misses
+                ),
+                (_, Some(fills)) => {
+                    let count = |(_, name)| format!("{} {name}", fills.get(name).unwrap_or(&0));
+                    format!("fills: {}", Verdict::ALL.map(count).join(", "))
+                }
+                _ => return None,
+            };
+            Some(Line::from(format!("{}  {counts}", harmless(&route.key))))
+        };
+        let lines: Vec<_> = self.now.routes.iter().filter_map(line).collect();
+        let title = Line::from("client-loaded routes, since the start").bold();
+        (!lines.is_empty()).then_some(title).into_iter().chain(lines).collect()
     }
 
     fn hottest(&self) -> Vec<Line<'static>> {

@@ -82,7 +82,7 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
         * database.settings.timeout.as_secs_f64()
         / 4.0;
     let at_once = (queries as usize).clamp(1, database.settings.max_connections * 4)
-        * if plan.batches { 64 } else { 1 };
+        * if plan.batches() { 64 } else { 1 };
     let at_once = at_once.min(MOST_AT_ONCE);
     let (turns, counts) = (Arc::new(Semaphore::new(at_once)), Rc::new(Counts::default()));
     let visit = async |key: Bytes| {

@@ -12,6 +12,7 @@ mod route_id;
 mod secret;
 mod section;
 mod servers;
+mod source;
 mod value;
 
 use std::path::Path;
@@ -21,11 +22,12 @@ pub use changes::Changes;
 pub use overrides::Overrides;
 pub use postgres_url::PostgresUrl;
 pub use redis_url::{Deployment, RedisLogin, RedisUrl};
-pub use route::{Expiry, Jitter, RouteConfig, Source};
+pub use route::{Expiry, Jitter, OnInvalid, RouteConfig};
 pub use route_id::RouteId;
 pub use secret::Secret;
 use section::{Document, Section};
 pub use servers::{Pooling, Postgres, Redis, TimeZone};
+pub use source::{ClientLoader, Source};
 use value::{duration, integer, parsed, size};
 
 use crate::net::Address;

@@ -8,9 +8,8 @@ use regex::Regex;
 
 use super::Changes;
 use super::section::Section;
-use super::value::{
-    boolean, duration, integer, names, nonzero_duration, one_of, parsed, rate, text,
-};
+use super::source::{ClientLoader, Dependency, Source};
+use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, parsed, rate};
 use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug)]
@@ -27,7 +26,7 @@ pub struct RouteConfig {
     pub false_positive_rate: f64,
     pub rebuild_every: Duration,
     pub filter_first: bool,
-    pub invalid_is_error: bool,
+    pub on_invalid: OnInvalid,
     pub absent: Option<Bytes>,
     pub strict: bool,
     pub delete_again_after: Option<Duration>,
@@ -36,21 +35,17 @@ pub struct RouteConfig {
     pub stale_for: Option<Duration>,
     pub fallback: Option<Bytes>,
     pub jitter_writes: Option<Jitter>,
+    /// It changes nothing, and counts what it would have cured.
+    pub observe: bool,
 }
 
-#[derive(Clone, Debug)]
-pub enum Source {
-    Table { table: String, value: Option<String>, condition: Option<String> },
-    Query { query: String, keys: Option<String>, depends_on: Vec<Dependency> },
-    Client { hold: Duration },
-}
-
-/// A table whose changes invalidate a route.
-#[derive(Clone, Debug)]
-pub struct Dependency {
-    pub table: String,
-    /// The column behind each placeholder. With none, any change invalidates the whole route.
-    pub columns: Vec<String>,
+/// What a miss gets if its key breaks a type or a rule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnInvalid {
+    Absent,
+    Error,
+    /// Nil, so that the application builds it.
+    Build,
 }
 
 /// The most that is added to a TTL which a client sets.
@@ -79,13 +74,26 @@ pub struct Setting<'a> {
 
 impl RouteConfig {
     /// Whether snowshed makes its values, and not the application.
+    #[inline]
     pub fn is_loaded_by_sql(&self) -> bool {
-        !matches!(self.source, Source::Client { .. })
+        self.client().is_none()
+    }
+
+    #[inline]
+    pub fn client(&self) -> Option<&ClientLoader> {
+        if let Source::Client(client) = &self.source { Some(client) } else { None }
     }
 
     /// Whether it names tables, whose changes can be followed.
+    #[inline]
     pub fn has_tables(&self) -> bool {
-        !self.dependencies().is_empty()
+        self.source.table().is_some() || !self.source.depends_on().is_empty()
+    }
+
+    /// Whether the application builds its values, and snowshed decides which may stay.
+    #[inline]
+    pub fn guards_fills(&self) -> bool {
+        !self.is_loaded_by_sql() && self.has_tables() && !self.observe
     }
 
     pub fn needs_postgres(&self) -> bool {
@@ -93,19 +101,16 @@ impl RouteConfig {
     }
 
     pub fn dependencies(&self) -> Vec<Dependency> {
-        match &self.source {
-            Source::Table { table, .. } => {
-                let columns = self.key.placeholders().iter().map(|each| each.name.clone());
-                vec![Dependency { table: table.clone(), columns: columns.collect() }]
-            }
-            Source::Query { depends_on, .. } => depends_on.clone(),
-            Source::Client { .. } => Vec::new(),
-        }
+        let own = self.source.table().map(|table| Dependency {
+            table: table.to_owned(),
+            columns: self.key.placeholders().iter().map(|each| each.name.clone()).collect(),
+        });
+        own.into_iter().chain(self.source.depends_on().iter().cloned()).collect()
     }
 
     /// Whether Postgres can list the route's keys.
     pub fn can_list_keys(&self) -> bool {
-        matches!(self.source, Source::Table { .. } | Source::Query { keys: Some(_), .. })
+        self.source.table().is_some() || self.source.keys().is_some()
     }
 
     /// What the fleet calls this route, whatever its position in each sidecar's file.
@@ -128,7 +133,7 @@ impl RouteConfig {
             false_positive_rate: 0.001,
             rebuild_every: Duration::from_secs(600),
             filter_first: false,
-            invalid_is_error: false,
+            on_invalid: OnInvalid::Absent,
             absent: None,
             strict: false,
             delete_again_after: None,
@@ -137,6 +142,7 @@ impl RouteConfig {
             stale_for: None,
             fallback: None,
             jitter_writes: None,
+            observe: false,
         }
     }
 }
@@ -177,7 +183,7 @@ fn read(
         section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
     }
     let key = section.get("key", parsed(Template::parse))?;
-    let source = source(section, &key)?;
+    let source = Source::read(section, &key)?;
     let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(setting.db);
     if db != 0 && setting.cluster {
         section.fault("db", "Redis Cluster has only database 0; remove `db`");
@@ -208,35 +214,59 @@ fn read(
     }
     if route.is_loaded_by_sql() {
         route.expiry = expiry(section, jitter);
-        read_loading(section, &mut route, setting);
+        read_loading(section, &mut route);
+    } else {
+        read_building(section, &mut route);
+    }
+    if route.needs_postgres() {
+        read_following(section, &mut route, setting);
     }
     let unused = route.expiry == Expiry::Never && route.jitter_writes.is_none();
     if unused && jitter.is_some_and(|jitter| !jitter.is_zero()) {
         section
             .fault("jitter", "`jitter` does nothing without a `ttl` or `jitter_writes`; remove it");
     }
+    if route.observe {
+        // Each of these would change a reply or a key.
+        (route.local, route.strict, route.refresh_ahead) = (false, false, false);
+        (route.delete_again_after, route.jitter_writes) = (None, None);
+    }
     Some(route)
 }
 
 /// The settings that only a route with SQL has.
-fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig, setting: Setting<'_>) {
-    route.rules = rules(section, &route.key);
+fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig) {
     route.negative_ttl = section.get("negative_ttl", duration).unwrap_or(route.negative_ttl);
+    route.filter_first = section.get("filter_first", boolean).unwrap_or(false);
+    let choices = [("nil", OnInvalid::Absent), ("error", OnInvalid::Error)];
+    route.on_invalid = section.get("invalid", one_of(&choices)).unwrap_or(OnInvalid::Absent);
+    route.stale_for = section.get("stale_for", nonzero_duration);
+}
+
+/// Those that only a client-loaded route has.
+fn read_building(section: &mut Section<'_>, route: &mut RouteConfig) {
+    route.observe = section.get("observe", boolean).unwrap_or(false);
+    if route.has_tables() {
+        let choices =
+            [("nil", OnInvalid::Build), ("absent", OnInvalid::Absent), ("error", OnInvalid::Error)];
+        route.on_invalid = section.get("invalid", one_of(&choices)).unwrap_or(OnInvalid::Build);
+    }
+}
+
+/// Those of any route that Postgres stands behind.
+fn read_following(section: &mut Section<'_>, route: &mut RouteConfig, setting: Setting<'_>) {
+    route.rules = rules(section, &route.key);
     route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
     route.false_positive_rate =
         section.get("false_positive_rate", rate).unwrap_or(route.false_positive_rate);
     route.rebuild_every =
         section.get("rebuild_every", nonzero_duration).unwrap_or(route.rebuild_every);
-    route.filter_first = section.get("filter_first", boolean).unwrap_or(false);
-    route.invalid_is_error =
-        section.get("invalid", one_of(&[("nil", false), ("error", true)])).unwrap_or(false);
-    route.absent = section.get("absent", text).map(Bytes::from);
+    route.absent = section.get("absent", bytes);
     route.strict = section
         .get("consistency", one_of(&[("eventual", false), ("strict", true)]))
         .unwrap_or(false);
-    route.refresh_ahead = section.get("refresh_ahead", boolean).unwrap_or(true);
-    route.stale_for = section.get("stale_for", nonzero_duration);
-    route.fallback = section.get("fallback", text).map(Bytes::from);
+    route.refresh_ahead = section.get("refresh_ahead", boolean).unwrap_or(route.is_loaded_by_sql());
+    route.fallback = section.get("fallback", bytes);
 
     if route.filter == Some(true) && !route.can_list_keys() {
         section.fault("filter", "a filter needs `keys`: a query that lists every key's columns");
@@ -253,70 +283,6 @@ fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig, setting: Set
     }
     if route.strict && route.stale_for.is_some() {
         section.fault("stale_for", "a strict route never serves an old value; remove `stale_for`");
-    }
-}
-
-fn source(section: &mut Section<'_>, key: &Template) -> Option<Source> {
-    match ["table", "query", "loader"].map(|name| section.has(name)) {
-        [true, false, false] => {
-            section.name = "a table route";
-            Some(Source::Table {
-                table: section.get("table", parsed(sql))?,
-                value: section.get("value", parsed(sql)),
-                condition: section.get("where", parsed(sql)),
-            })
-        }
-        [false, true, false] => {
-            section.name = "a query route";
-            let depends_on = section.sections("depends_on", "an entry of `depends_on`");
-            Some(Source::Query {
-                query: section.get("query", parsed(sql))?,
-                keys: section.get("keys", parsed(sql)),
-                depends_on: depends_on
-                    .into_iter()
-                    .filter_map(|each| dependency(each, key))
-                    .collect(),
-            })
-        }
-        [false, false, true] => {
-            section.name = "a client-loaded route";
-            section.get("loader", one_of(&[("client", ())]))?;
-            Some(Source::Client {
-                hold: section.get("hold", nonzero_duration).unwrap_or(Duration::from_secs(2)),
-            })
-        }
-        _ => {
-            section.fault(
-                "query",
-                "a route needs exactly one of `table`, `query` and loader = \"client\"",
-            );
-            None
-        }
-    }
-}
-
-fn dependency(mut section: Section<'_>, key: &Template) -> Option<Dependency> {
-    let columns = section.get("columns", names).unwrap_or_default();
-    let wanted = key.placeholders().len();
-    if !columns.is_empty() && columns.len() != wanted {
-        section.fault(
-            "columns",
-            format_args!(
-                "`columns` needs one column for each of the key's {wanted} placeholders, in order"
-            ),
-        );
-    }
-    if !section.has("table") {
-        section.fault("table", "an entry of `depends_on` needs a `table`");
-    }
-    Some(Dependency { table: section.get("table", parsed(sql))?, columns })
-}
-
-fn sql(text: &str) -> Result<String, String> {
-    match text.trim_end_matches(';') {
-        "" => Err("it is empty; fill it in or remove it".into()),
-        text if text.contains('\0') => Err("SQL cannot hold a NUL; remove it".into()),
-        text => Ok(text.to_owned()),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use bytes::Bytes;
 use toml::de::DeValue;
 
 /// Keeps every deadline and TTL far from overflow.
@@ -12,6 +13,18 @@ type Read<T> = Result<T, String>;
 
 pub fn text(value: &DeValue<'_>) -> Read<String> {
     value.as_str().map(str::to_owned).ok_or_else(|| "expected text in quotes".into())
+}
+
+/// A value as Redis is to send it: text, or `{ hex = "..." }`.
+pub fn bytes(value: &DeValue<'_>) -> Read<Bytes> {
+    let Some(table) = value.as_table() else {
+        return text(value).map(Bytes::from).map_err(|why| why + ", or { hex = \"80054e2e\" }");
+    };
+    let digits = table.get("hex").and_then(|it| it.get_ref().as_str()).filter(|_| table.len() == 1);
+    let digits = digits.ok_or("expected { hex = \"80054e2e\" }, or text in quotes")?;
+    hex::decode(digits.replace(char::is_whitespace, ""))
+        .map(Bytes::from)
+        .map_err(|_| "expected pairs of hex digits, such as \"80054e2e\"".into())
 }
 
 /// Text that is then parsed, without the space around it.

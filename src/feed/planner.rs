@@ -10,7 +10,7 @@ use super::feed::Feed;
 use crate::cache::{Coverage, Route};
 use crate::config::{Changes, RouteConfig, RouteId, Source};
 use crate::feed::stream::change_stream::ChangeStream;
-use crate::postgres::{Connection, Database, Error, Purpose, Survey, TableRead};
+use crate::postgres::{Connection, Database, Error, Plan, Purpose, Survey, TableRead};
 use crate::problems::Problem;
 
 const WHILE_WELL: Duration = Duration::from_secs(30);
@@ -42,7 +42,7 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
     let mut connection = database.connect(Purpose::Control).await?;
     connection.identity.ensure_primary()?;
     let (mut findings, mut broken) = (Findings::default(), HashMap::new());
-    for route in routes.iter().filter(|route| route.config.is_loaded_by_sql()) {
+    for route in routes.iter().filter(|route| route.config.needs_postgres()) {
         let plan = connection.plan(&route.config, &database.names).await;
         match &plan {
             Err(error @ Error::Unreachable(_)) => return Err(error.clone()),
@@ -100,9 +100,9 @@ async fn unfollowed_reads(
     route: &Route,
     survey: &Survey,
 ) -> Result<Vec<String>, Error> {
-    let read = match route.plan() {
-        Ok(plan) => connection.tables_read(plan.sql()).await,
-        Err(_) => Ok(Vec::new()),
+    let read = match route.plan().ok().as_deref().and_then(Plan::sql) {
+        Some(sql) => connection.tables_read(sql).await,
+        None => Ok(Vec::new()),
     };
     let read = match read {
         Err(error @ Error::Unreachable(_)) => return Err(error),
@@ -165,7 +165,7 @@ pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, stream: Cha
             .cache
             .routes
             .iter()
-            .any(|route| route.config.is_loaded_by_sql() && route.plan().is_err());
+            .any(|route| route.config.needs_postgres() && route.plan().is_err());
         let pause = if has_failed || lacks_a_plan {
             WHILE_FAILING
         } else {

@@ -9,6 +9,7 @@ use tokio::task::{JoinHandle, spawn_local};
 use super::feed::Feed;
 use super::planner::keep_planning;
 use super::server_watch::keep_watching_server;
+use crate::cache::Invalidator;
 use crate::feed::follower::stream_reader::start_reading_stream;
 use crate::feed::leader::candidate::Candidate;
 use crate::feed::leader::election::stand_for_election;
@@ -46,7 +47,10 @@ pub async fn start_feed(
     stop: watch::Receiver<bool>,
 ) -> Option<JoinHandle<()>> {
     follow_feed(feed).await;
-    spawn_local(Announcer::new(&feed.cache, redis).keep_deleting_again());
+    let announcer = Announcer::new(&feed.cache, redis);
+    spawn_local(announcer.clone().keep_deleting_again());
+    spawn_local(announcer.keep_announcing_stale_values());
+    spawn_local(Invalidator::new(&feed.cache, redis).keep_making_owed_deletes());
     let database = feed.database.clone()?;
     spawn_local(keep_planning(
         feed.clone(),

@@ -86,11 +86,6 @@ impl FeedView {
 
     /// The route's epoch in the last heartbeat, if the leader has the same SQL for it.
     pub fn epoch(&self, route: &Route) -> Option<&RouteEpoch> {
-        self.beat
-            .as_ref()?
-            .state
-            .epochs
-            .get(&route.name)
-            .filter(|it| it.fingerprint == route.fingerprint)
+        self.beat.as_ref()?.state.epoch(route)
     }
 }

@@ -101,6 +101,9 @@ impl KeyCodec {
 
     /// Whether `key` would be valid under some rules, such as those of an earlier release.
     pub fn is_well_typed(&self, key: &[u8]) -> bool {
+        if self.is_plainly_canonical(key) {
+            return true;
+        }
         let lenient = Rule { max_length: Some(usize::MAX), ..Rule::default() };
         let fits = |((kind, _), text): (&(Kind, Rule), &[u8])| parse(*kind, &lenient, text).is_ok();
         self.template

@@ -26,4 +26,4 @@ pub use connect::server_identity::STRICT_AGE;
 pub use connect::session::{DATE_STYLE, Purpose, UTC};
 pub use error::Error;
 pub use query::load::Row;
-pub use query::plan::Plan;
+pub use query::plan::{LoadQuery, Plan};

@@ -18,6 +18,7 @@ use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::client::requests::Requests;
 use crate::proxy::login::login::Login;
+use crate::proxy::routed::fills::{RoutedFills, Taken};
 use crate::proxy::routed::reads::RoutedReads;
 use crate::proxy::routed::writes::RoutedWrites;
 use crate::proxy::upstream::upstream::Upstream;
@@ -38,6 +39,7 @@ pub struct Session {
     login: Login,
     reads: RoutedReads,
     writes: RoutedWrites,
+    fills: RoutedFills,
 }
 
 impl Session {
@@ -55,6 +57,7 @@ impl Session {
             login: Login::new(&worker),
             reads: RoutedReads::new(&worker),
             writes: RoutedWrites::new(&worker),
+            fills: RoutedFills::new(&worker),
             worker,
         }
     }
@@ -103,15 +106,28 @@ impl Session {
     #[inline]
     async fn dispatch(&mut self, request: Request) -> Step {
         let verb = Verb::of(&request);
-        let Self { client, upstream, login, reads, writes, .. } = self;
+        let Self { client, upstream, login, reads, writes, fills, .. } = self;
         client.replies.muted.set(login.reply_mode.next());
         writes.advance();
+        client.in_flight.builds.wake();
         upstream.choose_pool(verb);
         if login.access.is_none()
             && !verb.needs_no_login()
             && !Box::pin(login.admit(client, upstream, &request)).await?
         {
             return Ok(());
+        }
+        if fills.may_take(verb, &request, upstream)
+            && let Some(access) = &login.access
+        {
+            match Box::pin(fills.take(client, upstream, access, verb, &request)).await? {
+                Taken::No => {}
+                Taken::Yes => return Ok(()),
+                Taken::Transaction => {
+                    writes.reset();
+                    return Ok(());
+                }
+            }
         }
         match (verb, &login.access) {
             (Verb::Read(op), Some(access)) if upstream.reads_get_values() => {

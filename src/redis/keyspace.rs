@@ -1,7 +1,7 @@
 //! The names of snowshed's own keys, in format 1.
 //!
 //! Invariant: these names are shared with other releases, so they never change within a format.
-//! A lease hashes to the same Cluster slot as the key that it guards.
+//! A companion hashes to the same Cluster slot as its key.
 
 use std::sync::LazyLock;
 
@@ -17,6 +17,25 @@ pub fn glob_escaped(text: &[u8]) -> Vec<u8> {
     text.iter().flat_map(|byte| escape(byte).into_iter().chain([*byte])).collect()
 }
 
+/// A key of snowshed's that is kept beside one of the application's.
+#[derive(Clone, Copy)]
+pub enum Companion {
+    Lease,
+    BuildRecord,
+    /// The application has just deleted or overwritten an observed key.
+    Invalidated,
+}
+
+impl Companion {
+    fn name(self) -> &'static [u8] {
+        match self {
+            Self::Lease => b"lease",
+            Self::BuildRecord => b"build",
+            Self::Invalidated => b"invalidated",
+        }
+    }
+}
+
 pub struct Keyspace {
     prefix: String,
     /// For each slot, the smallest number whose decimal spelling hashes to it.
@@ -29,18 +48,23 @@ impl Keyspace {
     }
 
     pub fn lease(&self, key: &[u8]) -> Vec<u8> {
+        self.beside(Companion::Lease, key)
+    }
+
+    pub fn beside(&self, companion: Companion, key: &[u8]) -> Vec<u8> {
         let mut digits = itoa::Buffer::new();
         let tag = digits.format(self.tags[usize::from(key_slot(key))]);
-        [self.prefix.as_bytes(), b"lease:{", tag.as_bytes(), b"}:", key].concat()
+        [self.prefix.as_bytes(), companion.name(), b":{", tag.as_bytes(), b"}:", key].concat()
     }
 
-    /// Matches the leases of all keys that start with `prefix`, and perhaps a few more.
-    pub fn lease_pattern(&self, prefix: &[u8]) -> Vec<u8> {
-        [self.prefix.as_bytes(), b"lease:{*}:", &glob_escaped(prefix), b"*"].concat()
+    /// Matches that companion of all keys that start with `prefix`, and perhaps a few more.
+    pub fn pattern(&self, companion: Companion, prefix: &[u8]) -> Vec<u8> {
+        [self.prefix.as_bytes(), companion.name(), b":{*}:", &glob_escaped(prefix), b"*"].concat()
     }
 
-    pub fn leased_key<'a>(&self, lease: &'a [u8]) -> Option<&'a [u8]> {
-        lease.get(memchr::memchr(b'}', lease)? + 2..)
+    /// The key that `companion` is kept beside.
+    pub fn key_of<'a>(&self, companion: &'a [u8]) -> Option<&'a [u8]> {
+        companion.get(memchr::memchr(b'}', companion)? + 2..)
     }
 
     /// The feed's position as the node that holds `slot` last heard it.
@@ -77,6 +101,7 @@ mod tests {
     fn format_one_is_fixed() {
         let keyspace = Keyspace::new("ns");
         assert_eq!(keyspace.lease(b"7"), b"ns:1:lease:{7}:7");
+        assert_eq!(keyspace.beside(Companion::BuildRecord, b"7"), b"ns:1:build:{7}:7");
         assert_eq!(keyspace.mark(0), b"ns:1:mark:{3560}");
         assert_eq!(keyspace.feed("stream"), b"ns:1:{feed}:stream");
     }
@@ -86,7 +111,7 @@ mod tests {
         let keyspace = Keyspace::new("ns");
         for key in ["product:1", "a{b}c", "{}x{y}", "}{", "{", "\u{0}"].map(str::as_bytes) {
             let lease = keyspace.lease(key);
-            assert_eq!((key_slot(&lease), keyspace.leased_key(&lease)), (key_slot(key), Some(key)));
+            assert_eq!((key_slot(&lease), keyspace.key_of(&lease)), (key_slot(key), Some(key)));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Which logins may read which routes, for answers that Redis does not see.
+//! Which logins may read and write which routes, where Redis does not see their commands.
 
 pub mod prober;
 pub mod read_access;
+pub mod write_checker;

@@ -1,14 +1,17 @@
-//! Asks Redis, under a client's login, whether that login may read each route.
+//! Asks Redis, under a client's login, whether that login may read each route, and write
+//! those whose fills are guarded.
 //!
 //! Invariant: probes run in background tasks, and never delay a reply.
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::read_access::ReadAccess;
+use super::write_checker::WriteChecker;
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
 use crate::redis::{Client, Failure, Profile, is_unavailable};
@@ -22,11 +25,12 @@ const FOR_UNUSED: Duration = Duration::from_secs(60);
 pub struct AccessProber {
     cache: Arc<Cache>,
     redis: Client,
+    write_checker: Rc<WriteChecker>,
 }
 
 impl AccessProber {
-    pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
-        Self { cache: cache.clone(), redis: redis.clone() }
+    pub fn new(cache: &Arc<Cache>, redis: &Client, write_checker: &Rc<WriteChecker>) -> Self {
+        Self { cache: cache.clone(), redis: redis.clone(), write_checker: write_checker.clone() }
     }
 
     #[inline]
@@ -83,6 +87,16 @@ impl AccessProber {
             return true;
         }
         proof.grant(now);
+        if route.config.guards_fills() && !self.write_checker.is_own(&access.credentials) {
+            let allows = |key| {
+                let fill = Request::new(&[&b"SET"[..], key, b""]);
+                self.write_checker.allows(client.profile(), key, fill)
+            };
+            match try_join_all(keys.iter().map(|key| allows(&key[..]))).await {
+                Err(failure) if failure.is_unavailable() => return false,
+                answers => proof.may_write.store(answers.is_ok_and(|it| it == [true; 2]), SeqCst),
+            }
+        }
         true
     }
 }

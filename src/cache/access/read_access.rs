@@ -39,6 +39,8 @@ pub struct Proof {
     /// Unset if Redis has refused, or has not been asked.
     good_until: AtomicInstant,
     is_used: AtomicBool,
+    /// Whether Redis last said that the login may write any key of the route.
+    pub may_write: AtomicBool,
 }
 
 /// A time that threads can share, to the millisecond.
@@ -105,6 +107,7 @@ impl ReadAccess {
             login: self.id,
             good_until: AtomicInstant::unset(),
             is_used: AtomicBool::new(false),
+            may_write: AtomicBool::new(false),
         };
         self.proofs.lock().entry(route).or_insert_with(|| Arc::new(unproven())).clone()
     }

@@ -17,6 +17,9 @@ const TICK: Duration = Duration::from_millis(50);
 /// `BUSY_STRIDE` is counted.
 const BUSY_SAMPLE: Duration = Duration::from_millis(2);
 const BUSY_STRIDE: u32 = 13;
+/// In place of a time: the next reader of the key is to rebuild it.
+const REBUILD: u32 = u32::MAX;
+const BETWEEN_REBUILDS: Duration = Duration::from_millis(500);
 
 #[derive(PartialEq)]
 pub enum Sampling {
@@ -24,6 +27,11 @@ pub enum Sampling {
     Count,
     /// Count it, and enter it among the hottest keys.
     Sample,
+}
+
+pub enum NextStep {
+    QuietFor(Duration),
+    Rebuild,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -96,14 +104,26 @@ impl HitCounter {
         self.ticks(Duration::ZERO) < self.cells[hash.0 as usize % CELLS].quiet_until
     }
 
+    /// True once after `end_task` has asked for a rebuild.
+    pub fn take_rebuild(&mut self, hash: KeyHash) -> bool {
+        let is_due = self.cells[hash.0 as usize % CELLS].quiet_until == REBUILD;
+        if is_due {
+            self.cells[hash.0 as usize % CELLS].quiet_until = self.ticks(BETWEEN_REBUILDS);
+        }
+        is_due
+    }
+
     /// False if the key has a task already, or too many others do.
     pub fn begin_task(&mut self, hash: KeyHash) -> bool {
         self.tasks.len() < MAX_TASKS && self.tasks.insert(hash.0)
     }
 
-    pub fn end_task(&mut self, hash: KeyHash, quiet_for: Duration) {
+    pub fn end_task(&mut self, hash: KeyHash, next: NextStep) {
         self.tasks.remove(&hash.0);
-        self.cells[hash.0 as usize % CELLS].quiet_until = self.ticks(quiet_for);
+        self.cells[hash.0 as usize % CELLS].quiet_until = match next {
+            NextStep::QuietFor(time) => self.ticks(time),
+            NextStep::Rebuild => REBUILD,
+        };
     }
 
     fn ticks(&self, from_now: Duration) -> u32 {

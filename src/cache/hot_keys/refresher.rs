@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::hit_counter::{HitCounter, KeyHash, Sampling};
+use super::hit_counter::{HitCounter, KeyHash, NextStep, Sampling};
 use crate::cache::access::read_access::Proof;
 use crate::cache::cache::Cache;
+use crate::cache::load::scheduler::Priority;
 use crate::cache::local::local_cache::LocalValue;
 use crate::cache::read::filler::{Filler, LONGEST_REFRESH_WINDOW};
 use crate::cache::routes::coverage::Coverage;
@@ -46,18 +47,29 @@ impl Refresher {
         }
     }
 
-    /// Counts a hit that Redis has just given to the login of `proof`.
+    /// Counts a hit that Redis has just given to the login of `proof`. False if that reader
+    /// should rebuild the value instead, for which the budget has been spent.
     #[inline]
-    pub fn hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8], size: usize, proof: &Proof) {
+    pub fn hit(
+        self: &Rc<Self>,
+        route: &Arc<Route>,
+        key: &[u8],
+        size: usize,
+        proof: &Proof,
+    ) -> bool {
         let (config, local) = (&route.config, &self.cache.local);
         let Some((hash, hits)) = self.count(route, key, Served::Redis, config.local) else {
-            return;
+            return true;
         };
+        if !config.is_loaded_by_sql() && self.counter.borrow_mut().take_rebuild(hash) {
+            return !self.cache.loads.admit_at_once(route, Priority::Normal);
+        }
         let is_worth_keeping = hits >= HITS_TO_COPY && size <= local.largest_value;
         if config.local && is_worth_keeping && local.tracking().is_some() && proof.was_allowed() {
             // MGET, and a client with state, ask Redis even for a key that has a copy.
             if local.copy(route, key, proof.login, Instant::now()).is_none() {
-                return self.spawn_task(route, key, hash, Some(proof.login));
+                self.spawn_task(route, key, hash, Some(proof.login));
+                return true;
             }
         }
         if (config.refresh_ahead && hits.is_multiple_of(HITS_TO_REFRESH)
@@ -66,6 +78,7 @@ impl Refresher {
         {
             self.spawn_task(route, key, hash, None);
         }
+        true
     }
 
     #[inline]
@@ -110,11 +123,14 @@ impl Refresher {
         }
         let (this, route, key) = (self.clone(), route.clone(), Bytes::copy_from_slice(key));
         tokio::task::spawn_local(async move {
-            let quiet_for = match this.copy(&route, &key, copy_for).await {
-                Some(left) => this.refresh_if_due(&route, &key, left).await,
-                None => LONGEST_QUIET,
+            let next = match this.copy(&route, &key, copy_for).await {
+                Some(left) if route.config.is_loaded_by_sql() => NextStep::QuietFor(
+                    this.refresh_if_due(&route, &key, left).await.min(LONGEST_QUIET),
+                ),
+                Some(left) => this.rebuild_if_due(&route, &key, left),
+                None => NextStep::QuietFor(LONGEST_QUIET),
             };
-            this.counter.borrow_mut().end_task(hash, quiet_for.min(LONGEST_QUIET));
+            this.counter.borrow_mut().end_task(hash, next);
         });
     }
 
@@ -154,6 +170,19 @@ impl Refresher {
         };
         local.store(route, key, reservation, value, left.unwrap_or(life), Instant::now());
         left
+    }
+
+    fn rebuild_if_due(&self, route: &Route, key: &[u8], left: Duration) -> NextStep {
+        let window = route.builds.refresh_window();
+        if !route.config.refresh_ahead || !self.cache.routes.is_loadable(route, key) {
+            return NextStep::QuietFor(LONGEST_QUIET);
+        }
+        if left > window {
+            return NextStep::QuietFor((left - window).min(LONGEST_QUIET));
+        }
+        // So that the next read goes to Redis.
+        self.cache.local.forget(route, key);
+        NextStep::Rebuild
     }
 
     /// Gives how long the key can be left alone.

@@ -1,26 +1,45 @@
-//! Removes keys from Redis. Invariant: leases go before values, so that no load which began
-//! before the change can fill after its value has gone.
+//! Removes keys from Redis.
+//!
+//! Invariant: leases go, and open misses are made stale, no later than values. So nothing that was
+//! read before the change can be stored after its value has gone. An observing route loses no key.
 
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 
+use crate::cache::build::observer::Observer;
+use crate::cache::build::record_store::RecordStore;
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::{Route, RoutedKey};
-use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, glob_escaped};
+use crate::redis::{CALLS_AT_ONCE, Client, Companion, Failure, Outage, glob_escaped};
 
 const KEYS_PER_COMMAND: usize = 512;
+const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Invalidator {
     pub cache: Arc<Cache>,
+    pub records: Rc<RecordStore>,
+    pub observer: Rc<Observer>,
     redis: Client,
 }
 
 impl Invalidator {
     pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
-        Self { cache: cache.clone(), redis: redis.clone() }
+        Self {
+            cache: cache.clone(),
+            records: Rc::new(RecordStore::new(cache, redis)),
+            observer: Rc::new(Observer::new(cache, redis)),
+            redis: redis.clone(),
+        }
+    }
+
+    pub fn era(&self) -> u64 {
+        self.redis.topology.era()
     }
 
     pub async fn revoke_leases(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
@@ -32,26 +51,43 @@ impl Invalidator {
     }
 
     pub async fn invalidate(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
-        self.revoke_leases(keys).await?;
-        self.unlink(keys).await
+        let is_built = |it: &RoutedKey| it.route.config.guards_fills() || it.route.config.observe;
+        let (built, loaded): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(is_built);
+        self.revoke_leases(&loaded).await?;
+        self.unlink(&loaded).await?;
+        let change = async |it: &RoutedKey| match it.route.config.observe {
+            true => self.observer.note_change(it).map(Ok).await,
+            false => self.records.change(&it.route, &it.key).await,
+        };
+        for together in built.chunks(CALLS_AT_ONCE) {
+            try_join_all(together.iter().map(change)).await?;
+        }
+        Ok(())
     }
 
-    /// Removes every lease and value of a route, but for those on a shard that is down.
+    /// Removes every value of a route, but for those on a shard that is down.
     pub async fn purge(&self, route: &Arc<Route>) -> Result<(), Failure> {
+        if route.config.observe {
+            return Ok(());
+        }
+        let is_guarded = route.config.guards_fills();
+        if let (true, Err(why)) = (is_guarded, route.plan()) {
+            return Err(Failure::Down(format!("its keys cannot be told yet: {why}").into()));
+        }
         let (cache, redis) = (&self.cache, self.redis.in_db(route.config.db));
         let (prefix, version) = (route.config.key.prefix(), redis.topology.version());
         let outage = Outage::now(&redis.topology);
         let routed = |key| RoutedKey { route: route.clone(), key };
-        let is_its_lease = |lease: &Bytes| {
-            cache.keyspace.leased_key(lease).is_some_and(|key| cache.routes.owns(route, key))
+        let own_key = |companion: &Bytes| {
+            let key = cache.keyspace.key_of(companion).filter(|key| cache.routes.owns(route, key));
+            key.map(|key| routed(companion.slice_ref(key)))
         };
-        let leases = cache.keyspace.lease_pattern(prefix);
-        redis
-            .scan(&leases, &outage, async |page| {
-                self.unlink(&page.into_iter().filter(is_its_lease).map(routed).collect::<Vec<_>>())
-                    .await
-            })
-            .await?;
+        let companion = if is_guarded { Companion::BuildRecord } else { Companion::Lease };
+        let visit = async |page: Vec<Bytes>| {
+            let keys: Vec<_> = page.iter().filter_map(own_key).collect();
+            if is_guarded { self.invalidate(&keys).await } else { self.revoke_leases(&keys).await }
+        };
+        redis.scan(&cache.keyspace.pattern(companion, prefix), &outage, visit).await?;
         self.scan_values(route, &outage, async |page| self.unlink(&page).await).await?;
         if redis.topology.version() != version {
             return Err(Failure::Lost(
@@ -69,11 +105,7 @@ impl Invalidator {
         outage: &Outage,
         mut visit: impl AsyncFnMut(Vec<RoutedKey>) -> Result<(), E>,
     ) -> Result<(), E> {
-        // `product:abc:views` fits `product:{id}`, but is the application's own if ids are numbers.
-        let is_value = |key: &Bytes| {
-            self.cache.routes.owns(route, key)
-                && route.plan().map_or(true, |plan| plan.codec.is_well_typed(key))
-        };
+        let is_value = |key: &Bytes| self.cache.routes.owns(route, key) && !route.is_foreign(key);
         let pattern = [&glob_escaped(route.config.key.prefix())[..], b"*"].concat();
         let pages = async |page: Vec<Bytes>| {
             visit(
@@ -85,6 +117,20 @@ impl Invalidator {
             .await
         };
         self.redis.in_db(route.config.db).scan(&pattern, outage, pages).await
+    }
+
+    /// Makes the deletes that were acknowledged while Redis was down.
+    pub async fn keep_making_owed_deletes(self) {
+        let (owed, topology) = (&self.cache.owed_deletes, &self.redis.topology);
+        while self.cache.routes.guarded().next().is_some() {
+            let outage = Outage::now(topology);
+            let keys = owed.some(KEYS_PER_COMMAND, |it| !outage.has_key(&it.key));
+            if !keys.is_empty() && self.unlink(&keys).await.is_ok() {
+                owed.remove(&keys);
+            } else {
+                tokio::time::sleep(RETRY).await;
+            }
+        }
     }
 
     async fn unlink(&self, keys: &[RoutedKey]) -> Result<(), Failure> {

@@ -1,101 +1,123 @@
-//! Sends the script calls of one wake-up as one, since a call costs Redis far more than a key.
+//! Sends one route's script calls of one wake-up as one, since a call costs Redis far more than a
+//! key.
 //!
 //! Invariant: a batch is sent on the runtime's next turn, however small it is.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use tokio::sync::SetOnce;
 
-use crate::redis::{Client, Failure, Script};
+use crate::cache::routes::route::Route;
+use crate::config::RouteId;
+use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
 use crate::resp::Value;
 
 const MOST_KEYS: usize = 128;
 const MOST_BYTES: usize = 256 * 1024;
 
-/// Its script takes keys, then their leases, and gives one answer for each key.
+/// Its script takes the first key of every entry, then the second of each, and so on. It gives one
+/// answer for each entry.
+pub struct ScriptBatcher {
+    script: Rc<Script>,
+    redis: Client,
+    open: RefCell<BTreeMap<RouteId, Rc<ScriptBatch>>>,
+}
+
 #[derive(Default)]
-pub struct ScriptBatch {
+struct ScriptBatch {
     contents: RefCell<Contents>,
+    /// The arguments that come before the entries'.
+    opening: Vec<Bytes>,
     answers: SetOnce<Result<Value, Failure>>,
 }
 
 #[derive(Default)]
 struct Contents {
+    /// Entry by entry.
     keys: Vec<Bytes>,
-    leases: Vec<Bytes>,
     arguments: Vec<Bytes>,
+    entries: usize,
     bytes: usize,
     is_closed: bool,
 }
 
-/// Holds the batch that is open, for one route and script.
-#[derive(Default)]
-pub struct ScriptBatcher(RefCell<Option<Rc<ScriptBatch>>>);
-
 impl ScriptBatcher {
-    /// Joins the open batch. If this starts one, `opening` gives its first arguments.
-    pub fn join<const N: usize>(
+    pub fn new(source: &'static str, redis: &Client) -> Self {
+        Self {
+            script: Rc::new(Script::new(source)),
+            redis: redis.clone(),
+            open: RefCell::default(),
+        }
+    }
+
+    /// Gives the entry's answer, and the first of its batch's opening arguments.
+    pub async fn call(
         &self,
-        redis: &Client,
-        script: &Rc<Script>,
-        key: &Bytes,
-        lease: &Bytes,
-        opening: impl FnOnce() -> Vec<Bytes>,
-        arguments: [Bytes; N],
-    ) -> BatchEntry {
-        let mut open = self.0.borrow_mut();
-        let bytes = key.len() + arguments.iter().map(Bytes::len).sum::<usize>();
+        route: &Route,
+        opening: impl Fn() -> Vec<Bytes>,
+        keys: &[Bytes],
+        arguments: &[Bytes],
+    ) -> Result<(Value, Bytes), Failure> {
+        let attempt = async || {
+            let (batch, number) = self.join(route, &opening, keys, arguments);
+            let answers = batch.answers.wait().await.as_ref().map_err(Failure::clone)?;
+            let answer = answers.items().get(number).cloned().unwrap_or(Value::Nil);
+            Ok((answer, batch.opening.first().cloned().unwrap_or_default()))
+        };
+        self.redis.topology.minding_slots(attempt).await
+    }
+
+    fn join(
+        &self,
+        route: &Route,
+        opening: impl Fn() -> Vec<Bytes>,
+        keys: &[Bytes],
+        arguments: &[Bytes],
+    ) -> (Rc<ScriptBatch>, usize) {
+        let mut open = self.open.borrow_mut();
+        let bytes = keys.iter().chain(arguments).map(Bytes::len).sum::<usize>();
         let has_room =
             |contents: &Contents| !contents.is_closed && contents.bytes + bytes <= MOST_BYTES;
-        let batch = match open.as_ref().filter(|batch| has_room(&batch.contents.borrow())) {
+        let batch = match open.get(&route.id).filter(|batch| has_room(&batch.contents.borrow())) {
             Some(batch) => batch.clone(),
             None => {
-                let batch = Rc::new(ScriptBatch {
-                    contents: RefCell::new(Contents {
-                        arguments: opening(),
-                        ..Contents::default()
-                    }),
-                    ..ScriptBatch::default()
-                });
-                tokio::task::spawn_local(batch.clone().send(redis.clone(), script.clone()));
-                open.insert(batch).clone()
+                let batch = Rc::new(ScriptBatch { opening: opening(), ..ScriptBatch::default() });
+                let redis = self.redis.in_db(route.config.db);
+                let redis = if bytes > LARGEST_SHARED { redis.apart() } else { redis };
+                tokio::task::spawn_local(batch.clone().send(redis, self.script.clone()));
+                open.insert(route.id, batch.clone());
+                batch
             }
         };
         let mut contents = batch.contents.borrow_mut();
         contents.bytes += bytes;
-        contents.keys.push(key.clone());
-        contents.leases.push(lease.clone());
-        contents.arguments.extend(arguments);
-        contents.is_closed = contents.keys.len() == MOST_KEYS || redis.topology.has_slots();
-        BatchEntry {
-            number: contents.keys.len() - 1,
-            first_argument: contents.arguments[0].clone(),
-            batch: batch.clone(),
-        }
+        contents.entries += 1;
+        contents.keys.extend_from_slice(keys);
+        contents.arguments.extend_from_slice(arguments);
+        contents.is_closed = contents.entries == MOST_KEYS || self.redis.topology.has_slots();
+        (batch.clone(), contents.entries - 1)
     }
 }
 
 impl ScriptBatch {
     async fn send(self: Rc<Self>, redis: Client, script: Rc<Script>) {
-        let Contents { keys, leases, arguments, .. } =
+        let Contents { keys, arguments, entries, .. } =
             self.contents.replace(Contents { is_closed: true, ..Contents::default() });
-        let keys: Vec<_> = keys.iter().chain(&leases).map(|key| &key[..]).collect();
-        let arguments: Vec<_> = arguments.iter().map(|argument| &argument[..]).collect();
+        let width = keys.len() / entries;
+        let columns = (0..width).flat_map(|column| keys[column..].iter().step_by(width));
+        let keys: Vec<_> = columns.map(|key| &key[..]).collect();
+        let arguments: Vec<_> = self.opening.iter().chain(&arguments).map(|it| &it[..]).collect();
         self.answers.set(redis.eval(&script, &keys, &arguments).await).ok();
     }
 }
 
-pub struct BatchEntry {
-    batch: Rc<ScriptBatch>,
-    number: usize,
-    pub first_argument: Bytes,
+pub fn number(number: impl itoa::Integer) -> Bytes {
+    Bytes::copy_from_slice(itoa::Buffer::new().format(number).as_bytes())
 }
 
-impl BatchEntry {
-    pub async fn answer(&self) -> Result<Value, Failure> {
-        let answers = self.batch.answers.wait().await.as_ref().map_err(Failure::clone)?;
-        Ok(answers.items().get(self.number).cloned().unwrap_or(Value::Nil))
-    }
+pub fn milliseconds(duration: std::time::Duration) -> Bytes {
+    number(duration.as_millis() as u64)
 }

@@ -2,20 +2,17 @@
 //!
 //! Invariant: no two leases on one key ever have the same token.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::lease::{Claim, Lease, Settled, Settlement};
-use super::script_batch::ScriptBatcher;
+use super::script_batch::{ScriptBatcher, milliseconds};
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
-use crate::config::RouteId;
 use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
 use crate::resp::Value;
 
@@ -26,19 +23,11 @@ const ABSENT_MARK: &str = "200";
 pub struct LeaseStore {
     cache: Arc<Cache>,
     redis: Client,
-    acquire: Rc<Script>,
+    acquire: ScriptBatcher,
     renew: Script,
-    settle: Rc<Script>,
-    routes: RefCell<BTreeMap<RouteId, Rc<RouteBatchers>>>,
+    settle: ScriptBatcher,
     holder: u64,
     issued: Cell<u64>,
-}
-
-/// One route's connection and open batches.
-struct RouteBatchers {
-    redis: Client,
-    acquiring: ScriptBatcher,
-    settling: ScriptBatcher,
 }
 
 impl LeaseStore {
@@ -46,21 +35,12 @@ impl LeaseStore {
         Self {
             cache: cache.clone(),
             redis: redis.clone(),
-            acquire: Rc::new(Script::new(include_str!("lua/acquire.lua"))),
+            acquire: ScriptBatcher::new(include_str!("lua/acquire.lua"), redis),
             renew: Script::new(include_str!("lua/renew.lua")),
-            settle: Rc::new(Script::new(include_str!("lua/settle.lua"))),
-            routes: RefCell::default(),
+            settle: ScriptBatcher::new(include_str!("lua/settle.lua"), redis),
             holder: RandomState::new().hash_one(0),
             issued: Cell::new(0),
         }
-    }
-
-    fn batchers(&self, route: &Route) -> Rc<RouteBatchers> {
-        let (acquiring, settling) = Default::default();
-        let new = || {
-            Rc::new(RouteBatchers { redis: self.redis.in_db(route.config.db), acquiring, settling })
-        };
-        self.routes.borrow_mut().entry(route.id).or_insert_with(new).clone()
     }
 
     /// One call grants a key once at most, so its keys can share a token.
@@ -68,20 +48,16 @@ impl LeaseStore {
         self.issued.update(|count| count + 1);
         format!("{:x}.{:x}", self.holder, self.issued.get()).into()
     }
+
     pub async fn acquire(
         &self,
         route: &Route,
         key: &Bytes,
         life: Duration,
     ) -> Result<Claim, Failure> {
-        let (batchers, name) = (self.batchers(route), self.cache.keyspace.lease(key).into());
+        let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
         let opening = || vec![self.token(), milliseconds(life)];
-        let redis = &batchers.redis;
-        let attempt = async || {
-            let entry = batchers.acquiring.join(redis, &self.acquire, key, &name, opening, []);
-            Ok((entry.answer().await?, entry.first_argument))
-        };
-        let (answer, token) = redis.topology.minding_slots(attempt).await?;
+        let (answer, token) = self.acquire.call(route, opening, &keys, &[]).await?;
         Ok(match answer {
             Value::Text(value) => Claim::Value(value),
             Value::Integer(1) => Claim::Granted(Lease { token, digest: Bytes::new() }),
@@ -113,7 +89,7 @@ impl LeaseStore {
     ) -> Option<Lease> {
         let (name, token) = (Bytes::from(self.cache.keyspace.lease(key)), self.token());
         let arguments = [&token[..], &milliseconds(life), &milliseconds(window)];
-        match self.batchers(route).redis.eval(&self.renew, &[key, &name], &arguments).await {
+        match self.redis.in_db(route.config.db).eval(&self.renew, &[key, &name], &arguments).await {
             Ok(Value::Text(digest)) => {
                 Some(Lease { token, digest: Bytes::copy_from_slice(&digest) })
             }
@@ -134,32 +110,20 @@ impl LeaseStore {
             Settlement::Absent => ("absent".into(), ABSENT_MARK.into()),
             Settlement::Release => ("release".into(), Bytes::new()),
         };
-        let (batchers, is_large) = (self.batchers(route), value.len() > LARGEST_SHARED);
-        let name = self.cache.keyspace.lease(key).into();
-        let send = |redis: &Client, life: Bytes, value: Bytes| {
-            batchers.settling.join(
-                redis,
-                &self.settle,
-                key,
-                &name,
-                Vec::new,
-                [token.clone(), digest.clone(), life, value],
-            )
+        let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
+        let send = async |life: Bytes, value: Bytes| {
+            let arguments = [token.clone(), digest.clone(), life, value];
+            self.settle.call(route, Vec::new, &keys, &arguments).await
         };
-        let redis = if is_large { batchers.redis.apart() } else { batchers.redis.clone() };
-        let attempt = async || send(&redis, life.clone(), value.clone()).answer().await;
-        let answer = redis.topology.minding_slots(attempt).await;
+        let is_large = value.len() > LARGEST_SHARED;
+        let answer = send(life, value).await;
         if is_large && answer.is_err() {
-            send(&batchers.redis, "release".into(), Bytes::new()).answer().await.ok();
+            send("release".into(), Bytes::new()).await.ok();
         }
-        Ok(match answer? {
+        Ok(match answer?.0 {
             Value::Integer(1) => Settled::Stored,
             Value::Integer(2) => Settled::NotStored,
             _ => Settled::Refused,
         })
     }
-}
-
-fn milliseconds(duration: Duration) -> Bytes {
-    Bytes::copy_from_slice(itoa::Buffer::new().format(duration.as_millis() as u64).as_bytes())
 }

@@ -25,7 +25,8 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
         database: database.clone(),
         idle: RefCell::default(),
     });
-    for loaders in std::iter::repeat_n(loaders.clone(), database.settings.max_connections) {
+    // One more, to admit applications' queries while every connection is busy.
+    for loaders in std::iter::repeat_n(loaders.clone(), database.settings.max_connections + 1) {
         tokio::task::spawn_local(async move {
             loop {
                 loaders.serve(loaders.cache.loads.take().await).await;
@@ -107,9 +108,10 @@ impl Loaders {
     }
 
     async fn query(&self, jobs: &[Job<LoadRequest>], is_strict: bool) -> Result<Vec<Row>, Error> {
+        let query = jobs[0].waiter.query.as_ref().ok_or(Error::unfit("the route has no SQL"))?;
         let mut connection = self.connection(is_strict).await?;
         let keys: Vec<_> = jobs.iter().map(|job| &job.waiter.params[..]).collect();
-        let outcome = connection.load(&jobs[0].waiter.plan, &keys).await;
+        let outcome = connection.load(query, &keys).await;
         let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
         match &outcome {
             // The idle ones are probably lost too, or have statements from before a schema change.

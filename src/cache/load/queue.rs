@@ -15,14 +15,15 @@ use super::scheduler::{
 use crate::cache::routes::route::Route;
 use crate::config::Config;
 use crate::key::Param;
-use crate::postgres::Plan;
+use crate::postgres::LoadQuery;
 
 /// A key's value in Postgres, if it has one.
 pub type Loaded = Result<Option<Bytes>, Refusal>;
 
 pub struct LoadRequest {
     pub route: Arc<Route>,
-    pub plan: Arc<Plan>,
+    /// None for a query that the application makes.
+    pub query: Option<Arc<LoadQuery>>,
     pub params: Vec<Param>,
     pub reply: oneshot::Sender<Loaded>,
 }
@@ -63,12 +64,40 @@ impl LoadQueue {
             .codec
             .params(key)
             .map_err(|invalid| Refusal::Failed(invalid.to_string().into()))?;
+        let query = plan.load.clone().ok_or(Refusal::Failed("the route has no SQL".into()))?;
+        self.submit(route, Some(query), params, priority, deadline).await
+    }
+
+    /// Waits until the budget has room for a query that the application will make.
+    pub async fn admit(&self, route: &Arc<Route>, priority: Priority) -> Result<(), Refusal> {
+        if !self.admit_at_once(route, priority) {
+            self.submit(route, None, Vec::new(), priority, Instant::now() + self.timeout).await?;
+            route.metrics.queries.add(1);
+        }
+        Ok(())
+    }
+
+    pub fn admit_at_once(&self, route: &Route, priority: Priority) -> bool {
+        let is_admitted = self.scheduler.lock().admit_at_once(priority, Instant::now());
+        route.metrics.queries.add(usize::from(is_admitted));
+        is_admitted
+    }
+
+    async fn submit(
+        &self,
+        route: &Arc<Route>,
+        query: Option<Arc<LoadQuery>>,
+        params: Vec<Param>,
+        priority: Priority,
+        deadline: Instant,
+    ) -> Loaded {
         let (reply, loaded) = oneshot::channel();
+        let batches = query.as_ref().is_some_and(|query| query.batches);
         let job = Job {
-            plan: Arc::as_ptr(&plan).addr(),
-            largest_batch: if plan.batches { LARGEST_BATCH } else { 1 },
+            plan: query.as_ref().map(|query| Arc::as_ptr(query).addr()),
+            largest_batch: if batches { LARGEST_BATCH } else { 1 },
             start_by: deadline - self.timeout / 10,
-            waiter: LoadRequest { route: route.clone(), plan, params, reply },
+            waiter: LoadRequest { route: route.clone(), query, params, reply },
         };
         self.schedule(|scheduler, now| scheduler.enqueue(route.id, priority, job, now));
         // Lets the other misses of this wake-up join the queue, so that they share a query.
@@ -97,6 +126,7 @@ impl LoadQueue {
                     self.arrivals.notify_one();
                     return query;
                 }
+                NextQuery::Admit(request) => drop(request.reply.send(Ok(None))),
                 NextQuery::Wait(delay) => {
                     drop(tokio::time::timeout(delay, self.arrivals.notified()).await)
                 }

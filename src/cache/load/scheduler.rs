@@ -39,8 +39,9 @@ pub enum Refusal {
 
 pub struct Job<T> {
     pub waiter: T,
-    /// Only jobs with the same plan share a query.
-    pub plan: usize,
+    /// Only jobs with the same plan share a query. With none, the application makes the query, so
+    /// it needs the budget and no connection.
+    pub plan: Option<usize>,
     /// The most keys that its query may have.
     pub largest_batch: usize,
     /// Starting later than this would leave too little time to be of use.
@@ -62,6 +63,8 @@ pub struct QuerySlot {
 
 pub enum NextQuery<T> {
     Run(Query<T>),
+    /// The application may make its own.
+    Admit(T),
     /// The budget allows none for this long.
     Wait(Duration),
     Idle,
@@ -88,6 +91,7 @@ pub struct LoadScheduler<T> {
     last_served: Option<RouteId>,
     budget: Budget,
     is_low_running: bool,
+    free_connections: usize,
     /// The most connections that one route may use, and that failing routes may between them.
     share: usize,
     failing_share: usize,
@@ -107,6 +111,7 @@ impl<T> LoadScheduler<T> {
             last_served: None,
             budget: Budget::new(rate, now),
             is_low_running: false,
+            free_connections: connections,
             share: (connections - usize::from(has_several_routes)).max(1),
             failing_share: if has_several_routes { connections.div_ceil(2) } else { connections },
             refused: Vec::new(),
@@ -146,7 +151,16 @@ impl<T> LoadScheduler<T> {
         jobs.push_back(job);
     }
 
-    /// For a connection that is free.
+    /// Spends the budget on a query of the application's, if nothing waits and there is room.
+    pub fn admit_at_once(&mut self, priority: Priority, now: Instant) -> bool {
+        let is_free = self.budget.delay(now, priority == Priority::Low).is_zero()
+            && self.next_route(Priority::Normal).is_none();
+        if is_free {
+            self.budget.spend(now);
+        }
+        is_free
+    }
+
     pub fn next(&mut self, now: Instant) -> NextQuery<T> {
         for jobs in self.queues.values_mut().flat_map(|queue| &mut queue.by_priority) {
             shed_overdue(jobs, now, &mut self.refused);
@@ -162,9 +176,13 @@ impl<T> LoadScheduler<T> {
         let Some(queue) = self.queues.get_mut(&route) else { return NextQuery::Idle };
         self.budget.spend(now);
         self.last_served = Some(route);
-        self.is_low_running |= priority == Priority::Low;
-        queue.running += 1;
         let jobs = &mut queue.by_priority[priority as usize];
+        if let Some(job) = jobs.pop_front_if(|job| job.plan.is_none()) {
+            return NextQuery::Admit(job.waiter);
+        }
+        self.is_low_running |= priority == Priority::Low;
+        self.free_connections -= 1;
+        queue.running += 1;
         let most = queue.batch.min(jobs[0].largest_batch);
         let size = jobs.iter().take(most).take_while(|job| job.plan == jobs[0].plan).count();
         NextQuery::Run(Query {
@@ -180,6 +198,7 @@ impl<T> LoadScheduler<T> {
         now: Instant,
     ) {
         self.is_low_running &= priority != Priority::Low;
+        self.free_connections += 1;
         let Some(queue) = self.queues.get_mut(&route) else { return };
         queue.running -= 1;
         match outcome {
@@ -216,9 +235,11 @@ impl<T> LoadScheduler<T> {
             failing.map(|queue| queue.running).sum::<usize>() < self.failing_share;
         let later = self.queues.range((self.last_served.map_or(Unbounded, Excluded), Unbounded));
         let (route, _) = later.chain(&self.queues).find(|(_, queue)| {
-            queue.running < self.share
-                && (failing_have_room || !queue.breaker.is_failing())
-                && !queue.by_priority[priority as usize].is_empty()
+            let has_room = self.free_connections > 0
+                && queue.running < self.share
+                && (failing_have_room || !queue.breaker.is_failing());
+            let next = queue.by_priority[priority as usize].front();
+            next.is_some_and(|job| has_room || job.plan.is_none())
         })?;
         Some((*route, priority))
     }

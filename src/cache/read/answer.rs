@@ -73,3 +73,9 @@ impl LoadResult {
         self.is_unclaimed.swap(false, SeqCst)
     }
 }
+
+impl From<Refusal> for LoadResult {
+    fn from(refusal: Refusal) -> Self {
+        Self::failed(refusal, Instant::now())
+    }
+}

@@ -1,7 +1,6 @@
 //! A miss, from the first look at this process's memory to the reply.
 
 pub mod answer;
-pub mod build_waiter;
 pub mod fill_policy;
 pub mod filler;
 pub mod precheck;

@@ -13,6 +13,7 @@ use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::local::local_cache::{LocalCache, LocalValue};
 use crate::cache::routes::route::Route;
 use crate::cache::routes::table::Spelling;
+use crate::config::OnInvalid;
 use crate::key::Invalid;
 use crate::metrics::Served;
 
@@ -24,6 +25,8 @@ pub enum Miss {
     LeaveUnfilled,
     /// Only Postgres is believed.
     Bypass,
+    /// Redis has a value that is about to expire, and this reader may be the one to rebuild it.
+    Refresh,
 }
 
 pub enum Precheck {
@@ -36,6 +39,9 @@ pub enum Precheck {
 
 impl Precheck {
     pub fn of(cache: &Cache, route: &Route, key: &[u8], miss: Miss, now: Instant) -> Self {
+        if !route.config.is_loaded_by_sql() {
+            return Self::of_built_key(cache, route, key, miss, now);
+        }
         match cache.routes.spelling(route, key) {
             Spelling::Stored => Self::of_valid_key(&cache.local, route, key, miss, now),
             Spelling::Alias(stored) => Self::Alias(stored),
@@ -43,6 +49,31 @@ impl Precheck {
             Spelling::Unknown(why) => {
                 Self::Answered(Answer::Failed(Refusal::Failed(why)), Served::Failed)
             }
+        }
+    }
+
+    /// Only the route's `absent` keeps the application from looking for a row that is not there.
+    fn of_built_key(cache: &Cache, route: &Route, key: &[u8], miss: Miss, now: Instant) -> Self {
+        let config = &route.config;
+        if !config.guards_fills() || miss == Miss::Refresh {
+            return Self::Load(Priority::Normal);
+        }
+        if let Some(LocalValue::Unfilled(value)) = cache.local.fresh(route, key, now) {
+            let value = StoredValue::new(Bytes::from_owner(value));
+            return Self::Answered(Answer::Value(value), Served::Local);
+        }
+        let precheck = match cache.routes.spelling(route, key) {
+            Spelling::Stored => Self::of_valid_key(&cache.local, route, key, miss, now),
+            Spelling::Invalid(invalid) => Self::Invalid(invalid),
+            Spelling::Alias(_) | Spelling::Unknown(_) => Self::Load(Priority::Normal),
+        };
+        match (&precheck, config.on_invalid, &config.absent) {
+            (Self::Invalid(_), OnInvalid::Error, _) => precheck,
+            (Self::Invalid(_), OnInvalid::Build, _)
+            | (Self::Invalid(_) | Self::Answered(Answer::Absent, _), _, None) => {
+                Self::Load(Priority::Low)
+            }
+            _ => precheck,
         }
     }
 

@@ -10,15 +10,16 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::answer::{Answer, ReadReply, StoredValue};
-use super::build_waiter::{BuildWaiter, OwedBuilds};
 use super::filler::Filler;
 use super::precheck::{Miss, Precheck};
 use super::singleflight::LoadKey;
+use crate::cache::build::build_waiter::{BuildWaiter, MissedRequest};
 use crate::cache::cache::Cache;
+use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::routes::route::{Route, RoutedKey};
-use crate::config::Source;
-use crate::metrics::Served;
+use crate::config::OnInvalid;
+use crate::metrics::{Finding, Served};
 
 pub struct ReadThrough {
     cache: Arc<Cache>,
@@ -30,21 +31,30 @@ pub struct ReadThrough {
 pub struct Alias(pub Bytes);
 
 impl ReadThrough {
-    pub fn new(cache: &Arc<Cache>, filler: &Rc<Filler>) -> Self {
+    pub fn new(cache: &Arc<Cache>, filler: &Rc<Filler>, invalidator: &Invalidator) -> Self {
         Self {
             cache: cache.clone(),
             filler: filler.clone(),
-            build_waiter: BuildWaiter::new(cache, filler),
+            build_waiter: BuildWaiter::new(cache, invalidator),
         }
     }
 
     /// The reply to a miss, if it needs no load.
     pub fn at_once(&self, route: &Route, key: &[u8], miss: Miss) -> Option<ReadReply> {
-        let precheck = route
-            .config
-            .is_loaded_by_sql()
-            .then(|| Precheck::of(&self.cache, route, key, miss, Instant::now()))?;
-        self.prechecked(route, key, precheck).ok()
+        let now = Instant::now();
+        if route.config.observe {
+            return Some(self.observe(route, key, now));
+        }
+        self.prechecked(route, key, Precheck::of(&self.cache, route, key, miss, now)).ok()
+    }
+
+    fn observe(&self, route: &Route, key: &[u8], now: Instant) -> ReadReply {
+        let precheck = Precheck::of_valid_key(&self.cache.local, route, key, Miss::Fill, now);
+        let is_absent = precheck.rules_out() && self.cache.routes.is_loadable(route, key);
+        route.metrics.observe(Finding::AbsentMiss, key, u32::from(is_absent));
+        route.builds.misses.open(key, None, now, now);
+        route.metrics.served(Served::Client).add(1);
+        ReadReply::Nil
     }
 
     /// The reply of a `filter_first` route, if the key is known not to exist.
@@ -59,12 +69,8 @@ impl ReadThrough {
         route: &Arc<Route>,
         key: &Bytes,
         miss: Miss,
-        builds: &OwedBuilds,
+        request: &MissedRequest<'_>,
     ) -> Result<ReadReply, Alias> {
-        if let Source::Client { hold } = route.config.source {
-            let (answer, served) = Box::pin(self.build_waiter.wait(route, key, hold, builds)).await;
-            return Ok(self.reply(route, key, answer, served));
-        }
         let (asked_at, fills) = (Instant::now(), miss == Miss::Fill);
         loop {
             let priority = match self.prechecked(
@@ -75,6 +81,9 @@ impl ReadThrough {
                 Ok(reply) => return Ok(reply),
                 Err(next) => next?,
             };
+            if !route.config.is_loaded_by_sql() {
+                return Ok(Box::pin(self.wait_for_build(route, key, miss, priority, request)).await);
+            }
             let (filler, owned) =
                 (self.filler.clone(), RoutedKey { route: route.clone(), key: key.clone() });
             let start =
@@ -91,6 +100,25 @@ impl ReadThrough {
         }
     }
 
+    async fn wait_for_build(
+        &self,
+        route: &Arc<Route>,
+        key: &Bytes,
+        miss: Miss,
+        priority: Priority,
+        request: &MissedRequest<'_>,
+    ) -> ReadReply {
+        let routed = RoutedKey { route: route.clone(), key: key.clone() };
+        match self.build_waiter.wait(&routed, miss, priority, request).await {
+            Ok(Some(value)) => self.reply(route, key, Answer::Value(value), Served::Merged),
+            Err(refusal) => self.reply(route, key, Answer::Failed(refusal), Served::Failed),
+            Ok(None) => {
+                route.metrics.served(Served::Client).add(1);
+                ReadReply::Nil
+            }
+        }
+    }
+
     /// The reply, or else what comes next.
     fn prechecked(
         &self,
@@ -100,7 +128,7 @@ impl ReadThrough {
     ) -> Result<ReadReply, Result<Priority, Alias>> {
         match precheck {
             Precheck::Answered(answer, served) => Ok(self.reply(route, key, answer, served)),
-            Precheck::Invalid(invalid) if route.config.invalid_is_error => {
+            Precheck::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => {
                 route.metrics.served(Served::Invalid).add(1);
                 Ok(ReadReply::InvalidKey(invalid))
             }

@@ -6,19 +6,15 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
 
 use bytes::Bytes;
 use dashmap::{DashMap, Entry};
 use tokio::sync::SetOnce;
 
-use super::answer::LoadResult;
 use crate::cache::load::scheduler::Refusal;
 use crate::config::RouteId;
 
 const MAX_LOADS: usize = 32_768;
-
-pub type SharedLoad = Arc<SetOnce<LoadResult>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct LoadKey {
@@ -28,29 +24,34 @@ pub struct LoadKey {
     pub fills: bool,
 }
 
-#[derive(Default)]
-pub struct Singleflight {
-    running: DashMap<LoadKey, SharedLoad, foldhash::fast::RandomState>,
+pub struct Singleflight<T> {
+    running: DashMap<LoadKey, Arc<SetOnce<T>>, foldhash::fast::RandomState>,
     count: AtomicUsize,
 }
 
-impl Singleflight {
+impl<T> Default for Singleflight<T> {
+    fn default() -> Self {
+        Self { running: DashMap::default(), count: AtomicUsize::new(0) }
+    }
+}
+
+impl<T: From<Refusal> + 'static> Singleflight<T> {
     /// The load of `key` that is running. If there is none, `start` makes one on this thread.
     pub fn join<F>(
         self: &Arc<Self>,
         key: &LoadKey,
         start: impl FnOnce() -> F + 'static,
-    ) -> SharedLoad
+    ) -> Arc<SetOnce<T>>
     where
-        F: Future<Output = LoadResult> + 'static,
+        F: Future<Output = T> + 'static,
     {
         let load = match self.running.entry(key.clone()) {
             Entry::Occupied(entry) => return entry.get().clone(),
             Entry::Vacant(_) if self.count.load(SeqCst) >= MAX_LOADS => {
                 let refusal = Refusal::Shed("too many keys are being loaded".into());
-                return Arc::new(SetOnce::from(LoadResult::failed(refusal, Instant::now())));
+                return Arc::new(SetOnce::from(T::from(refusal)));
             }
-            Entry::Vacant(entry) => entry.insert(SharedLoad::default()).clone(),
+            Entry::Vacant(entry) => entry.insert(Arc::default()).clone(),
         };
         self.count.fetch_add(1, SeqCst);
         let (this, key, own) = (self.clone(), key.clone(), load.clone());

@@ -6,11 +6,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::RwLock;
 
 use super::coverage::Coverage;
+use crate::cache::build::route_builds::RouteBuilds;
+use crate::cache::build::write::KeyHistory;
 use crate::cache::filter::bloom::Filter;
 use crate::config::{Changes, RouteConfig, RouteId, Source};
 use crate::metrics::RouteMetrics;
@@ -26,6 +29,7 @@ pub struct Route {
     pub expects_feed: bool,
     pub metrics: RouteMetrics,
     pub filter: Filter,
+    pub builds: RouteBuilds,
     /// Or why there is none yet.
     plan: RwLock<Result<Arc<Plan>, Arc<str>>>,
     coverage: AtomicU8,
@@ -55,6 +59,7 @@ impl Route {
             expects_feed,
             metrics: RouteMetrics::default(),
             filter: Filter::default(),
+            builds: RouteBuilds::new(config),
             plan: RwLock::new(Err("Postgres has not been reached yet".into())),
             coverage: AtomicU8::new(coverage as u8),
             generation: AtomicU64::new(0),
@@ -114,6 +119,23 @@ impl Route {
         self.generation.fetch_add(1, SeqCst);
     }
 
+    /// Whether a fill that arrives now may have been built before a change that we know of.
+    pub fn history(&self, key: &[u8], now: Instant) -> KeyHistory {
+        match self.coverage() {
+            Coverage::Unfollowed => KeyHistory::Unchanged,
+            Coverage::Live | Coverage::Lagging if !self.builds.changes.includes(key, now) => {
+                KeyHistory::Unchanged
+            }
+            _ => KeyHistory::Changed,
+        }
+    }
+
+    /// Whether the key only looks like the route's: `product:7:views` fits `product:{id}`, but is
+    /// the application's own if ids are numbers.
+    pub fn is_foreign(&self, key: &[u8]) -> bool {
+        self.with_plan(|plan| !plan.codec.is_well_typed(key)).unwrap_or(false)
+    }
+
     pub fn wants_filter(&self) -> bool {
         self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
     }
@@ -138,15 +160,14 @@ impl Route {
 
 /// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
 fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
+    let tables = route.dependencies().into_iter().map(|it| (it.table, it.columns));
+    let tables: Vec<_> = tables.collect();
     let mut sql = match &route.source {
         Source::Table { table, value, condition } => serde_json::json!([table, value, condition]),
-        Source::Query { query, depends_on, .. } => {
-            serde_json::json!([
-                query,
-                depends_on.iter().map(|it| (&it.table, &it.columns)).collect::<Vec<_>>()
-            ])
-        }
-        Source::Client { .. } => serde_json::Value::Null,
+        Source::Query { query, .. } => serde_json::json!([query, tables]),
+        Source::Client(_) if tables.is_empty() => serde_json::Value::Null,
+        // A leader that only observes deletes nothing, and so must not vouch for one who does not.
+        Source::Client(_) => serde_json::json!({ "client": tables, "observe": route.observe }),
     };
     if let Some(session) = database.map(|it| &it.session)
         && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)

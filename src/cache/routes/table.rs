@@ -52,6 +52,11 @@ impl RouteTable {
         self.routes.iter()
     }
 
+    /// Those whose fills are guarded.
+    pub fn guarded(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.iter().filter(|route| route.config.guards_fills())
+    }
+
     pub fn configs(&self) -> impl Iterator<Item = (RouteId, &RouteConfig)> {
         self.iter().map(|route| (route.id, &route.config))
     }
@@ -88,9 +93,12 @@ impl RouteTable {
         self.owns(route, key) && matches!(self.spelling(route, key), Spelling::Stored)
     }
 
-    /// The key that is stored in place of `key`, if that is another.
+    /// The key that a load stores in place of `key`, if that is another.
     pub fn canonical_spelling(&self, route: &Route, key: &[u8]) -> Option<Vec<u8>> {
-        if let Spelling::Alias(stored) = self.spelling(route, key) { Some(stored) } else { None }
+        match route.config.is_loaded_by_sql().then(|| self.spelling(route, key))? {
+            Spelling::Alias(stored) => Some(stored),
+            _ => None,
+        }
     }
 }
 

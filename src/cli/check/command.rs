@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use super::encodings::check_encodings;
 use super::postgres::check_postgres;
 use super::redis::check_redis;
 use super::report::Report;
@@ -34,6 +35,8 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
                 };
                 report.fault(format_args!("{error}{remedy}"));
             }
+            // Whatever stops this has been reported.
+            check_encodings(&parts, &mut report).await.ok();
         }
         Err(faults) => faults.0.iter().for_each(|fault| report.fault(fault)),
     }

@@ -1,6 +1,7 @@
 //! `snowshed check`.
 
 pub mod command;
+pub mod encodings;
 pub mod postgres;
 pub mod redis;
 pub mod redis_acl;

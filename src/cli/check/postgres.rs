@@ -1,6 +1,8 @@
 //! The Postgres half of `snowshed check`. Invariant: it opens each kind of connection that `run`
 //! does and tries each kind of query, and changes nothing.
 
+use futures_util::future::OptionFuture;
+
 use super::report::Report;
 use crate::cache::Route;
 use crate::cli::wiring::Parts;
@@ -63,7 +65,7 @@ impl Check<'_> {
         let plan = match state.plan() {
             Ok(plan) => plan,
             Err(why)
-                if route.is_loaded_by_sql()
+                if route.needs_postgres()
                     && !self.findings.faults.iter().any(|it| it.contains(&*why)) =>
             {
                 self.report.fault(format_args!(
@@ -73,8 +75,8 @@ impl Check<'_> {
             }
             Err(_) => return Ok(()),
         };
-        let trial = match loads.try_out(&plan).await {
-            Err(error) if !error.is_about_data() => Err(error),
+        let trial = match OptionFuture::from(plan.load.as_ref().map(|it| loads.try_out(it))).await {
+            Some(Err(error)) if !error.is_about_data() => Err(error),
             _ => self.control.try_keys(&plan).await,
         };
         match trial {
@@ -100,7 +102,12 @@ impl Check<'_> {
             } else {
                 "lives on TTLs and deletes"
             };
-            self.report.fine(format_args!("route {name:?} loads, and {fate}"));
+            let source = match (route.is_loaded_by_sql(), route.observe) {
+                (true, _) => "loads",
+                (false, true) => "only observes",
+                (false, false) => "is built by the application",
+            };
+            self.report.fine(format_args!("route {name:?} {source}, and {fate}"));
         }
         Ok(())
     }
@@ -116,8 +123,9 @@ impl Check<'_> {
         {
             if route.strict { self.report.fault(text) } else { self.report.warning(text) }
         }
+        let Some(sql) = plan.sql() else { return Ok(()) };
         let (read, definitions) = match (
-            self.control.tables_read(plan.sql()).await,
+            self.control.tables_read(sql).await,
             self.control.definitions(route, None, true).await,
         ) {
             (Ok(read), Ok(definitions)) => (read, definitions),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::redis_acl::check_access;
 use super::report::Report;
 use crate::cli::wiring::Parts;
-use crate::config::{Config, Expiry, Pooling};
+use crate::config::{Config, Expiry, Pooling, RouteConfig};
 use crate::redis::{Failure, Link, Node, Sender, start_discovery};
 
 pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
@@ -101,6 +101,7 @@ async fn check_node(
     match (field("maxmemory"), field("maxmemory_policy")) {
         ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb maxmemory-policy volatile-lru, with your size")),
         (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query; unless it holds queues or locks that must not be lost, run CONFIG SET maxmemory-policy volatile-lru")),
+        (_, "volatile-ttl") if config.routes.iter().any(RouteConfig::guards_fills) => report.warning(format_args!("Redis at {address} evicts short-lived keys first, and without its build record a fill does not stay; run CONFIG SET maxmemory-policy volatile-lru")),
         (_, "allkeys-random") => report.warning(format_args!("Redis at {address} may evict the feed's own keys, which costs a purge; run CONFIG SET maxmemory-policy allkeys-lru")),
         (_, policy) if policy.starts_with("volatile") && has_lasting_keys => {
             report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; give them a `ttl`, or if it holds nothing but a cache, run CONFIG SET maxmemory-policy allkeys-lru"));

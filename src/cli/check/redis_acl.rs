@@ -4,12 +4,13 @@
 //! none of ours behind.
 
 use super::report::Report;
-use crate::config::{Config, Deployment, Pooling, RedisLogin};
+use crate::config::{Config, Deployment, Pooling, RedisLogin, RouteConfig};
 use crate::redis::{Failure, Link, glob_escaped};
 use crate::resp::{self, Request};
 
 /// Each command that snowshed or its scripts send, with `K` for a key that does not exist. Redis
 /// checks names and permissions before arguments, so those that would write are given bad ones.
+/// `SETNX` has none, and is undone.
 const NEEDED: &[&str] = &[
     "hgetall K",
     "get K",
@@ -17,7 +18,6 @@ const NEEDED: &[&str] = &[
     "exists K",
     "set K v XX",
     "del K",
-    "unlink K",
     "pttl K",
     "scan 0",
     "eval return 1 K",
@@ -37,6 +37,18 @@ const NEEDED: &[&str] = &[
     "zrangebyscore K 0 0",
     "zscore K m",
     "zrem K m",
+    "setex K 0 v",
+    "psetex K 0 v",
+    "setnx K v",
+    "unlink K",
+    "mset K v K",
+    "getex K",
+    "expire K 1",
+    "pexpire K 1",
+    "expireat K 1",
+    "pexpireat K 1",
+    "persist K",
+    "pexpiretime K",
     "asking",
     "cluster shards",
     "client tracking off",
@@ -50,7 +62,11 @@ fn is_used(config: &Config, command: &str) -> bool {
         "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
         "client" => routes().any(|route| route.local),
         "select" => routes().any(|route| route.db != 0),
-        "time" | "zadd" | "zcard" | "zrangebyscore" | "zscore" | "zrem" => {
+        "setex" | "psetex" | "setnx" | "mset" | "getex" | "expire" | "pexpire" | "expireat"
+        | "pexpireat" | "persist" => routes().any(RouteConfig::guards_fills),
+        "pexpiretime" => routes().any(|route| route.observe && route.has_tables()),
+        "time" => routes().any(|route| route.guards_fills() || route.delete_again_after.is_some()),
+        "zadd" | "zcard" | "zrangebyscore" | "zscore" | "zrem" => {
             routes().any(|route| route.delete_again_after.is_some())
         }
         _ => !config.routes.is_empty(),

@@ -3,10 +3,11 @@
 //! Invariant: an entry that does not follow the last one read is a gap, after which nothing
 //! remembered stands. A position counts only once the leader has checked the Redis that we see.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::feed::feed::Feed;
 use crate::feed::stream::format::{EntryId, Page, StreamEntry};
+use crate::metrics::Finding;
 
 /// The first heartbeat after a doubt may rest on a check made before it; the second cannot.
 const BEATS_TO_TRUST: u8 = 2;
@@ -47,12 +48,14 @@ pub struct Follower {
     /// The last entry read. Without one, entries may have been missed.
     cursor: Option<EntryId>,
     trust: Trust,
+    /// When the last action was given. Its answer may be no newer than that.
+    asked_at: Option<Instant>,
 }
 
 impl Follower {
     /// `tail` was read before anything was remembered, if Redis was there.
     pub fn new(tail: Option<EntryId>) -> Self {
-        Self { cursor: tail, trust: Trust::Unsynced { era: None } }
+        Self { cursor: tail, trust: Trust::Unsynced { era: None }, asked_at: None }
     }
 
     pub fn handle(&mut self, event: FollowerEvent, feed: &Feed, now: Instant) -> FollowerAction {
@@ -61,7 +64,7 @@ impl Follower {
                 self.trust = Trust::Verifying { era, fence, beats_wanted: BEATS_TO_TRUST };
                 if self.cursor.is_none() {
                     self.cursor = Some(fence);
-                    self.note_gap(feed);
+                    self.note_gap(feed, now);
                 }
             }
             (FollowerEvent::Tail(tail), _) if Some(tail) < self.cursor => {
@@ -81,6 +84,7 @@ impl Follower {
             }
             (FollowerEvent::Tail(_) | FollowerEvent::Restart, _) => {}
         }
+        self.asked_at = Some(now);
         let present = feed.topology.era();
         match (self.trust, self.cursor) {
             (Trust::Verifying { era, .. } | Trust::Trusted { era }, Some(cursor))
@@ -109,12 +113,13 @@ impl Follower {
             if previous < cursor {
                 feed.topology.begin_era();
             }
-            self.note_gap(feed);
+            self.note_gap(feed, now);
         }
         for (db, key) in keys {
             match cache.routes.find(db, &key) {
+                Some(route) if head.outlived => route.metrics.observe(Finding::StaleValue, &key, 1),
                 Some(route) if head.announced => cache.forget_written(route, &key),
-                Some(route) => cache.forget(route, &key),
+                Some(route) => cache.forget(route, &key, now),
                 None => {}
             }
         }
@@ -135,6 +140,13 @@ impl Follower {
                 }
                 trust => trust,
             };
+            for route in cache.routes.guarded() {
+                let (changes, epoch) = (&route.builds.changes, beat.state.epoch(route));
+                changes.note_epoch(epoch.map(|it| it.epoch), Duration::ZERO, now);
+                if let Some(asked_at) = self.asked_at.filter(|_| is_recent) {
+                    changes.note_up_to_date(asked_at);
+                }
+            }
             feed.view.lock().hear(beat, is_recent, now);
             feed.reassess(now);
         }
@@ -148,12 +160,15 @@ impl Follower {
         }
     }
 
-    fn note_gap(&mut self, feed: &Feed) {
+    fn note_gap(&mut self, feed: &Feed, now: Instant) {
         tracing::info!(
             "the stream of changes has a gap; dropping what is remembered, and rebuilding filters"
         );
         feed.cache.metrics.feed_gaps.add(1);
         feed.cache.routes.iter().for_each(|route| route.doubt());
+        for route in feed.cache.routes.guarded() {
+            route.builds.changes.note_everything(Duration::ZERO, now);
+        }
         feed.strict_reads.withdraw();
         self.trust = match self.trust {
             Trust::Verifying { era, fence, .. } => {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::follower::{Follower, FollowerAction, FollowerEvent};
+use super::read_back::read_back;
 use crate::feed::feed::Feed;
 use crate::feed::stream::change_stream::ChangeStream;
 use crate::problems::Problem;
@@ -16,7 +17,9 @@ const RETRY: Duration = Duration::from_millis(50);
 pub async fn start_reading_stream(feed: &Arc<Feed>) {
     // A client of its own, because reading blocks the connection.
     let stream = ChangeStream::new(&feed.cache, &Client::new(feed.topology.clone()));
-    let follower = Follower::new(stream.tail().await.ok());
+    let tail = stream.tail().await.ok();
+    read_back(&stream, &feed.cache.routes, tail.unwrap_or_default()).await;
+    let follower = Follower::new(tail);
     tokio::task::spawn_local(keep_reading(follower, stream, feed.clone()));
 }
 

@@ -3,6 +3,7 @@
 //! Invariant: a place in the log where the stream keeps breaking off is skipped in the end.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -10,6 +11,7 @@ use tokio::sync::watch;
 use super::marks::Marks;
 use crate::cache::Invalidator;
 use crate::feed::feed::Feed;
+use crate::feed::stream::announcer::Announcer;
 use crate::feed::stream::change_stream::ChangeStream;
 use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Survey};
 use crate::redis::Client;
@@ -24,6 +26,7 @@ pub struct Candidate {
     pub stream: ChangeStream,
     pub marks: Marks,
     pub invalidator: Invalidator,
+    pub announcer: Rc<Announcer>,
     pub stop: watch::Receiver<bool>,
     /// Where the stream last broke off, and how often it has there.
     breaks: Cell<(u64, u32)>,
@@ -51,6 +54,7 @@ impl Candidate {
             stream: ChangeStream::new(&feed.cache, redis),
             marks: Marks::new(&feed.cache, redis),
             invalidator: Invalidator::new(&feed.cache, redis),
+            announcer: Announcer::new(&feed.cache, redis),
             stop,
             breaks: Cell::default(),
         }

@@ -90,15 +90,19 @@ impl PurgeTracker {
     pub fn new(routes: &RouteTable, takeover: &Takeover) -> Self {
         let (Inheritance { state: inherited, unfollowed }, doubt) =
             (&takeover.inheritance, takeover.doubt());
-        let state =
-            |route: &Route| match inherited.as_ref().map(|state| state.epochs.get(&route.name)) {
-                _ if doubt.is_some() => RouteState::Unfollowed,
-                Some(Some(it)) if it.fingerprint == route.fingerprint => {
-                    RouteState::Covered { basis: it.basis.clone(), epoch: it.epoch }
-                }
-                None if !unfollowed.contains(&route.name) => RouteState::Untouched,
-                _ => RouteState::Unfollowed,
-            };
+        let state = |route: &Route| match inherited
+            .as_ref()
+            .map(|state| state.epochs.get(&route.name))
+        {
+            _ if doubt.is_some() => RouteState::Unfollowed,
+            Some(Some(it)) if it.fingerprint == route.fingerprint => {
+                RouteState::Covered { basis: it.basis.clone(), epoch: it.epoch }
+            }
+            // What the application has cached so far may be stale.
+            None if route.config.strict && route.config.guards_fills() => RouteState::Unfollowed,
+            None if !unfollowed.contains(&route.name) => RouteState::Untouched,
+            _ => RouteState::Unfollowed,
+        };
         let track = |route: &Arc<Route>| {
             (
                 route.id,

@@ -110,7 +110,7 @@ impl Term<'_> {
         action: LeaderAction,
         leader: &mut Leader,
     ) -> Result<LeaderEvent, LeaderError> {
-        let Candidate { database, stream, marks, invalidator, .. } = self.candidate;
+        let Candidate { database, stream, marks, invalidator, announcer, .. } = self.candidate;
         match action {
             LeaderAction::ReadBatch { deadline } => {
                 self.pass_on_news(leader);
@@ -139,7 +139,13 @@ impl Term<'_> {
                     stream.append(Some(&author), &keys, &head).await?,
                 ));
             }
-            LeaderAction::Invalidate(keys) => invalidator.invalidate(&keys).await?,
+            LeaderAction::Invalidate(keys) => {
+                invalidator.invalidate(&keys).await?;
+                // The application may build from a replica, whereas loads go to the primary.
+                let built = keys.iter().filter(|it| it.route.config.guards_fills()).cloned();
+                let owed = announcer.owe(&built.collect::<Vec<_>>()).await;
+                owed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();
+            }
             LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),
             LeaderAction::ReplaceMarks(old, new) => marks.replace(&old, &new).await?,
             LeaderAction::Confirm { purges } => {

@@ -65,8 +65,13 @@ impl Announcer {
             let route = &it.route;
             let remembers_more_than_rows =
                 route.config.filter_first || route.config.stale_for.is_some();
-            route.config.is_loaded_by_sql()
-                && (route.coverage() != Coverage::Live || remembers_more_than_rows)
+            match route.coverage() {
+                coverage if route.config.is_loaded_by_sql() => {
+                    coverage != Coverage::Live || remembers_more_than_rows
+                }
+                Coverage::Unfollowed => route.config.guards_fills() && route.wants_filter(),
+                _ => false,
+            }
         };
         let is_deleted_again = |it: &&RoutedKey| it.route.config.delete_again_after.is_some();
         // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
@@ -87,7 +92,9 @@ impl Announcer {
     /// The same for a command that empties or swaps whole databases.
     pub fn tell_of_flush(self: &Rc<Self>, swapped: &BTreeSet<u32>) -> Option<Rc<SetOnce<()>>> {
         self.cache.routes.iter().find(|route| {
-            route.config.is_loaded_by_sql() || route.config.local && !swapped.is_empty()
+            route.config.is_loaded_by_sql()
+                || route.config.guards_fills()
+                || route.config.local && !swapped.is_empty()
         })?;
         Some(self.join_round(|round| {
             round.flushed = true;
@@ -129,7 +136,8 @@ impl Announcer {
         self.stream.append(None, keys, head).await.map(drop)
     }
 
-    async fn owe(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+    /// Has these keys deleted a second time, where their routes ask for that.
+    pub async fn owe(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let member = |it: &RoutedKey| {
             let route = &it.route.config;
             let delay = route.delete_again_after?.as_millis().to_string().into_bytes();
@@ -148,6 +156,15 @@ impl Announcer {
             if !matches!(self.delete_again().await, Ok(true)) {
                 tokio::time::sleep(POLL).await;
             }
+        }
+    }
+
+    /// Tells the fleet of observed values that have outlived their rows' changes.
+    pub async fn keep_announcing_stale_values(self: Rc<Self>) {
+        let head = Head { announced: true, outlived: true, ..Head::default() };
+        while self.cache.routes.iter().any(|route| route.config.observe) {
+            tokio::time::sleep(POLL).await;
+            self.append(&self.invalidator.observer.take_outlived().await, &head).await.ok();
         }
     }
 

@@ -79,7 +79,8 @@ impl ChangeStream {
     ) -> Result<Appended, Failure> {
         let (early, last) =
             keys.split_at(keys.len().saturating_sub(1) / KEYS_PER_ENTRY * KEYS_PER_ENTRY);
-        let no_head = Head { announced: head.announced, ..Head::default() };
+        let no_head =
+            Head { announced: head.announced, outlived: head.outlived, ..Head::default() };
         let mut author = author.cloned();
         for together in early.chunks(KEYS_PER_ENTRY * CALLS_AT_ONCE) {
             let entries = together

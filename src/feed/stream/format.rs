@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::cache::Route;
 use crate::postgres::timeline_of;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct Head {
     /// Its keys are ones that clients wrote, and need not have rows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub announced: bool,
+    /// Its keys are on observing routes, and their values have outlived a change of their rows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub outlived: bool,
     /// A client emptied or swapped some database.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub flushed: bool,
@@ -72,6 +76,11 @@ pub struct LeaderState {
 }
 
 impl LeaderState {
+    /// The route's epoch, if the leader has the same settings for it.
+    pub fn epoch(&self, route: &Route) -> Option<&RouteEpoch> {
+        self.epochs.get(&route.name).filter(|it| it.fingerprint == route.fingerprint)
+    }
+
     pub fn timeline(&self) -> Option<u32> {
         timeline_of(&self.lineage)
     }

@@ -71,6 +71,6 @@ fn own_sql(route: &RouteConfig) -> String {
             [value, condition].map(|part| part.as_deref().unwrap_or_default()).join("\n")
         }
         Source::Query { query, .. } => query.clone(),
-        Source::Client { .. } => String::new(),
+        Source::Client(_) => String::new(),
     }
 }

@@ -161,10 +161,29 @@ impl Connection {
     }
 
     /// The tables that someone might want cached.
-    pub async fn table_names(&mut self) -> Result<Vec<String>, Error> {
+    pub async fn table_names(&mut self, most: u32) -> Result<Vec<String>, Error> {
         let tables = "array(select c.oid::regclass::text from pg_class c join pg_namespace n on n.oid = relnamespace
                       where relkind in ('r', 'p') and not relispartition
-                        and nspname !~ '^(pg_|information_schema$)' order by 1 limit 200)";
-        self.value(tables, &[]).await
+                        and nspname !~ '^(pg_|information_schema$)' order by 1 limit $1::text::int)";
+        self.value(tables, &[&most.to_string()]).await
+    }
+
+    /// How many of these primary keys, given as text, the table has.
+    pub async fn count_rows(
+        &mut self,
+        table: &Relation,
+        keys: &[Vec<&str>],
+    ) -> Result<usize, Error> {
+        let matches = table.primary_key.iter().enumerate().map(|(at, name)| {
+            let column = table.column(name)?;
+            Ok(format!("found.{} = (snowshed.key ->> {at})::{}", column.quoted(), column.base))
+        });
+        let matches = matches.collect::<Result<Vec<_>, Error>>()?.join(" and ");
+        let count = format!(
+            "(select count(*) from json_array_elements($1::text::json) as snowshed (key)
+              cross join lateral (select from {} as found where {matches} limit 1) as found)",
+            table.name
+        );
+        self.value(&count, &[&serde_json::json!(keys).to_string()]).await
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use sqlx::{Row as _, ValueRef};
 
-use super::plan::Plan;
+use super::plan::LoadQuery;
 use crate::key::{Kind, Param};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::error::Error;
@@ -17,14 +17,14 @@ pub enum Row {
 }
 
 impl Connection {
-    /// One `Row` for each key. A plan that does not batch takes a single key.
-    pub async fn load(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        let rows = match self.query(plan, keys).await {
+    /// One `Row` for each key. A query that does not batch takes a single key.
+    pub async fn load(&mut self, load: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        let rows = match self.query(load, keys).await {
             // A row can raise such an error too, as through `to_tsquery`. Then other keys still
             // load.
             Err(error)
                 if error.is_about_schema()
-                    && self.query(plan, &[&made_up_key(plan)]).await.is_ok() =>
+                    && self.query(load, &[&made_up_key(load)]).await.is_ok() =>
             {
                 Err(error.blamed_on_data())
             }
@@ -34,16 +34,16 @@ impl Connection {
     }
 
     /// Loads a made-up key, because privileges are checked only when a query runs.
-    pub async fn try_out(&mut self, plan: &Plan) -> Result<(), Error> {
-        let rows = self.query(plan, &[&made_up_key(plan)]).await;
+    pub async fn try_out(&mut self, load: &LoadQuery) -> Result<(), Error> {
+        let rows = self.query(load, &[&made_up_key(load)]).await;
         self.identity.ensure_primary().and(rows).map(drop)
     }
 
-    async fn query(&mut self, plan: &Plan, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        let mut query = sqlx::query(plan.load.clone());
-        for (at, kind) in plan.kinds.iter().enumerate() {
+    async fn query(&mut self, load: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        let mut query = sqlx::query(load.sql.clone());
+        for (at, kind) in load.kinds.iter().enumerate() {
             query = match (&keys[0][at], kind) {
-                _ if plan.batches => {
+                _ if load.batches => {
                     query.bind(keys.iter().map(|key| key[at].text()).collect::<Vec<_>>())
                 }
                 (Param::Integer(number), Kind::Int2) => query.bind(*number as i16),
@@ -68,11 +68,11 @@ impl Connection {
     }
 }
 
-fn made_up_key(plan: &Plan) -> Vec<Param> {
+fn made_up_key(load: &LoadQuery) -> Vec<Param> {
     let param = |kind: &Kind| match kind {
         Kind::Int2 | Kind::Int4 | Kind::Int8 => Param::Integer(0),
         Kind::Uuid => Param::Uuid(uuid::Uuid::nil()),
         Kind::Text => Param::Text("0".into()),
     };
-    plan.kinds.iter().map(param).collect()
+    load.kinds.iter().map(param).collect()
 }

@@ -3,6 +3,8 @@
 //! Invariant: nothing from a key is ever part of the SQL's text, and each query gives up to two
 //! rows for a key, so that an ambiguous key is an error and not a coin toss.
 
+use std::sync::Arc;
+
 use sqlx::postgres::{PgStatement, PgTypeInfo, PgTypeKind};
 use sqlx::{AssertSqlSafe, Column as _, Executor, SqlSafeStr, SqlStr, Statement, TypeInfo};
 
@@ -15,18 +17,37 @@ use crate::postgres::error::{Error, OWN_ROLE};
 
 pub struct Plan {
     pub codec: KeyCodec,
-    pub kinds: Vec<Kind>,
-    /// Gives rows of a key's position, from 1, and its value.
-    pub load: SqlStr,
-    /// Whether `load` takes arrays, and so many keys at once.
-    pub batches: bool,
+    /// A client-loaded route has none.
+    pub load: Option<Arc<LoadQuery>>,
     /// Gives every key's columns as text.
     pub keys: Option<String>,
 }
 
+pub struct LoadQuery {
+    /// Gives rows of a key's position, from 1, and its value.
+    pub sql: SqlStr,
+    pub kinds: Vec<Kind>,
+    /// Whether it takes arrays, and so many keys at once.
+    pub batches: bool,
+}
+
 impl Plan {
-    pub fn sql(&self) -> &str {
-        self.load.as_str()
+    pub fn sql(&self) -> Option<&str> {
+        self.load.as_ref().map(|load| load.sql.as_str())
+    }
+
+    pub fn batches(&self) -> bool {
+        self.load.as_ref().is_some_and(|load| load.batches)
+    }
+}
+
+impl LoadQuery {
+    fn new(sql: String, kinds: &[Kind], batches: bool) -> Arc<Self> {
+        // Statements are kept by their text, which must therefore change with their parameters'
+        // types.
+        let sql = if batches || kinds.is_empty() { sql } else { format!("{sql} -- {kinds:?}") };
+        let sql = AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str();
+        Arc::new(Self { sql, kinds: kinds.to_vec(), batches })
     }
 }
 
@@ -37,29 +58,54 @@ fn base_name(type_info: &PgTypeInfo) -> &str {
 impl Connection {
     /// Needs a new connection, since an old one remembers statements from before a schema change.
     pub async fn plan(&mut self, route: &RouteConfig, names: &Names) -> Result<Plan, Error> {
-        let (kinds, load, batches, keys) = match &route.source {
+        let (kinds, load, keys) = match &route.source {
             Source::Table { table, value, condition } => {
                 let (kinds, load, keys) = self
                     .plan_table(route, table, value.as_deref(), condition.as_deref(), names)
                     .await?;
-                (kinds, load, true, Some(keys))
+                let load = LoadQuery::new(load, &kinds, true);
+                (kinds, Some(load), Some(keys))
             }
             Source::Query { query, keys, .. } => {
                 let (kinds, load) = self.plan_query(route, query).await?;
-                (kinds, load, false, keys.clone())
+                let load = LoadQuery::new(load, &kinds, false);
+                (kinds, Some(load), keys.clone())
             }
-            Source::Client { .. } => return Err(Error::unfit("a client-loaded route has no SQL")),
+            Source::Client(client) => {
+                let keys = match (&client.keys, &client.table) {
+                    (None, Some(table)) if route.filter != Some(false) => {
+                        Some(self.plan_table(route, table, Some("1"), None, names).await?.2)
+                    }
+                    (keys, _) => keys.clone(),
+                };
+                (self.kinds_without_query(route, names).await?, None, keys)
+            }
         };
         let codec = KeyCodec::new(&route.key, &kinds, &route.rules).map_err(Error::unfit)?;
         let keys = match keys {
             Some(keys) => Some(self.plan_keys(&keys, kinds.len()).await?),
             None => None,
         };
-        // Statements are kept by their text, which must therefore change with their parameters'
-        // types.
-        let load = if batches || kinds.is_empty() { load } else { format!("{load} -- {kinds:?}") };
-        let load = AssertSqlSafe(std::sync::Arc::<str>::from(load)).into_sql_str();
-        Ok(Plan { codec, kinds, load, batches, keys })
+        Ok(Plan { codec, load, keys })
+    }
+
+    /// The placeholders' types: those of the first columns that are named for them, or else text.
+    async fn kinds_without_query(
+        &mut self,
+        route: &RouteConfig,
+        names: &Names,
+    ) -> Result<Vec<Kind>, Error> {
+        if let Some(first) = route.dependencies().iter().find(|it| !it.columns.is_empty()) {
+            let relation = self.family(&first.table, names).await?.swap_remove(0);
+            return first.columns.iter().map(|name| relation.column(name)?.key_kind()).collect();
+        }
+        let mut kinds = vec![Kind::Text; route.key.placeholders().len()];
+        if let Some(keys) = route.source.keys() {
+            for (kind, column) in kinds.iter_mut().zip(self.describe(keys).await?.columns()) {
+                *kind = key_kind(base_name(column.type_info())).unwrap_or(Kind::Text);
+            }
+        }
+        Ok(kinds)
     }
 
     async fn plan_table(

@@ -49,6 +49,10 @@ impl ClusterSession {
         self.transaction.is_some()
     }
 
+    pub fn is_aborted(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| transaction.is_aborted)
+    }
+
     pub fn is_watching(&self) -> bool {
         self.watch.is_some()
     }

@@ -25,7 +25,7 @@ pub fn add_jitter(request: &mut Request, jitter: Jitter) {
 }
 
 /// Which word is the TTL, and how many milliseconds are in its unit.
-fn ttl_position(request: &Request) -> Option<(usize, u64)> {
+pub fn ttl_position(request: &Request) -> Option<(usize, u64)> {
     let first_option = match lowered(request.word(0), &mut NameBuffer::default()) {
         b"setex" | b"expire" => return Some((2, 1000)),
         b"psetex" | b"pexpire" => return Some((2, 1)),

@@ -1,5 +1,8 @@
 //! Reads and writes of keys that match a route.
 
+pub mod fill_batch;
+pub mod fill_command;
+pub mod fills;
 pub mod jitter;
 pub mod pending_read;
 pub mod pending_write;

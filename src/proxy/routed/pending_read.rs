@@ -10,7 +10,8 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use smallvec::SmallVec;
 
-use crate::cache::{Alias, Miss, Proof, ReadReply, Route};
+use crate::cache::{Alias, Miss, MissedRequest, Proof, ReadReply, Route};
+use crate::config::OnInvalid;
 use crate::metrics::Served;
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
@@ -81,10 +82,10 @@ impl Recipient for PendingRead {
             self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
         {
             let Some(pinned) = self.route(place) else { continue };
-            if self.op.is_hit(part) && self.trusts_redis(&pinned.route) {
-                self.client.worker.own.refresher.hit(&pinned.route, key, part.len(), &pinned.proof);
-            } else {
-                misses.push(self.missed(place, pinned, &request, key));
+            let is_hit = self.op.is_hit(part) && self.trusts_redis(&pinned.route);
+            let refresher = &self.client.worker.own.refresher;
+            if !(is_hit && refresher.hit(&pinned.route, key, part.len(), &pinned.proof)) {
+                misses.extend(self.missed(place, pinned, &request, key, is_hit));
             }
         }
         if is_refused || !misses.is_empty() {
@@ -98,8 +99,8 @@ impl Recipient for PendingRead {
     }
 
     /// Behind a write of the client's own, only Redis knows the answer.
-    fn has_fallback(&self, _: &Request) -> bool {
-        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis()
+    fn has_fallback(&self, request: &Request) -> bool {
+        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis(request)
     }
 }
 
@@ -124,12 +125,17 @@ impl PendingRead {
         self.routes.get(place).or(self.routes.first())?.as_ref()
     }
 
-    fn may_read_without_redis(&self) -> bool {
-        let is_allowed =
-            |it: &Rc<PinnedRoute>| it.route.config.is_loaded_by_sql() && it.proof.was_allowed();
-        self.routes.iter().all(|pinned| pinned.as_ref().is_some_and(is_allowed))
+    fn may_read_without_redis(&self, request: &Request) -> bool {
+        self.op.keys(request).enumerate().all(|(place, key)| {
+            self.route(place).is_some_and(|pinned| {
+                let PinnedRoute { route, proof } = &**pinned;
+                let is_guarded = || route.config.guards_fills() && !route.is_foreign(key);
+                (route.config.is_loaded_by_sql() || is_guarded()) && proof.was_allowed()
+            })
+        })
     }
 
+    /// None if the key is the application's own, so that Redis's reply stands.
     #[cold]
     fn missed(
         &self,
@@ -137,8 +143,14 @@ impl PendingRead {
         pinned: &Rc<PinnedRoute>,
         request: &Request,
         key: &[u8],
-    ) -> MissedKey {
-        let miss = if !self.trusts_redis(&pinned.route) {
+        is_hit: bool,
+    ) -> Option<MissedKey> {
+        if pinned.route.config.on_invalid == OnInvalid::Build && pinned.route.is_foreign(key) {
+            return None;
+        }
+        let miss = if is_hit {
+            Miss::Refresh
+        } else if !self.trusts_redis(&pinned.route) {
             self.client.worker.cache.metrics.strict_bypasses.add(1);
             Miss::Bypass
         } else if self.client.in_flight.may_be_watching(key) {
@@ -146,7 +158,7 @@ impl PendingRead {
         } else {
             Miss::Fill
         };
-        MissedKey { place, route: pinned.clone(), key: request.frame().slice_ref(key), miss }
+        Some(MissedKey { place, route: pinned.clone(), key: request.frame().slice_ref(key), miss })
     }
 
     #[inline(never)]
@@ -161,10 +173,10 @@ impl PendingRead {
             |frame: &Bytes| Some(self.op.split(frame)?.map(|part| frame.slice_ref(part)).collect());
         let mut parts: Parts = match reply.as_ref().ok().and_then(listed) {
             Some(parts) => parts,
-            None if is_outage(&reply) && self.may_read_without_redis() => {
+            None if is_outage(&reply) && self.may_read_without_redis(request) => {
                 let keys = self.op.keys(request).enumerate();
                 misses.extend(keys.filter_map(|(place, key)| {
-                    Some(self.missed(place, self.route(place)?, request, key))
+                    self.missed(place, self.route(place)?, request, key, false)
                 }));
                 misses.iter().map(|_| Bytes::new()).collect()
             }
@@ -186,7 +198,9 @@ impl PendingRead {
             return self.finish(tag, Ok(self.op.join(&parts)));
         }
         tokio::task::spawn_local(async move {
-            let load = async |it: MissedKey| (it.place, self.read_through(it).await);
+            let is_last = || self.client.replies.last_tag() == tag;
+            let request = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
+            let load = async |it: MissedKey| (it.place, self.read_through(it, &request).await);
             let mut loads =
                 futures_util::stream::iter(misses).map(load).buffer_unordered(LOADS_AT_ONCE);
             while let Some((place, part)) = loads.next().await {
@@ -207,24 +221,29 @@ impl PendingRead {
     async fn read_through(
         &self,
         MissedKey { route: pinned, mut key, mut miss, .. }: MissedKey,
+        request: &MissedRequest<'_>,
     ) -> Bytes {
-        let (ClientContext { worker, in_flight, .. }, route) = (&*self.client, &pinned.route);
+        let (worker, route) = (&self.client.worker, &pinned.route);
         // A slice would keep the client's whole read buffer alive.
         key = Bytes::copy_from_slice(&key);
         loop {
-            let part =
-                match worker.own.read_through.read(route, &key, miss, &in_flight.builds).await {
-                    Ok(reply) => self.encode(reply),
-                    Err(Alias(stored)) => {
-                        key = stored;
-                        let Some(part) = Box::pin(self.ask_again(&pinned, &key, miss)).await else {
-                            continue;
-                        };
-                        part
-                    }
-                };
+            let part = match worker.own.read_through.read(route, &key, miss, request).await {
+                Ok(reply) => self.encode(reply),
+                Err(Alias(stored)) => {
+                    key = stored;
+                    let Some(part) = Box::pin(self.ask_again(&pinned, &key, miss)).await else {
+                        continue;
+                    };
+                    part
+                }
+            };
             // The answer may have come from Redis, which may have gone back in time meanwhile.
-            if miss == Miss::Bypass || resp::is_error(&part) || self.trusts_redis(route) {
+            let is_for_building = !route.config.is_loaded_by_sql() && resp::is_nil(&part);
+            if miss == Miss::Bypass
+                || is_for_building
+                || resp::is_error(&part)
+                || self.trusts_redis(route)
+            {
                 return part;
             }
             worker.cache.metrics.strict_bypasses.add(1);

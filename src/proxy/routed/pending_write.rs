@@ -1,17 +1,22 @@
 //! What follows a write to routed keys, once Redis has answered it.
 //!
 //! Invariant: nothing is done in snowshed's name for a write that Redis refused, and a delete is
-//! acknowledged only once the fleet has been told and any second delete is on record.
+//! acknowledged only once the fleet has been told and any second delete is on record. A write to
+//! a guarded key is acknowledged only once it has been judged.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use crate::cache::RoutedKey;
+use bytes::Bytes;
+use futures_util::future::OptionFuture;
+use tokio::sync::SetOnce;
+
+use crate::cache::{Effect, RoutedKey};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
 use crate::proxy::worker::Worker;
-use crate::redis::{Recipient, Reply};
+use crate::redis::{Failure, Recipient, Reply};
 use crate::resp::{self, Request};
 
 #[derive(Clone, Default)]
@@ -20,6 +25,8 @@ pub struct Touched {
     /// Those of `written` that stand in for another spelling, and those that are deleted.
     pub canonical: Vec<RoutedKey>,
     pub deleted: Vec<RoutedKey>,
+    /// Those whose values the application builds.
+    pub built: Vec<(RoutedKey, Effect)>,
     pub flushes: bool,
     /// The routes' databases that it swaps for others.
     pub swapped: BTreeSet<u32>,
@@ -30,6 +37,7 @@ impl Touched {
         self.written.extend(other.written);
         self.canonical.extend(other.canonical);
         self.deleted.extend(other.deleted);
+        self.built.extend(other.built);
         self.flushes |= other.flushes;
         self.swapped.extend(other.swapped);
     }
@@ -68,7 +76,7 @@ impl Recipient for PendingWrite {
     fn deliver(self: Rc<Self>, tag: u64, _: Request, reply: Reply) {
         let (
             Worker { cache, announcer, own, .. },
-            Touched { written, deleted, flushes, swapped, .. },
+            Touched { written, deleted, built, flushes, swapped, .. },
         ) = (&*self.worker, &self.touched);
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these two mean that nothing happened.
@@ -81,21 +89,28 @@ impl Recipient for PendingWrite {
         if *flushes {
             cache.routes.iter().for_each(|route| route.forget_local_entries());
         }
-        let built: Vec<_> =
-            written.iter().filter(|it| !it.route.config.is_loaded_by_sql()).cloned().collect();
-        if !built.is_empty() {
-            let invalidator = own.invalidator.clone();
-            tokio::task::spawn_local(async move { invalidator.revoke_leases(&built).await.ok() });
-        }
+        // An `EXEC` that `WATCH` has stopped, and a plain command that failed, wrote nothing.
+        let is_void = |frame: &Bytes| frame == "*-1\r\n" || resp::is_error(frame);
+        let may_have_written = |(_, effect): &&(RoutedKey, Effect)| match &reply {
+            Ok(frame) => *effect == Effect::Other || !is_void(frame),
+            Err(failure) => !matches!(failure, Failure::Down(_)),
+        };
+        let built: Vec<_> = built.iter().filter(may_have_written).cloned().collect();
+        let is_awaited = built.iter().any(|(it, _)| it.route.config.guards_fills());
+        let guard = own.fill_guard.clone();
+        let follow_up = (!built.is_empty())
+            .then(|| tokio::task::spawn_local(async move { guard.follow_up(&built).await }))
+            .filter(|_| is_awaited);
         let deleted = if refusal.is_none() { &deleted[..] } else { &[] };
         let told = announcer.tell(written, deleted).filter(|_| !deleted.is_empty());
-        let Some(told) = flushes.then(|| announcer.tell_of_flush(swapped)).flatten().or(told)
-        else {
+        let told = flushes.then(|| announcer.tell_of_flush(swapped)).flatten().or(told);
+        if told.is_none() && follow_up.is_none() {
             return self.replies.settle(tag, reply);
-        };
+        }
         let replies = self.replies.clone();
         tokio::task::spawn_local(async move {
-            told.wait().await;
+            OptionFuture::from(follow_up).await;
+            OptionFuture::from(told.as_deref().map(SetOnce::wait)).await;
             replies.settle(tag, reply);
             tokio::task::yield_now().await;
             replies.flush();

@@ -5,14 +5,16 @@
 //! is ever added to a client's transaction.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 
+use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
 use super::pending_write::{PendingWrite, Touched};
-use crate::cache::RoutedKey;
+use crate::cache::{Effect, RoutedKey};
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::verb::Verb;
@@ -126,7 +128,9 @@ impl RoutedWrites {
         {
             return Ok(Err(failure));
         }
-        touched.written.iter().for_each(|it| client.in_flight.builds.wrote(&it.key));
+        for (RoutedKey { route, key }, effect) in &touched.built {
+            client.in_flight.builds.note_write(route, key, *effect, Instant::now());
+        }
         Ok(Ok(Rc::new(PendingWrite::new(&self.worker, client, touched))))
     }
 
@@ -150,12 +154,18 @@ impl RoutedWrites {
             }
         }
         touched.written.extend_from_slice(&touched.canonical);
-        if ["del", "unlink", "getdel"]
-            .iter()
-            .any(|name| request.word(0).eq_ignore_ascii_case(name.as_bytes()))
-        {
+        let effect = match FillCommand::of(request) {
+            Some(command) => command.effect,
+            None if request.word(0).eq_ignore_ascii_case(b"getdel") => Effect::Delete,
+            None => Effect::Other,
+        };
+        if effect == Effect::Delete {
             touched.deleted = touched.written.clone();
         }
+        let is_built =
+            |it: &&RoutedKey| !it.route.config.is_loaded_by_sql() && !it.route.is_foreign(&it.key);
+        touched.built =
+            touched.written.iter().filter(is_built).map(|it| (it.clone(), effect)).collect();
         touched
     }
 

@@ -74,6 +74,8 @@ pub struct DedicatedState {
     pub transaction: Cell<TransactionState>,
     pub mode: Cell<Mode>,
     pub watching: Cell<bool>,
+    /// Whether Redis has answered anything with an error since the last `MULTI`.
+    pub has_refused: Cell<bool>,
     /// Set by a command whose effect cannot be replayed.
     pub has_other_state: Cell<bool>,
     /// Whether Redis counts the client's writes from before this connection, for `WAIT`.
@@ -93,6 +95,7 @@ impl DedicatedConnection {
             transaction: Cell::new(TransactionState::Closed),
             mode: Cell::new(Mode::Commands),
             watching: Cell::default(),
+            has_refused: Cell::default(),
             has_other_state: Cell::default(),
             is_caught_up: Cell::default(),
             subscriptions: Cell::default(),
@@ -168,8 +171,10 @@ impl DedicatedState {
     /// A refused `MULTI` opens no transaction, but a nested one does not end it either.
     #[inline]
     fn follow_transaction(&self, request: &Request, reply: &[u8]) {
+        self.has_refused.update(|has_refused| has_refused || resp::is_error(reply));
         match Verb::of(request) {
             Verb::Multi if !resp::is_error(reply) => {
+                self.has_refused.set(false);
                 self.transaction.update(TransactionState::after_multi_reply)
             }
             Verb::Multi if !self.transaction.get().is_open_in_redis() => {

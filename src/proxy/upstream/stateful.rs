@@ -97,6 +97,35 @@ impl Upstream {
             || self.cluster.as_ref().is_some_and(|cluster| cluster.is_watching())
     }
 
+    /// Whether `EXEC` would run the open transaction. Nothing may be in flight.
+    pub fn is_transaction_sure_to_run(&self) -> bool {
+        let may_fail = match &self.cluster {
+            Some(cluster) => cluster.is_aborted() || cluster.is_watching(),
+            None => self.state().is_none_or(|it| it.has_refused.get() || it.watching.get()),
+        };
+        self.is_in_transaction() && !may_fail
+    }
+
+    /// Ends any open transaction without running it, and without a reply to the client.
+    pub async fn discard_unseen(&mut self, client: &mut ClientConnection) -> Step {
+        let was_muted = self.replies.muted.replace(true);
+        // A user who may not `DISCARD` can still spoil an `EXEC`.
+        for (verb, words) in [(Verb::Discard, &["DISCARD"][..]), (Verb::Exec, &["EXEC", ""])] {
+            if self.is_in_transaction() {
+                let (request, commands) = (Request::new(words), self.worker.commands());
+                let (spec, to) = (commands.find(&request), self.replies.clone());
+                self.send_command(client, verb, spec, to, request).await?;
+            }
+        }
+        self.replies.muted.set(was_muted);
+        Ok(())
+    }
+
+    /// snowshed writes for the client on a connection of its own, which `WAIT` must allow for.
+    pub fn note_write_elsewhere(&self) {
+        self.state().inspect(|state| state.is_caught_up.set(false));
+    }
+
     /// As `RESET` leaves it.
     pub fn reset(&mut self) {
         self.client_info.set_name(b"");
@@ -190,7 +219,9 @@ impl Upstream {
     /// `WAIT` counts its own connection's writes, so one is made that replicates after the rest.
     async fn catch_up_for_wait(&self, state: &DedicatedState) -> Result<(), Failure> {
         let config = &self.worker.config;
-        let is_needed = !state.is_caught_up.get() && config.redis.pooling == Pooling::Shared;
+        let writes_elsewhere = config.redis.pooling == Pooling::Shared
+            || self.worker.cache.routes.guarded().next().is_some();
+        let is_needed = !state.is_caught_up.get() && writes_elsewhere;
         let Some(link) = self.dedicated_link().filter(|_| is_needed) else { return Ok(()) };
         let channel = format!("{}:wait", config.namespace);
         let reply = link.call(Request::new(&["PUBLISH", &channel, ""])).await?;

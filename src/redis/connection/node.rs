@@ -49,6 +49,11 @@ impl Failure {
         matches!(self, Self::Down(_) | Self::Stalled(_) | Self::Silent(_) | Self::Lost(_))
     }
 
+    /// The same, or an answer that it has no data for now.
+    pub fn is_unavailable(&self) -> bool {
+        self.is_outage() || is_unavailable(&self.reply())
+    }
+
     /// Libraries take `LOADING` for an outage after which a retry is safe, and `ERR` for a fault.
     pub fn reply(&self) -> Bytes {
         match self {

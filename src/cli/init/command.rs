@@ -2,14 +2,16 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::options::Servers;
-use super::terminal::{complain, say};
+use super::from_redis::propose_routes;
+use super::table_route::table_route;
+use crate::cli::options::Servers;
+use crate::cli::terminal::{complain, say};
 use crate::config::{
     self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl, RouteId,
 };
-use crate::postgres::{Database, Method, Purpose, Relation};
+use crate::postgres::{Database, Method, Purpose};
 
-pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
+pub async fn init(servers: &Servers, tables: &[String], from_redis: bool) -> Result<()> {
     let overrides = servers.overrides()?;
     let url = overrides
         .postgres
@@ -21,10 +23,10 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     };
     let database = Database::new(&settings, "snowshed")?;
     let mut connection = database.connect(Purpose::Control).await?;
-    if tables.is_empty() {
+    if tables.is_empty() && !from_redis {
         bail!(
-            "name the tables to cache; this database has: {}",
-            connection.table_names().await?.join(" ")
+            "name the tables to cache, or add --from-redis; this database has: {}",
+            connection.table_names(200).await?.join(" ")
         );
     }
     let redis = overrides.redis.unwrap_or_default();
@@ -34,11 +36,15 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
             .family(table, &database.names)
             .await
             .map_err(anyhow::Error::from)
-            .and_then(|family| route(&family[0], &mut notes))
+            .and_then(|family| table_route(&family[0], &mut notes))
         {
             Ok(route) => text += &route,
             Err(fault) => faults.push(fault.to_string()),
         }
+    }
+    if from_redis {
+        let config = Config::parse(None, "", servers.overrides()?)?;
+        text += &propose_routes(&config, &mut connection, &database.names, &mut notes).await?;
     }
     if !faults.is_empty() {
         bail!(Faults(faults));
@@ -77,10 +83,6 @@ pub async fn init(servers: &Servers, tables: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn quoted(text: impl Into<String>) -> toml::Value {
-    toml::Value::String(text.into())
-}
-
 fn preamble(redis: &RedisUrl, postgres: &config::Postgres) -> String {
     let kind = match &redis.deployment {
         Deployment::Single(crate::net::Address::Unix(_)) => "+unix",
@@ -93,16 +95,16 @@ fn preamble(redis: &RedisUrl, postgres: &config::Postgres) -> String {
     });
     let (user, place) =
         (user.map_or_else(String::new, |name| format!("{name}@")), redis.deployment.to_string());
-    let redis = quoted(format!(
+    let redis = toml::Value::from(format!(
         "redis{}{kind}://{user}{}{}",
         if redis.tls { "s" } else { "" },
         place.trim_start_matches("unix:"),
         if redis.db == 0 { String::new() } else { format!("/{}", redis.db) }
     ));
     let direct = postgres.direct_url.as_ref().map_or_else(String::new, |direct| {
-        format!("direct_url = {}\n", quoted(direct.to_string()))
+        format!("direct_url = {}\n", toml::Value::from(direct.to_string()))
     });
-    let postgres = quoted(postgres.url.to_string());
+    let postgres = toml::Value::from(postgres.url.to_string());
     format!(
         r#"# Check this file with `snowshed check --config FILE`, then serve it with `snowshed run --config FILE`.
 # A setting that is commented out shows its default, or an example.
@@ -121,60 +123,4 @@ url = {postgres}
 # changes = "auto"               # follow the log where possible; or "logical", "outbox", "off"
 "#
     )
-}
-
-fn route(table: &Relation, notes: &mut Vec<String>) -> Result<String> {
-    let name = &table.short_name;
-    if table.primary_key.is_empty() {
-        bail!(
-            "{name} has no primary key to make a key from; write its route by hand, or leave it out"
-        );
-    }
-    for column in &table.primary_key {
-        table
-            .column(column)?
-            .key_kind()
-            .with_context(|| name.clone())
-            .map_err(|error| anyhow::anyhow!("{error:#}"))?;
-    }
-    let prefix = name.replace('"', "").replace('{', "{{").replace('}', "}}");
-    let placeholders: String =
-        table.primary_key.iter().map(|column| format!(":{{{column}}}")).collect();
-    let example = table
-        .columns
-        .iter()
-        .find(|column| !table.primary_key.contains(&column.name))
-        .or(table.columns.first());
-    let value = quoted(
-        example.map(|column| column.quoted()).unwrap_or_default().replace(char::is_control, " "),
-    );
-    let secrets = table.secret_columns();
-    let value = if secrets.is_empty() {
-        format!(
-            "# The value is the whole row as JSON, unless an SQL expression says otherwise:\n# value = {value}"
-        )
-    } else {
-        notes.push(format!(
-            "whoever can read Redis can read a value, so that of {name} leaves out {}",
-            secrets.join(", ")
-        ));
-        let kept = table.columns.iter().filter(|column| !secrets.contains(&&*column.name));
-        let kept = kept.map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
-        let sql = quoted(format!("(select to_json(kept.*) from (select {kept}) kept)"));
-        format!("# The row as JSON, less the columns that look like secrets:\nvalue = {sql}")
-    };
-    let (key, table) = (quoted(prefix + &placeholders), quoted(name));
-    Ok(format!(
-        r#"
-[[route]]
-# Spell the key as the application does. snowshed may delete any key that matches it.
-key = {key}
-table = {table}
-{value}
-ttl = "10m"
-# consistency = "strict"         # a GET sent after COMMIT sees that commit
-# local = true                   # serve hot keys from this process
-# stale_for = "5m"               # serve the last known value while Postgres is down
-"#
-    ))
 }

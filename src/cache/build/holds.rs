@@ -1,0 +1,120 @@
+//! Decides whether, and for how long, a route's readers wait for one another's builds. It does no
+//! I/O and reads no clock.
+//!
+//! Invariant: nobody waits for longer than `hold`, and a wait that has proved useless is not
+//! repeated at once.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::recent_keys::RecentKeys;
+
+/// The slowest build counts for between one and two of these.
+const MEMORY: Duration = Duration::from_secs(3600);
+/// How long readers pass straight through after a hold has ended empty.
+const PASS_FOR: Duration = Duration::from_secs(30);
+const FAILURES_TO_STOP: u8 = 2;
+const STOP_FOR: Duration = Duration::from_secs(60);
+
+pub struct Holds {
+    longest: Duration,
+    state: Mutex<State>,
+    /// Holds of a connection for a key that it was itself told to build.
+    pub of_builders: Mutex<FailedHolds>,
+}
+
+#[derive(Default)]
+struct State {
+    /// In this period and the one before.
+    slowest_builds: [Option<Duration>; 2],
+    period_end: Option<Instant>,
+    passed_keys: RecentKeys<()>,
+    local_leases: RecentKeys<()>,
+}
+
+/// Stops one kind of hold for a while, once it has failed twice running.
+#[derive(Clone, Copy, Default)]
+pub struct FailedHolds {
+    count: u8,
+    last_at: Option<Instant>,
+}
+
+impl FailedHolds {
+    pub fn allows_another(self, now: Instant) -> bool {
+        self.count < FAILURES_TO_STOP || self.last_at.is_some_and(|at| now >= at + STOP_FOR)
+    }
+
+    pub fn too_many(now: Instant) -> Self {
+        Self { count: FAILURES_TO_STOP, last_at: Some(now) }
+    }
+
+    pub fn one_more(self, now: Instant) -> Self {
+        Self { count: self.count.saturating_add(1), last_at: Some(now) }
+    }
+}
+
+impl Holds {
+    pub fn new(longest: Duration) -> Self {
+        Self { longest, state: Mutex::default(), of_builders: Mutex::default() }
+    }
+
+    /// How long a build may take before another reader is told to try.
+    pub fn patience(&self) -> Duration {
+        let slowest = self.state.lock().slowest_builds.into_iter().max().flatten();
+        let shortest = (self.longest / 4).max(Duration::from_millis(1));
+        slowest.map_or(self.longest, |slowest| (slowest * 2).clamp(shortest, self.longest))
+    }
+
+    /// `took` is the time since the miss, if that is known.
+    pub fn note_fill(&self, key: &[u8], took: Option<Duration>, now: Instant) {
+        let mut state = self.state.lock();
+        state.passed_keys.remove(key, now);
+        state.local_leases.remove(key, now);
+        if took.is_some() && state.period_end <= Some(now) {
+            (state.slowest_builds, state.period_end) =
+                ([None, state.slowest_builds[0]], Some(now + MEMORY));
+        }
+        state.slowest_builds[0] = state.slowest_builds[0].max(took);
+    }
+
+    pub fn note_empty_hold(&self, key: &[u8], now: Instant) {
+        self.state.lock().passed_keys.insert(key, (), now + PASS_FOR, now);
+    }
+
+    /// The key may now have something to be filled with.
+    pub fn note_change(&self, key: &[u8], now: Instant) {
+        self.state.lock().passed_keys.remove(key, now);
+    }
+
+    pub fn is_passed(&self, key: &[u8], now: Instant) -> bool {
+        self.state.lock().passed_keys.get(key, now).is_some()
+    }
+
+    /// In place of the lease in Redis. Gives the end of another reader's, if there is one.
+    pub fn take_local_lease(&self, key: &[u8], life: Duration, now: Instant) -> Option<Instant> {
+        let leases = &mut self.state.lock().local_leases;
+        let held_until = leases.get(key, now).map(|(until, ())| until);
+        if held_until.is_none() {
+            leases.insert(key, (), now + life, now);
+        }
+        held_until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_follows_the_slowest_recent_build() {
+        let (holds, now) = (Holds::new(Duration::from_secs(2)), Instant::now());
+        let after = |took: u64, hours: u32| {
+            holds.note_fill(b"k", Some(Duration::from_millis(took)), now + MEMORY * hours);
+            holds.patience().as_millis()
+        };
+        assert_eq!(holds.patience().as_millis(), 2000);
+        let waits = [after(5, 0), after(400, 0), after(5, 1), after(5, 2), after(9000, 2)];
+        assert_eq!(waits, [500, 800, 800, 500, 2000]);
+    }
+}

@@ -1,0 +1,51 @@
+-- Reads and writes a key's build record. Every script that starts with this takes as KEYS some
+-- keys, the lease of each and the record of each. Its first ARGV are an id for any new record, and
+-- the route's `hold` and `build_timeout` in ms.
+--
+-- A record is JSON. Each `_until` is a time by Redis's clock, and counts as 0 once it has passed.
+--   fresh      misses since the last change that no fill has answered
+--   stale      those from before a change
+--   uncounted  there may be one more such miss
+--   suspect    and it may be from before a change
+--   changed    a follower may not have heard of the last change
+--   cap        the value must expire by then
+--   replace    a reader is rebuilding the value early, and may overwrite it with NX
+--   refreshed  no other reader need do so
+local count, hold, build_timeout = #KEYS / 3, tonumber(ARGV[2]), tonumber(ARGV[3])
+local deadlines = {'fresh_until', 'stale_until', 'uncounted_until', 'suspect_until',
+  'changed_until', 'cap_until', 'replace_until', 'refreshed_until'}
+local zeroed, now = {__index = function() return 0 end}, nil
+
+local function read_record(at)
+  if not now then
+    local time = redis.call('TIME')
+    now = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  local text = redis.call('GET', KEYS[2 * count + at])
+  local record = setmetatable(text and cjson.decode(text) or {id = ARGV[1]}, zeroed)
+  if not text then return record end
+  if record.stale > 0 and record.stale_until <= now then
+    -- Their fills may have come, and been taken for those of later misses.
+    record.uncounted_until = math.max(record.uncounted_until, record.stale_until + hold)
+    record.stale = nil
+  end
+  if record.fresh_until <= now then record.fresh = nil end
+  for _, name in ipairs(deadlines) do
+    if record[name] <= now then record[name] = nil end
+  end
+  return record
+end
+
+local function write_record(at, record)
+  local last = 0
+  for _, name in ipairs(deadlines) do last = math.max(last, rawget(record, name) or 0) end
+  if last > 0 then redis.call('SET', KEYS[2 * count + at], cjson.encode(record), 'PXAT', last) end
+end
+
+-- The sidecar's own open misses: the record that holds them, how many it holds, and how many no
+-- record does. A change may have been lost along with them, so any that are missing count as stale.
+local function add_lost_misses(record, id, recorded, unrecorded)
+  local lost = unrecorded + (record.id == id and 0 or recorded)
+  if lost > 0 then record.stale, record.stale_until = record.stale + lost, now + build_timeout end
+end
+

@@ -1,0 +1,16 @@
+//! Client-loaded routes: who gets nil, which fills stay, and what observing finds.
+
+pub mod build_waiter;
+pub mod fill_guard;
+pub mod holds;
+pub mod observer;
+pub mod open_misses;
+pub mod owed_builds;
+pub mod owed_deletes;
+pub mod recent_changes;
+pub mod recent_keys;
+pub mod record_store;
+pub mod route_builds;
+pub mod shared_look;
+pub mod suspects;
+pub mod write;

@@ -1,0 +1,87 @@
+//! Whether what a route would give is in the encoding that Redis holds for it already.
+//!
+//! Invariant: it looks at a bounded sample, and prints no value.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::report::Report;
+use crate::cache::{Priority, Route};
+use crate::cli::encoding::Encoding;
+use crate::cli::wiring::Parts;
+use crate::config::Source;
+use crate::redis::Failure;
+
+/// In each database.
+const SAMPLE: usize = 100_000;
+const KEYS_PER_ROUTE: usize = 10;
+
+pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), Failure> {
+    let cache = &parts.feed.cache;
+    let gives_values =
+        |route: &&Arc<Route>| route.config.is_loaded_by_sql() || route.config.absent.is_some();
+    let mut routes: Vec<_> =
+        cache.routes.iter().filter(gives_values).map(|it| (it, Vec::new())).collect();
+    routes.sort_by_key(|(route, _)| route.config.db);
+    for in_db in routes.chunk_by_mut(|(a, _), (b, _)| a.config.db == b.config.db) {
+        let redis = parts.redis.in_db(in_db[0].0.config.db);
+        let visit = |page: Vec<Bytes>| {
+            for (route, keys) in in_db.iter_mut() {
+                let own = page.iter().filter(|key| cache.routes.is_loadable(route, key));
+                keys.extend(own.take(KEYS_PER_ROUTE - keys.len()).cloned());
+            }
+            in_db.iter().any(|(_, keys)| keys.len() < KEYS_PER_ROUTE)
+        };
+        redis.sample(b"*", SAMPLE, visit).await?;
+        for (route, keys) in in_db {
+            let held = Encoding::commonest(&redis, keys).await?;
+            if let Some(held) = held.filter(|held| held.is_a_frameworks()) {
+                check_route(parts, route, keys, held, report).await;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn check_route(
+    parts: &Parts,
+    route: &Arc<Route>,
+    keys: &[Bytes],
+    held: Encoding,
+    report: &mut Report,
+) {
+    let (name, held_name) = (&route.name, held.name());
+    // Small values are often left uncompressed, and PHP reads either of its forms.
+    let is_mixed = matches!(held, Encoding::Compressed | Encoding::Igbinary);
+    let differs = |value: &[u8]| Encoding::of(value).name() != held_name && !is_mixed;
+    if route.config.absent.as_deref().is_some_and(differs) {
+        report.warning(format_args!(
+            "route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
+        ));
+    }
+    if route.config.is_loaded_by_sql()
+        && loaded_encoding(parts, route, keys)
+            .await
+            .is_some_and(|loaded| loaded.name() != held_name)
+    {
+        report.fault(format_args!(
+            "route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"
+        ));
+    }
+}
+
+async fn loaded_encoding(parts: &Parts, route: &Arc<Route>, keys: &[Bytes]) -> Option<Encoding> {
+    if matches!(route.config.source, Source::Table { value: None, .. }) {
+        return Some(Encoding::Json);
+    }
+    let loads = &parts.feed.cache.loads;
+    for key in keys {
+        let loaded = loads.load(route, key, Priority::Normal, Instant::now() + loads.timeout).await;
+        if let Some(value) = loaded.ok()? {
+            return Some(Encoding::of(&value));
+        }
+    }
+    None
+}

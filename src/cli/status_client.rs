@@ -1,0 +1,28 @@
+//! Asks a running sidecar for its `/status`. Invariant: the answer is bounded in size and time.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::admin::Status;
+use crate::net::Address;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+const LARGEST_STATUS: u64 = 16 << 20;
+
+pub async fn fetch_status(admin: &Address) -> Result<Status> {
+    let fetching = async {
+        let (mut stream, mut response) = (admin.dial().await?, String::new());
+        stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").await?;
+        stream.take(LARGEST_STATUS).read_to_string(&mut response).await?;
+        let (_, body) = response.split_once("\r\n\r\n").context("it does not speak HTTP")?;
+        anyhow::Ok(serde_json::from_str(body)?)
+    };
+    let outcome = tokio::time::timeout(TIMEOUT, fetching)
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("it did not answer")));
+    outcome.map_err(|error| {
+        anyhow!("no sidecar's admin port at {admin}: {error}; name it with --admin or --config")
+    })
+}

@@ -1,0 +1,206 @@
+//! Carries out a run of one client's fills on snowshed's identity, or in memory if Redis is down.
+//!
+//! Invariant: nothing is stored unless Redis says that the client may store it, or is down and last
+//! said that the client may write the whole route. Each key's writes keep their order.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::fill_command::FillCommand;
+use super::jitter::add_jitter;
+use crate::cache::{Effect, LocalValue, OwedBuilds, ReadAccess, RoutedKey, UNVOUCHED_LIFE, Write};
+use crate::proxy::worker::Worker;
+use crate::redis::{CALLS_AT_ONCE, Failure, Profile, key_slot};
+use crate::resp::{Request, Value};
+
+pub struct FillBatch<'a> {
+    worker: &'a Worker,
+    profile: &'a Profile,
+    access: &'a ReadAccess,
+    commands: Vec<FillCommand>,
+    keys: Vec<KeyWrites>,
+    places: HashMap<Bytes, usize, foldhash::fast::RandomState>,
+}
+
+struct KeyWrites {
+    key: RoutedKey,
+    writes: Vec<Write>,
+    /// The request of each.
+    requests: Vec<usize>,
+    needs_no_redis: bool,
+}
+
+/// Why a key's writes were not made.
+enum Obstacle {
+    Outage,
+    /// The client must send them itself, and Redis will say whether it may.
+    Unproven,
+}
+
+impl<'a> FillBatch<'a> {
+    pub fn new(worker: &'a Worker, profile: &'a Profile, access: &'a ReadAccess) -> Self {
+        let (commands, keys, places) = Default::default();
+        Self { worker, profile, access, commands, keys, places }
+    }
+
+    /// How the request is a fill, if it is one and all of its keys are guarded. A delete counts
+    /// only while Redis is down.
+    pub fn command(worker: &Worker, db: u32, request: &Request) -> Option<FillCommand> {
+        let command = FillCommand::of(request)?;
+        let is_down = |key| {
+            let (topology, map) = (&worker.topology, worker.topology.map());
+            let node = map.node(topology.is_cluster().then(|| key_slot(key)));
+            matches!(node.and_then(|node| node.check()), Err(Failure::Down(_)))
+        };
+        let is_guarded = |key| {
+            let route = worker.cache.routes.find(db, key);
+            route.is_some_and(|route| route.config.guards_fills() && !route.is_foreign(key))
+                && (command.effect != Effect::Delete || is_down(key))
+        };
+        command.keys(request).all(is_guarded).then_some(command)
+    }
+
+    pub fn add(&mut self, command: FillCommand, mut request: Request) {
+        let find = |key: &[u8]| self.worker.cache.routes.find(self.profile.db, key);
+        if let Some(jitter) = find(request.word(1)).and_then(|route| route.config.jitter_writes) {
+            add_jitter(&mut request, jitter);
+        }
+        for write in command.writes(&request) {
+            let Some(route) = find(&write.words[1]) else { continue };
+            let place = *self.places.entry(write.words[1].clone()).or_insert(self.keys.len());
+            if place == self.keys.len() {
+                let key = Bytes::copy_from_slice(&write.words[1]);
+                let key = RoutedKey { route: route.clone(), key };
+                let (writes, requests) = Default::default();
+                self.keys.push(KeyWrites { key, writes, requests, needs_no_redis: true });
+            }
+            let of_key = &mut self.keys[place];
+            of_key.writes.push(write);
+            of_key.requests.push(self.commands.len());
+            of_key.needs_no_redis &= command.needs_no_redis(&request);
+        }
+        self.commands.push(command);
+    }
+
+    /// Gives each request's reply. None for one that the client must send itself.
+    pub async fn run(self, builds: &OwedBuilds) -> Vec<Option<Bytes>> {
+        let mut permissions = Vec::with_capacity(self.keys.len());
+        for together in self.keys.chunks(CALLS_AT_ONCE) {
+            permissions.extend(join_all(together.iter().map(|it| self.check(it))).await);
+        }
+        let is_barred = |(key, permission): (&KeyWrites, &Result<(), Obstacle>)| match permission {
+            Ok(()) => false,
+            Err(Obstacle::Outage) => !self.may_do_without_redis(key),
+            Err(Obstacle::Unproven) => true,
+        };
+        if self.keys.iter().zip(&permissions).any(is_barred) {
+            return vec![None; self.commands.len()];
+        }
+        let mut parts = vec![Some(Vec::new()); self.commands.len()];
+        let all: Vec<_> = self.keys.iter().zip(permissions).collect();
+        for together in all.chunks(CALLS_AT_ONCE) {
+            let stores = together.iter().map(|(key, checked)| self.store(key, checked.is_ok()));
+            for ((of_key, _), replies) in together.iter().zip(join_all(stores).await) {
+                for (at, (write, request)) in of_key.writes.iter().zip(&of_key.requests).enumerate()
+                {
+                    match (&mut parts[*request], replies.as_ref().and_then(|all| all.get(at))) {
+                        (Some(parts), Some(reply)) => parts.push(reply.clone()),
+                        (parts, _) => *parts = None,
+                    }
+                    builds.note_write(
+                        &of_key.key.route,
+                        &of_key.key.key,
+                        write.effect,
+                        Instant::now(),
+                    );
+                }
+            }
+        }
+        let reply = |(command, parts): (&FillCommand, Option<Vec<Value>>)| {
+            Some(command.reply(&parts?, self.profile.protocol))
+        };
+        self.commands.iter().zip(parts).map(reply).collect()
+    }
+
+    async fn check(&self, of_key: &KeyWrites) -> Result<(), Obstacle> {
+        let checker = &self.worker.own.write_checker;
+        if of_key.writes.iter().any(|write| write.effect == Effect::Delete) {
+            return Err(Obstacle::Outage);
+        }
+        if checker.is_own(&self.profile.credentials) {
+            return Ok(());
+        }
+        let allows = |(write, request): (&Write, &usize)| {
+            let request = self.commands[*request].without_value(write);
+            checker.allows(self.profile, &of_key.key.key, request)
+        };
+        let answers = join_all(of_key.writes.iter().zip(&of_key.requests).map(allows)).await;
+        answers.into_iter().try_for_each(|answer| match answer {
+            Ok(true) => Ok(()),
+            Err(failure) if failure.is_unavailable() => Err(Obstacle::Outage),
+            Ok(false) | Err(_) => {
+                self.access.proof(of_key.key.route.id).may_write.store(false, SeqCst);
+                Err(Obstacle::Unproven)
+            }
+        })
+    }
+
+    async fn store(&self, of_key: &KeyWrites, is_checked: bool) -> Option<Vec<Value>> {
+        let Worker { own, cache, announcer, .. } = self.worker;
+        if is_checked {
+            match own.fill_guard.store(&of_key.key, &of_key.writes).await {
+                Ok(replies) => {
+                    cache.forget_written(&of_key.key.route, &of_key.key.key);
+                    announcer.tell(std::slice::from_ref(&of_key.key), &[]);
+                    return Some(replies);
+                }
+                Err(failure) if failure.is_unavailable() && self.may_do_without_redis(of_key) => {}
+                Err(failure) => {
+                    cache.report_refusal(&failure);
+                    return None;
+                }
+            }
+        }
+        self.store_in_memory(of_key)
+    }
+
+    fn may_do_without_redis(&self, of_key: &KeyWrites) -> bool {
+        let proof = self.access.proof(of_key.key.route.id);
+        let is_own = self.worker.own.write_checker.is_own(&self.profile.credentials);
+        of_key.needs_no_redis && proof.was_allowed() && (is_own || proof.may_write.load(SeqCst))
+    }
+
+    fn store_in_memory(&self, of_key: &KeyWrites) -> Option<Vec<Value>> {
+        let (RoutedKey { route, key }, now) = (&of_key.key, Instant::now());
+        let (cache, mut replies) = (&self.worker.cache, Vec::new());
+        let mut has_value =
+            matches!(cache.local.fresh(route, key, now), Some(LocalValue::Unfilled(_)));
+        let mut answers_a_miss = false;
+        for (write, request) in of_key.writes.iter().zip(&of_key.requests) {
+            let command = self.commands[*request];
+            answers_a_miss |= write.effect.is_fill() && route.builds.note_fill(key, now).is_some();
+            // The client means to be rid of what Redis holds.
+            let replaces =
+                write.effect == Effect::Delete || write.effect == Effect::Set && !answers_a_miss;
+            if replaces && !cache.owed_deletes.add(&of_key.key) {
+                return None;
+            }
+            replies.push(command.reply_without_redis(has_value));
+            if write.effect == Effect::Expire || write.effect == Effect::Add && has_value {
+                continue;
+            }
+            cache.local.forget(route, key);
+            has_value = write.effect.is_fill();
+            if let Some((value, ttl)) = command.value(write).filter(|_| !route.config.strict) {
+                let life = ttl.map_or(UNVOUCHED_LIFE, |ttl| ttl.min(UNVOUCHED_LIFE));
+                let (reservation, value) = (cache.local.reserve(route, key, now), value[..].into());
+                cache.local.store(route, key, reservation, LocalValue::Unfilled(value), life, now);
+            }
+        }
+        Some(replies)
+    }
+}

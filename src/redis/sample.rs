@@ -1,0 +1,51 @@
+//! A sample of a database's keys, which is fair because `SCAN`'s order is a hash's.
+//!
+//! Invariant: it asks for a bounded number of small pages, however many keys there are, and leaves
+//! Redis idle for most of the time.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::client::Client;
+use crate::redis::connection::node::Failure;
+use crate::resp::Value;
+
+/// About how many keys Redis looks at for one page.
+const PAGE: usize = 250;
+const SHORTEST_REST: Duration = Duration::from_millis(2);
+
+impl Client {
+    /// Looks at about `most` keys, shared among the primaries. `visit` gets each page of those that
+    /// match `pattern`, and says whether to go on.
+    pub async fn sample(
+        &self,
+        pattern: &[u8],
+        most: usize,
+        mut visit: impl FnMut(Vec<Bytes>) -> bool,
+    ) -> Result<(), Failure> {
+        let (map, count) = (self.topology.map(), PAGE.to_string());
+        map.node(None)?;
+        for node in &map.nodes {
+            let mut cursor = Bytes::from_static(b"0");
+            for _ in 0..most.div_ceil(PAGE * map.nodes.len()) {
+                let words = [b"SCAN", &cursor[..], b"MATCH", pattern, b"COUNT", count.as_bytes()];
+                let began = Instant::now();
+                let page = self.call_node(node, &words).await?;
+                let [Value::Text(next), keys] = page.items() else { break };
+                let took = began.elapsed();
+                if !visit(
+                    keys.items().iter().map(|key| Bytes::copy_from_slice(key.text())).collect(),
+                ) {
+                    return Ok(());
+                }
+                cursor = next.clone();
+                if cursor == "0" {
+                    break;
+                }
+                tokio::time::sleep((took * 3).max(SHORTEST_REST)).await;
+            }
+        }
+        Ok(())
+    }
+}
