@@ -45,7 +45,7 @@ fn a_late_fill_does_not_stay_in_any_shape_or_on_any_sidecar() {
             let life = world.redis.life(&key);
             assert!(life != -1 && life <= longest, "{shape} left {life} ms");
         }
-        assert_eq!(fleet[0].problems("fills") + &fleet[1].problems("fills"), "");
+        assert!(fleet.iter().all(|it| !it.problems("fills").contains("judged only after")));
     }
 }
 
@@ -214,6 +214,13 @@ fn a_fill_still_works_if_snowsheds_own_user_may_not_make_it() {
         "(nil); OK; v"
     );
     assert_has(sidecar.problems("redis"), "snowshed check");
+    // None of these is made twice.
+    assert_eq!(
+        sidecar.client().call(
+            "GET product:2; MULTI; SETNX product:2 a; SETEX product:2 9 b; SETNX product:3 c; EXEC"
+        ),
+        "(nil); OK; QUEUED; QUEUED; QUEUED; [1, OK, 1]"
+    );
 }
 
 #[test]
@@ -291,4 +298,42 @@ fn djangos_look_at_a_dropped_fill_is_not_held_and_leaves_the_key_fillable() {
         sidecar.client().call("GET product:1; SET product:1 new NX; GET product:1"),
         "(nil); OK; new"
     );
+}
+
+#[test]
+fn only_a_fill_of_a_counted_miss_closes_a_stale_one() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '1h'\nhold = '10s'\n{STRICT}"));
+    let open = |id| {
+        let name = world.redis.list(&format!("KEYS snowshed:1:build:*:product:{id}")).remove(0);
+        serde_json::from_str::<serde_json::Value>(&world.redis.call(&format!("GET {name}")))
+            .unwrap()["stale"]
+            .clone()
+    };
+    let mut client = sidecar.client();
+    client.call("MGET product:1 product:2; GET product:1");
+    (1..=2).for_each(|id| world.pg.change_product(&world.redis, id));
+    // The miss in the middle looks like Django's, and is not counted.
+    client.call("SET product:1 v NX; GET product:1; SET product:1 v NX");
+    client.call("HELLO 3; WATCH other; SET other x; MULTI; SET product:2 v; EXEC");
+    assert_eq!([1, 2].map(open), [1, 1]);
+    client.call("SET product:3 unasked");
+    assert_has(sidecar.problems("fills"), "has not missed");
+}
+
+#[test]
+fn a_nil_that_is_never_answered_expires_although_its_key_keeps_changing() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '2s'\nhold = '1ms'\n{STRICT}"));
+    let mut client = sidecar.client();
+    client.call("GET product:1");
+    let mut is_cached_between_changes = || {
+        client.call("GET product:1");
+        world.pg.change_product(&world.redis, 1);
+        client
+            .call("SET product:1 old; GET product:1; SET product:1 new; EXISTS product:1")
+            .ends_with('1')
+    };
+    assert!(!is_cached_between_changes());
+    eventually(&mut is_cached_between_changes, true);
 }

@@ -11,7 +11,10 @@ fn cache_calls_keep_working_and_deletes_are_made_when_redis_is_back() {
     let mut world = World::new();
     let sidecar = world.sidecar(&format!("{BUILT}hold = '1h'"));
     let mut client = sidecar.client();
-    world.redis.client().call("MSET product:1 a product:2 b product:3 c; SAVE");
+    world
+        .redis
+        .client()
+        .call("MSET product:1 a product:2 b product:3 c product:7 g product:8 h; SAVE");
     assert_eq!(client.call("GET product:1; SET other x"), "a; OK");
     world.redis.kill();
     await_outage(&sidecar);
@@ -33,8 +36,13 @@ fn cache_calls_keep_working_and_deletes_are_made_when_redis_is_back() {
     }
     assert_has(sidecar.client().call("MULTI; INCR n"), "OK; -LOADING");
 
+    assert_eq!(client.call("GET product:7; SET product:7 new; EXPIRE product:8 1"), "(nil); OK; 0");
+
     world.redis.launch();
-    eventually(|| world.redis.call("MGET product:1 product:2 product:3"), "[(nil), (nil), c]");
+    eventually(|| client.call("GET other").starts_with('-'), false);
+    assert_eq!(client.call("GET product:1"), NIL);
+    let left = || world.redis.call("MGET product:1 product:2 product:3 product:7 product:8");
+    eventually(left, "[(nil), (nil), c, (nil), (nil)]");
 }
 
 #[test]
@@ -87,6 +95,7 @@ fn a_full_redis_refuses_a_fill_in_its_own_words_and_still_loses_changed_keys() {
         sidecar.client().call("GET product:2; SET product:2 v"),
         "(nil); -OOM command not allowed",
     );
+    assert_has(sidecar.client().call("EXPIRE product:1 500; SET product:2 v"), "1; -OOM");
     world.pg.sql("update products set name = 'new' where id = 1");
     eventually(|| world.redis.call("MGET product:1 product:2"), "[(nil), (nil)]");
 }
@@ -101,4 +110,17 @@ fn it_serves_from_the_start_with_postgres_down() {
         sidecar.client().call("GET product:0; SET product:0 v; GET product:0"),
         "(nil); OK; v"
     );
+    assert_eq!(sidecar.client().call("INCR product:7:views; TTL product:7:views"), "1; -1");
+}
+
+#[test]
+fn a_fill_whose_reply_is_lost_is_not_sent_again() {
+    let world = World::new();
+    let relay = Relay::to(world.redis.port());
+    let settings = Settings::new(&format!("redis://127.0.0.1:{}", relay.port));
+    let sidecar = settings.postgres(&world.pg.url(), BUILT).start();
+    let mut client = sidecar.client();
+    client.call("GET product:1; SET product:1 old");
+    relay.silence();
+    assert_has(client.call("SET product:1 new GET"), "-ERR");
 }

@@ -6,7 +6,11 @@ fn store(redis: &impl Server, db: u32, key: impl Fn(u32) -> String, value: &[u8]
     let mut client = redis.client();
     client.call(&format!("SELECT {db}"));
     for key in (1..=200).map(key) {
-        let head = format!("*3\r\n$3\r\nSET\r\n${}\r\n{key}\r\n${}\r\n", key.len(), value.len());
+        let head = format!(
+            "*4\r\n$5\r\nSETEX\r\n${}\r\n{key}\r\n$3\r\n900\r\n${}\r\n",
+            key.len(),
+            value.len()
+        );
         assert_eq!(client.write(&[head.as_bytes(), value, b"\r\n"].concat()).read(), "OK");
     }
 }
@@ -75,6 +79,10 @@ fn init_proposes_routes_that_run_and_prints_no_value() {
     store(&world.redis, 0, |n| format!("order:{n}"), b"{\"value\":\"sesame\"}");
     store(&world.redis, 0, |n| format!("views:product:{n}"), b"7");
     store(&world.redis, 0, |n| format!("session:sesame{n:026}"), b"sesame");
+    for not_a_cache in ["lock:product", "product:page", "kept:product"] {
+        store(&world.redis, 0, |n| format!("{not_a_cache}:{n}"), b"\x80\x05sesame");
+    }
+    (1..=200).for_each(|n| drop(world.redis.call(&format!("PERSIST kept:product:{n}"))));
     let mut init = std::process::Command::new(env!("CARGO_BIN_EXE_snowshed"));
     init.args([
         "init",
@@ -104,13 +112,14 @@ fn init_proposes_routes_that_run_and_prints_no_value() {
     routes.sort();
     let expected = [
         ":1:product:{id} products true",
-        ":1:product:{id}:reviews products true",
         "laravel_cache:category:{code} shop_category true",
         "profile/{id} \"Accounts\" true",
     ];
     assert_eq!(routes, expected, "{text}");
     for part in [
         "db = 1",
+        "# key = \":1:product:{id}:reviews\"",
+        "they have no TTL",
         "80054e2e",
         "#   order:{...} in database 0: 200 of",
         "holding keyv",
@@ -119,6 +128,8 @@ fn init_proposes_routes_that_run_and_prints_no_value() {
         assert_has(&text, part);
     }
     world.settings(&text[text.find("[[route]]").unwrap()..]).succeed(&["check"]);
+    let kept = world.settings(&BUILT.replace("product:", "kept:product:"));
+    assert_has(kept.succeed(&["check"]), "its keys have no TTL");
 }
 
 #[test]

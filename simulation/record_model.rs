@@ -13,6 +13,8 @@ pub struct Record {
     pub id: u64,
     fresh: u32,
     stale: u32,
+    older: u32,
+    older_until: Option<Instant>,
     fresh_until: Option<Instant>,
     stale_until: Option<Instant>,
     uncounted_until: Option<Instant>,
@@ -27,6 +29,12 @@ impl Record {
         if self.deadlines().iter().all(|until| **until <= Some(now)) {
             *self = Self { id, ..Self::default() };
         }
+        if self.older > 0 && self.older_until <= Some(now) {
+            let until = self.older_until.map(|until| until + route.builds.hold);
+            self.suspect_until = self.suspect_until.max(until);
+            self.uncounted_until = self.uncounted_until.max(until);
+            self.stale -= std::mem::take(&mut self.older);
+        }
         if self.stale > 0 && self.stale_until <= Some(now) {
             let until = self.stale_until.map(|until| until + route.builds.hold);
             (self.stale, self.uncounted_until) = (0, self.uncounted_until.max(until));
@@ -40,8 +48,9 @@ impl Record {
         self
     }
 
-    fn deadlines(&mut self) -> [&mut Option<Instant>; 6] {
+    fn deadlines(&mut self) -> [&mut Option<Instant>; 7] {
         [
+            &mut self.older_until,
             &mut self.fresh_until,
             &mut self.stale_until,
             &mut self.uncounted_until,
@@ -54,16 +63,22 @@ impl Record {
     pub fn add_lost_misses(&mut self, route: &Route, own: OwnMisses, now: Instant) -> &mut Self {
         let lost = own.unrecorded + if self.id == own.record { 0 } else { own.recorded };
         if lost > 0 {
-            self.stale += lost;
-            self.stale_until = Some(now + route.builds.build_timeout);
+            self.add_stale(lost, Some(now + route.builds.build_timeout));
         }
         self
     }
 
+    fn add_stale(&mut self, misses: u32, until: Option<Instant>) {
+        if self.stale > 0 && self.older == 0 {
+            (self.older, self.older_until) = (self.stale, self.stale_until);
+        }
+        (self.stale, self.stale_until) = (self.stale + misses, self.stale_until.max(until));
+    }
+
     pub fn change(&mut self, now: Instant) {
         if self.fresh > 0 {
-            self.stale += std::mem::take(&mut self.fresh);
-            self.stale_until = self.stale_until.max(self.fresh_until);
+            self.add_stale(self.fresh, self.fresh_until);
+            self.fresh = 0;
         }
         (self.suspect_until, self.cap_until) = (self.uncounted_until, None);
         self.changed_until = Some(now + CHANGE_IN_REDIS);
@@ -91,6 +106,7 @@ impl Record {
         };
         let open = if self.fresh > 0 { &mut self.fresh } else { &mut self.stale };
         *open = open.saturating_sub(1);
+        self.older = self.older.min(self.stale);
         let life = match verdict {
             Verdict::Stored => Duration::from_hours(1),
             Verdict::Capped => route.builds.draw_cap(),

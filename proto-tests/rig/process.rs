@@ -16,7 +16,7 @@ pub fn free_port() -> u16 {
     let locks = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ports");
     fs::create_dir_all(&locks).unwrap();
     loop {
-        let port = fastrand::u16(10_000..11_000) + 1000 * (std::process::id() % 8) as u16;
+        let port = fastrand::u16(10_000..15_000) + 5000 * (std::process::id() % 4) as u16;
         let lock = File::create(locks.join(port.to_string())).unwrap();
         if lock.try_lock().is_ok() && TcpListener::bind(("127.0.0.1", port)).is_ok() {
             rlimit::increase_nofile_limit(u64::MAX).unwrap();

@@ -38,7 +38,9 @@ impl Encoding {
             | [1, 0x78, 0x9c, ..] => Self::Compressed,
             _ if start.starts_with(b"{\"value\":") => Self::Keyv,
             [b'{' | b'[' | b'"', ..] => Self::Json,
-            _ if crate::resp::integer(start).is_some() => Self::Number,
+            _ if str::from_utf8(start).is_ok_and(|text| text.parse::<f64>().is_ok()) => {
+                Self::Number
+            }
             _ => Self::Other,
         }
     }

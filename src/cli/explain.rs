@@ -86,8 +86,11 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
     }
     row("answer", match parts.feed.cache.routes.spelling(route, key) {
         _ if route.config.observe => "the route only observes, so GET gives what Redis holds".into(),
+        Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => format!("{invalid}, so a miss gets an error"),
+        Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Absent => format!("{invalid}, so a miss gets {}", absence(&route.config)),
         _ if route.is_foreign(key) => "the key's text does not fit its columns, so it is the application's own, and is never deleted".into(),
         Spelling::Alias(stored) => format!("a change of its row deletes {}, so under this spelling a value lasts a second at most", shown(&stored)),
+        _ if route.config.absent.is_some() => format!("a miss gets {} if the filter rules the row out; otherwise the first reader gets nil, and the others wait for its write", absence(&route.config)),
         _ => "the route is client-loaded: on a miss the first reader gets nil, and the others wait for its write".into(),
     });
 }

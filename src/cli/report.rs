@@ -19,16 +19,24 @@ pub async fn report(admin: &Address) -> Result<()> {
     if routes.clone().next().is_none() {
         say("No route observes. `snowshed init --from-redis` proposes some, with observe = true.");
     }
+    let (mut routes, idle): (Vec<_>, Vec<_>) =
+        routes.partition(|it| reads(it) + findings(it) > 0 || it.fills.is_some());
+    routes.sort_by_key(|it| std::cmp::Reverse(findings(it)));
     for route in routes {
         let db = if route.db == 0 { String::new() } else { format!(" (db {})", route.db) };
-        let reads = counted(route.served.values().sum(), "read", "reads");
+        let reads = counted(reads(route), "read", "reads");
         let misses = route.served.get("client").unwrap_or(&0);
         say("");
         say(format_args!("{}{db}: {reads}, of which {misses} got nil", route.key));
         match &route.observed {
-            Some(observed) => report_observed(route, observed),
+            Some(observed) => report_observed(route, observed, *misses),
             None => report_fills(route),
         }
+    }
+    if !idle.is_empty() {
+        let keys: Vec<_> = idle.iter().map(|it| &*it.key).collect();
+        say("");
+        say(format_args!("Not read yet: {}", keys.join(", ")));
     }
     if !status.problems.is_empty() {
         say("");
@@ -37,7 +45,15 @@ pub async fn report(admin: &Address) -> Result<()> {
     Ok(())
 }
 
-fn report_observed(route: &RouteStatus, observed: &ObservedStatus) {
+fn reads(route: &RouteStatus) -> u64 {
+    route.served.values().sum()
+}
+
+fn findings(route: &RouteStatus) -> u64 {
+    route.observed.iter().map(|it| it.stale_values + it.duplicate_misses + it.absent_misses).sum()
+}
+
+fn report_observed(route: &RouteStatus, observed: &ObservedStatus, nils: u64) {
     let ObservedStatus { stale_values, duplicate_misses, absent_misses, .. } = *observed;
     let finding = |name: &str, text: String| match observed.examples.get(name).map(Vec::as_slice) {
         Some(keys @ [_, ..]) => say(format_args!("  {text}, such as {}", keys.join(" and "))),
@@ -67,16 +83,21 @@ fn report_observed(route: &RouteStatus, observed: &ObservedStatus) {
         );
         finding("absent_misses", misses);
     }
-    if stale_values + duplicate_misses + absent_misses == 0 {
-        return say("  There has been nothing to cure so far.");
+    if findings(route) == 0 {
+        return say("  Of what is counted, there has been nothing to cure so far.");
     }
-    say("  To cure this, change the route's line `observe = true` to:");
+    if nils == 0 {
+        say(
+            "  No read has missed here, so these keys may not be a cache. Make sure that they are.",
+        );
+    }
+    say("  To cure this, restart with the route's line `observe = true` changed to:");
     say("      observe = false");
     if absent_misses > 0 && !observed.has_absent {
         say("  For the missing rows, also set `absent` to what the application stores for none.");
     }
     if route.coverage != "unfollowed" {
-        say("  The route's keys are then deleted once, and built again within the query budget.");
+        say("  That deletes ALL of the route's keys once, for the application to build again.");
     }
 }
 

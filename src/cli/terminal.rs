@@ -33,10 +33,8 @@ pub fn harmless(text: &str) -> String {
 
 /// The start of a key or value.
 pub fn preview(bytes: &[u8]) -> String {
-    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(PREVIEW)]);
-    if bytes.len() > PREVIEW {
-        format!("{start}... ({} bytes)", bytes.len())
-    } else {
-        start.into_owned()
-    }
+    let chunks = bytes[..bytes.len().min(PREVIEW)].utf8_chunks();
+    let start: String =
+        chunks.map(|it| format!("{}{}", it.valid(), it.invalid().escape_ascii())).collect();
+    if bytes.len() > PREVIEW { format!("{start}... ({} bytes)", bytes.len()) } else { start }
 }

@@ -215,6 +215,14 @@ fn read(
     if route.is_loaded_by_sql() {
         route.expiry = expiry(section, jitter);
         read_loading(section, &mut route);
+        if section.has("observe") {
+            section.get("observe", |_| {
+                Err::<(), _>(
+                    "it is for an application that builds its own values; add loader = \"client\""
+                        .into(),
+                )
+            });
+        }
     } else {
         read_building(section, &mut route);
     }
@@ -268,6 +276,13 @@ fn read_following(section: &mut Section<'_>, route: &mut RouteConfig, setting: S
     route.refresh_ahead = section.get("refresh_ahead", boolean).unwrap_or(route.is_loaded_by_sql());
     route.fallback = section.get("fallback", bytes);
 
+    if !route.is_loaded_by_sql() && route.on_invalid == OnInvalid::Absent && route.absent.is_none()
+    {
+        section.fault(
+            "invalid",
+            "invalid = \"absent\" needs `absent`: what the application stores for none",
+        );
+    }
     if route.filter == Some(true) && !route.can_list_keys() {
         section.fault("filter", "a filter needs `keys`: a query that lists every key's columns");
     }

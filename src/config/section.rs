@@ -96,7 +96,13 @@ impl<'a> Section<'a> {
                 };
                 items.iter().map(section).collect()
             });
-            items.ok_or_else(|| format!("expected a list of tables: [[{key}]], or [{{ ... }}]"))
+            items.ok_or_else(|| match key {
+                "depends_on" => {
+                    r#"expected a list such as [{ table = "reviews", columns = ["product_id"] }]"#
+                        .into()
+                }
+                _ => format!("expected a list of tables: [[{key}]], or [{{ ... }}]"),
+            })
         });
         sections.unwrap_or_default()
     }

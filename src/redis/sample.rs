@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 
 use super::client::Client;
 use crate::redis::connection::node::Failure;
@@ -16,6 +17,13 @@ const PAGE: usize = 250;
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 
 impl Client {
+    /// Whether no more than half of these keys are known to have no TTL.
+    pub async fn mostly_expire(&self, keys: &[impl AsRef<[u8]>]) -> bool {
+        let life = async |key: &[u8]| self.call(&[b"PTTL", key]).await.ok()?.integer();
+        let lives = join_all(keys.iter().map(|key| life(key.as_ref()))).await;
+        lives.iter().filter(|life| **life == Some(-1)).count() * 2 <= keys.len()
+    }
+
     /// Looks at about `most` keys, shared among the primaries. `visit` gets each page of those that
     /// match `pattern`, and says whether to go on.
     pub async fn sample(

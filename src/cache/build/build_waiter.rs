@@ -104,7 +104,10 @@ impl BuildWaiter {
                 return Err(refusal.clone());
             }
         }
-        if is_guarded && let Some(value) = self.count(routed, kind).await {
+        // What Redis holds for such a key is from before the outage.
+        let is_outdated = kind != MissKind::Reread && self.cache.owed_deletes.includes(route, key);
+        let recorded = if is_outdated { MissKind::Untrusted } else { kind };
+        if is_guarded && let Some(value) = self.count(routed, recorded).await {
             return Ok(Some(StoredValue::new(value)));
         }
         if !is_guarded && kind != MissKind::Reread {
@@ -203,6 +206,7 @@ async fn look(cache: Arc<Cache>, records: Rc<RecordStore>, routed: RoutedKey) ->
     let granted =
         LookOutcome::Granted { until: as_of + lease, is_unclaimed: AtomicBool::new(true) };
     let outcome = match records.look(route, key, lease).await {
+        Ok(Look::Value(_)) if cache.owed_deletes.includes(route, key) => LookOutcome::Pass,
         Ok(Look::Value(value)) => LookOutcome::Value(StoredValue::new(value)),
         Ok(Look::Granted) => granted,
         Ok(Look::HeldFor(left)) => LookOutcome::Held { until: as_of + left },

@@ -15,12 +15,10 @@ use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::cache::routes::table::Spelling;
+use crate::metrics::Verdict;
 use crate::problems::Problem;
 use crate::redis::{CALLS_AT_ONCE, Failure};
 use crate::resp::Value;
-
-/// How Redis 7.0, and later ones, say that a script's user lacks a permission.
-const FORBIDDEN_IN_SCRIPT: [&str; 2] = ["The user executing the script", "ACL failure in script"];
 
 pub struct FillGuard {
     cache: Arc<Cache>,
@@ -38,20 +36,28 @@ impl FillGuard {
     }
 
     /// Carries out one key's writes as one step, and gives Redis's reply to each.
-    pub async fn store(&self, routed: &RoutedKey, writes: &[Write]) -> Result<Vec<Value>, Failure> {
+    pub async fn store(
+        &self,
+        routed: &RoutedKey,
+        writes: &[Write],
+        has_reread: bool,
+    ) -> Result<Vec<Value>, Failure> {
         let (RoutedKey { route, key }, now) = (routed, Instant::now());
         let (builds, history) = (&route.builds, self.history(route, key, now));
         let own = builds.misses.begin_call(key, self.invalidator.era(), now);
+        let own = own.with_reread(has_reread);
         let filled = self.invalidator.records.fill(route, key, history, own, writes).await;
         let now = Instant::now();
         builds.misses.end_call(key, own, filled.as_ref().ok().and_then(|it| it.record), now);
         self.cache.local.forget(route, key);
-        let mut replies = Vec::with_capacity(writes.len());
-        for (write, (reply, verdict)) in writes.iter().zip(filled?.outcomes) {
-            if let Value::Error(said) = &reply
-                && FORBIDDEN_IN_SCRIPT.iter().any(|words| said.contains(words))
-            {
-                return Err(Failure::Error(said.as_str().into()));
+        let (filled, mut replies) = (filled?, Vec::with_capacity(writes.len()));
+        for (write, (reply, verdict)) in writes.iter().zip(filled.outcomes) {
+            if filled.is_unasked && route.config.strict && verdict == Some(Verdict::Suspect) {
+                let text = "the application writes changed keys that it has not missed; such a write is dropped, and can let a slower, stale build of the key be read; delete the key instead";
+                self.report(route, text);
+            }
+            if write.effect == Effect::Set && verdict.is_some() {
+                self.cache.owed_deletes.remove(std::slice::from_ref(routed));
             }
             if let Some(verdict) = verdict.filter(|_| write.effect.is_fill()) {
                 route.metrics.fills(verdict).add(1);
@@ -63,17 +69,21 @@ impl FillGuard {
     }
 
     fn history(&self, route: &Route, key: &[u8], now: Instant) -> KeyHistory {
-        if !route.expects_feed
-            || !matches!(self.cache.routes.spelling(route, key), Spelling::Alias(_))
-        {
-            return route.history(key, now);
+        match self.cache.routes.spelling(route, key) {
+            // It may be the application's own counter or lock. Its record still shows a late fill.
+            Spelling::Unknown(_) => KeyHistory::Unchanged,
+            Spelling::Alias(_) if route.expects_feed => {
+                let text = "the application spells keys otherwise than Postgres prints their columns, so their values last a second at most; pad the template as in {id:08}, or write UUIDs in lower case with dashes";
+                self.report(route, text);
+                KeyHistory::Unfollowable
+            }
+            _ => route.history(key, now),
         }
-        let text = format!(
-            "route {:?}: the application spells keys otherwise than Postgres prints their columns, so their values last a second at most; pad the template as in {{id:08}}, or write UUIDs in lower case with dashes",
-            route.name
-        );
-        self.cache.metrics.problems.raise_briefly(Problem::Fills, &route.name, text);
-        KeyHistory::Unfollowable
+    }
+
+    fn report(&self, route: &Route, text: &str) {
+        let text = format!("route {:?}: {text}", route.name);
+        self.cache.metrics.problems.raise_briefly(Problem::Fills, &text, text.clone());
     }
 
     /// Redis has carried these out under the client's own login.
@@ -102,12 +112,9 @@ impl FillGuard {
             return self.invalidator.revoke_leases(std::slice::from_ref(routed)).await;
         }
         if route.config.strict && writes.iter().any(|write| write.effect.is_fill()) {
-            let text = format!(
-                "route {:?}: a fill was judged only after Redis had stored it, so a strict read could see it; keep other keys and WATCH out of its MSET or transaction, and allow its Redis user +multi",
-                route.name
-            );
-            self.cache.metrics.problems.raise_briefly(Problem::Fills, &route.name, text);
+            let text = "a fill was judged only after Redis had stored it, so a strict read could see it; keep other keys and WATCH out of its MSET or transaction, and allow its Redis user +multi";
+            self.report(route, text);
         }
-        self.store(routed, &writes).await.map(drop)
+        self.store(routed, &writes, false).await.map(drop)
     }
 }

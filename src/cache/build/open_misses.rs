@@ -30,6 +30,14 @@ pub struct OwnMisses {
     era: u64,
     pub recorded: u32,
     pub unrecorded: u32,
+    /// The fill's connection has had a nil that was taken for a second look, and not counted.
+    pub has_reread: bool,
+}
+
+impl OwnMisses {
+    pub fn with_reread(self, has_reread: bool) -> Self {
+        Self { has_reread, ..self }
+    }
 }
 
 /// What a fill has ended.

@@ -29,7 +29,8 @@ pub struct OwedBuilds {
     pub waiting: Cell<usize>,
     /// The key of the latest `SET NX`, until the next miss.
     added: Cell<Option<(Bytes, Instant)>>,
-    was_reread: Cell<bool>,
+    /// The key of the latest miss, if that was taken for a second look.
+    reread: RefCell<Option<Bytes>>,
 }
 
 struct Owed {
@@ -127,16 +128,20 @@ impl OwedBuilds {
         }
         owed.retain(|it| it.key != key);
         // Not twice running, or a loop of misses and adds would never be counted.
-        if effect == Effect::Add && !self.was_reread.get() {
+        if effect == Effect::Add && self.reread.borrow().is_none() {
             self.added.set(Some((key.clone(), now)));
         }
     }
 
     /// Whether this miss seems to be the builder's look at what it has just added.
     pub fn is_reread(&self, key: &[u8], now: Instant) -> bool {
-        let is_reread =
-            self.added.take().is_some_and(|(added, at)| added == key && now - at < REREAD_WITHIN);
-        self.was_reread.set(is_reread);
-        is_reread
+        let added =
+            self.added.take().filter(|(added, at)| added == key && now - *at < REREAD_WITHIN);
+        self.reread.replace(added.map(|(key, _)| key));
+        self.has_reread(key)
+    }
+
+    pub fn has_reread(&self, key: &[u8]) -> bool {
+        self.reread.borrow().as_deref() == Some(key)
     }
 }

@@ -1,52 +1,59 @@
 //! The keys that clients deleted or overwrote while Redis was down, whose old values must go when
 //! it is back.
 //!
-//! Invariant: it is bounded, and a key leaves it only once Redis has deleted it.
+//! Invariant: it is bounded, and a key leaves it only once Redis has deleted or replaced it.
 
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::cache::routes::route::RoutedKey;
+use crate::cache::routes::route::{Route, RoutedKey};
 use crate::config::RouteId;
 
 const MOST_BYTES: usize = 16 << 20;
 const OVERHEAD: usize = 128;
 
 #[derive(Default)]
-pub struct OwedDeletes(Mutex<Owed>);
-
-#[derive(Default)]
-struct Owed {
-    keys: BTreeMap<(RouteId, Bytes), RoutedKey>,
-    bytes: usize,
+pub struct OwedDeletes {
+    keys: Mutex<BTreeMap<(RouteId, Bytes), RoutedKey>>,
+    /// Written under the lock, and read without it by every hit.
+    bytes: AtomicUsize,
 }
 
 impl OwedDeletes {
-    /// False if there is no room.
-    pub fn add(&self, RoutedKey { route, key }: &RoutedKey) -> bool {
-        let (Owed { keys, bytes }, key) = (&mut *self.0.lock(), Bytes::copy_from_slice(key));
+    /// False if there is no room. Half of it is kept for the deletes that are `needed`.
+    pub fn add(&self, RoutedKey { route, key }: &RoutedKey, is_needed: bool) -> bool {
+        let (mut keys, key) = (self.keys.lock(), Bytes::copy_from_slice(key));
         if let Entry::Vacant(entry) = keys.entry((route.id, key.clone())) {
-            if *bytes + key.len() + OVERHEAD > MOST_BYTES {
+            let room = if is_needed { MOST_BYTES } else { MOST_BYTES / 2 };
+            if self.bytes.load(SeqCst) + key.len() + OVERHEAD > room {
                 return false;
             }
-            *bytes += key.len() + OVERHEAD;
+            self.bytes.fetch_add(key.len() + OVERHEAD, SeqCst);
             entry.insert(RoutedKey { route: route.clone(), key });
         }
         true
     }
 
+    #[inline]
+    pub fn includes(&self, route: &Route, key: &[u8]) -> bool {
+        self.bytes.load(SeqCst) > 0
+            && self.keys.lock().contains_key(&(route.id, Bytes::copy_from_slice(key)))
+    }
+
     /// Up to `most` of those that pass `is_wanted`.
     pub fn some(&self, most: usize, is_wanted: impl Fn(&RoutedKey) -> bool) -> Vec<RoutedKey> {
-        self.0.lock().keys.values().filter(|it| is_wanted(it)).take(most).cloned().collect()
+        self.keys.lock().values().filter(|it| is_wanted(it)).take(most).cloned().collect()
     }
 
     pub fn remove(&self, deleted: &[RoutedKey]) {
-        let Owed { keys, bytes } = &mut *self.0.lock();
-        for RoutedKey { route, key } in deleted {
+        for RoutedKey { route, key } in deleted.iter().filter(|_| self.bytes.load(SeqCst) > 0) {
+            let mut keys = self.keys.lock();
             if keys.remove(&(route.id, key.clone())).is_some() {
-                *bytes -= key.len() + OVERHEAD;
+                self.bytes.fetch_sub(key.len() + OVERHEAD, SeqCst);
             }
         }
     }

@@ -58,6 +58,8 @@ pub enum RecordedMiss {
 pub struct Filled {
     /// Its id, unless Redis refused every write.
     pub record: Option<u64>,
+    /// Whether a fill among them found no open miss.
+    pub is_unasked: bool,
     /// For each write.
     pub outcomes: Vec<(Value, Option<Verdict>)>,
 }
@@ -67,7 +69,10 @@ pub struct RecordStore {
     change: ScriptBatcher,
     look: ScriptBatcher,
     miss: ScriptBatcher,
+    /// A full Redis refuses it whole, since one write would let the rest past `maxmemory`.
     fill: ScriptBatcher,
+    /// The same script, for writes that have been made.
+    judge: ScriptBatcher,
 }
 
 impl RecordStore {
@@ -78,7 +83,8 @@ impl RecordStore {
             change: batcher(with_records!("#!lua flags=allow-oom\n", "lua/change.lua")),
             look: batcher(with_records!("", "lua/look.lua")),
             miss: batcher(with_records!("", "lua/miss.lua")),
-            fill: batcher(with_records!("", "lua/fill.lua")),
+            fill: batcher(with_records!("#!lua\n", "lua/fill.lua")),
+            judge: batcher(with_records!("#!lua flags=allow-oom\n", "lua/fill.lua")),
         }
     }
 
@@ -123,18 +129,27 @@ impl RecordStore {
         writes: &[Write],
     ) -> Result<Filled, Failure> {
         let mut arguments = vec![history.name().into(), milliseconds(route.builds.draw_cap())];
-        arguments.extend(own_misses(own).into_iter().chain([number(writes.len())]));
+        arguments.extend(own_misses(own));
+        arguments.extend([number(u8::from(own.has_reread)), number(writes.len())]);
         for Write { effect, words } in writes {
             arguments.extend([effect.name().into(), number(words.len())]);
             arguments.extend_from_slice(words);
         }
         let suspect_life = if route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
-        let answer = self.call(&self.fill, route, key, &[suspect_life], &arguments).await?;
+        let is_made = writes.iter().all(|write| write.words.is_empty());
+        let script = if is_made { &self.judge } else { &self.fill };
+        let answer = self.call(script, route, key, &[suspect_life], &arguments).await?;
+        let [_, is_unasked, pairs @ ..] = answer.items() else {
+            return Err(Failure::Error("NOPERM its user may not make a client's write".into()));
+        };
         let verdict = |code: &Value| Some(Verdict::ALL.get(code.integer()? as usize)?.0);
-        let pairs = answer.items().get(1..).unwrap_or_default().chunks_exact(2);
         Ok(Filled {
             record: record_id(&answer),
-            outcomes: pairs.map(|pair| (pair[0].clone(), verdict(&pair[1]))).collect(),
+            is_unasked: is_unasked.integer() == Some(1),
+            outcomes: pairs
+                .chunks_exact(2)
+                .map(|pair| (pair[0].clone(), verdict(&pair[1])))
+                .collect(),
         })
     }
 

@@ -20,10 +20,9 @@ const KEYS_PER_ROUTE: usize = 10;
 
 pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), Failure> {
     let cache = &parts.feed.cache;
-    let gives_values =
-        |route: &&Arc<Route>| route.config.is_loaded_by_sql() || route.config.absent.is_some();
+    let is_checked = |route: &&Arc<Route>| route.config.needs_postgres();
     let mut routes: Vec<_> =
-        cache.routes.iter().filter(gives_values).map(|it| (it, Vec::new())).collect();
+        cache.routes.iter().filter(is_checked).map(|it| (it, Vec::new())).collect();
     routes.sort_by_key(|(route, _)| route.config.db);
     for in_db in routes.chunk_by_mut(|(a, _), (b, _)| a.config.db == b.config.db) {
         let redis = parts.redis.in_db(in_db[0].0.config.db);
@@ -37,6 +36,14 @@ pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), F
         redis.sample(b"*", SAMPLE, visit).await?;
         for (route, keys) in in_db {
             let held = Encoding::commonest(&redis, keys).await?;
+            let is_counter = matches!(held, Some(Encoding::Number | Encoding::NotAString));
+            if !route.config.is_loaded_by_sql() && (is_counter || !redis.mostly_expire(keys).await)
+            {
+                report.warning(format_args!(
+                    "route {:?}: its keys have no TTL, or hold numbers or other types than strings; unless it only observes it deletes them, so be sure that the application can rebuild them",
+                    route.name
+                ));
+            }
             if let Some(held) = held.filter(|held| held.is_a_frameworks()) {
                 check_route(parts, route, keys, held, report).await;
             }

@@ -5,9 +5,10 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::doubts::doubt;
 use super::key_groups::{KeyGroup, group_keys};
 use super::table_match::{TableMatch, match_table};
 use crate::cli::encoding::Encoding;
@@ -15,7 +16,8 @@ use crate::cli::terminal::complain;
 use crate::config::Config;
 use crate::key::Template;
 use crate::postgres::{Connection, Names};
-use crate::redis::{Client, Topology, start_discovery};
+use crate::redis::{Client, Failure, Topology, start_discovery};
+use crate::resp::{Request, Value};
 
 /// In each database.
 const SAMPLE: usize = 50_000;
@@ -38,48 +40,83 @@ pub async fn propose_routes(
     let topology = Topology::new(&config.redis, Arc::default());
     start_discovery(&topology).await;
     let (redis, tables) = (Client::new(topology), connection.table_names(10_000).await?);
-    let (mut proposals, mut others) = (Vec::<Proposal>::new(), String::new());
-    for db in databases(&redis, config.redis.url.db).await {
+    let hello = redis.raw(None, Request::new(&["HELLO", "2"])).await.ok();
+    let mode = hello.map(|frame| Value::decode(&frame));
+    if mode.is_some_and(|it| it.field("mode").text() == b"cluster") && !redis.topology.is_cluster()
+    {
+        bail!("Redis is part of a cluster; start its URL with redis+cluster://");
+    }
+    let (mut proposals, mut doubtful) = (Vec::<Proposal>::new(), String::new());
+    let mut others = String::new();
+    for db in databases(&redis, config.redis.url.db, notes).await {
         let redis = redis.in_db(db);
         let (groups, sampled) = sample(&redis, db, &config.namespace).await?;
         for group in groups.iter().take(MOST_GROUPS) {
             let keys: Vec<_> =
                 group.keys().step_by(group.len().div_ceil(VALUES_LOOKED_AT)).collect();
-            let Some(encoding) = Encoding::commonest(&redis, &keys).await? else { continue };
+            let template = group.template(std::iter::repeat("...".into()));
+            let encoding = match Encoding::commonest(&redis, &keys).await {
+                Ok(Some(encoding)) => encoding,
+                Ok(None) => continue,
+                Err(Failure::Error(said)) if said.starts_with("NOPERM") => {
+                    writeln!(
+                        others,
+                        "#   {template} in database {db}: this user may not read them"
+                    )?;
+                    continue;
+                }
+                Err(failure) => return Err(failure.into()),
+            };
             let share =
                 format!("{} of {sampled} sampled keys, holding {}", group.len(), encoding.name());
-            // Numbers are counters more often than not, and a counter must not be deleted.
             let found = match encoding {
-                Encoding::Number | Encoding::NotAString => None,
-                _ => match_table(group, &tables, connection, names).await?,
+                Encoding::Number => Err("they may be counters"),
+                Encoding::NotAString => Err("only strings can be client-loaded"),
+                _ => (match_table(group, &tables, connection, names).await?)
+                    .ok_or("no table of that name has most of them as its primary key"),
             };
-            match found.and_then(|found| propose(group, db, &found, encoding, &share)) {
-                Some(proposal) => add_proposal(&mut proposals, proposal),
-                None => {
-                    let template = group.template(std::iter::repeat("...".into()));
-                    writeln!(others, "#   {template} in database {db}: {share}")?;
+            let proposed = found.and_then(|found| {
+                let proposal = propose(group, db, &found, encoding, &share);
+                Ok((proposal.ok_or("they make no template")?, found))
+            });
+            match proposed {
+                Ok((proposal, found)) => {
+                    match doubt(group, &found, encoding, redis.mostly_expire(&keys).await) {
+                        Some(doubt) => {
+                            writeln!(doubtful, "\n# Left out, because {doubt}:")?;
+                            for line in
+                                proposal.text.lines().skip(1).filter(|it| !it.starts_with("# "))
+                            {
+                                writeln!(doubtful, "# {line}")?;
+                            }
+                        }
+                        None => add_proposal(&mut proposals, proposal),
+                    }
                 }
+                Err(why) => writeln!(others, "#   {template} in database {db}: {share}; {why}")?,
             }
         }
     }
     notes.push(match proposals.len() {
-        0 => "no template could be matched to a table; write routes for those listed, as the manual's page on applications shows".into(),
-        _ => "the routes only observe; run snowshed, point the application at it, and later run `snowshed report`".into(),
+        0 => "no route could be proposed; docs/frameworks.md shows how to write one".into(),
+        _ => "the routes are guesses, and only observe; run snowshed, point the application at it, and later run `snowshed report`".into(),
     });
+    notes.push("the file quotes parts of keys, so read it before you commit it".into());
     let mut text: String = proposals.into_iter().map(|proposal| proposal.text).collect();
+    text += &doubtful;
     if !others.is_empty() {
-        write!(
-            text,
-            "\n# These match no table, or are not cached strings, and are only forwarded:\n{others}"
-        )?;
+        write!(text, "\n# These are only forwarded:\n{others}")?;
     }
     Ok(text)
 }
 
 /// The URL's, or if that names none, every one that has keys.
-async fn databases(redis: &Client, named: u32) -> Vec<u32> {
-    let info = redis.raw(None, crate::resp::Request::new(&["INFO", "keyspace"])).await;
+async fn databases(redis: &Client, named: u32, notes: &mut Vec<String>) -> Vec<u32> {
+    let info = redis.raw(None, Request::new(&["INFO", "keyspace"])).await;
     let info = String::from_utf8_lossy(info.as_deref().unwrap_or_default()).into_owned();
+    if info.starts_with('-') && named == 0 {
+        notes.push("only database 0 was sampled, as INFO was refused; for another, end the URL in its number, such as /1".into());
+    }
     let listed =
         info.lines().filter_map(|line| line.strip_prefix("db")?.split(':').next()?.parse().ok());
     match listed.collect::<Vec<_>>() {
@@ -104,7 +141,7 @@ async fn sample(redis: &Client, db: u32, namespace: &str) -> Result<(Vec<KeyGrou
     bar.finish_and_clear();
     let groups = group_keys(keys.iter().map(|key| &key[..]));
     complain(format_args!(
-        "database {db}: sampled {} keys, in {} templates",
+        "database {db}: keys sampled: {}, templates: {}",
         keys.len(),
         groups.len()
     ));
@@ -114,7 +151,7 @@ async fn sample(redis: &Client, db: u32, namespace: &str) -> Result<(Vec<KeyGrou
 fn propose(
     group: &KeyGroup,
     db: u32,
-    TableMatch { table, found, tried }: &TableMatch,
+    TableMatch { table, found, tried, .. }: &TableMatch,
     encoding: Encoding,
     share: &str,
 ) -> Option<Proposal> {

@@ -1,7 +1,7 @@
 //! Groups a sample of keys into templates. It does no I/O.
 //!
-//! Invariant: a template's literal text is shared by several keys, so it is no session's id or
-//! person's name.
+//! Invariant: a template's literal text is shared by several keys, and holds no e-mail address,
+//! nothing long and random, and nothing that follows a word such as `token`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -13,6 +13,7 @@ pub const SMALLEST_GROUP: usize = 3;
 /// A segment with more different texts than this is a placeholder, and not many routes.
 const MOST_LITERALS: usize = 24;
 const LONGEST_KEY: usize = 1024;
+const BEFORE_SECRETS: [&str; 7] = ["token", "key", "pw", "password", "secret", "magic", "auth"];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
@@ -95,7 +96,8 @@ impl Part {
         match text.len() {
             length if length == digits && length <= 19 => Self::Integer,
             36 if uuid::Uuid::try_parse(text).is_ok() => Self::Uuid,
-            16.. if digits >= 3 => Self::Text,
+            16.. if digits >= 3 || text.matches(char::is_uppercase).count() > 4 => Self::Text,
+            2.. if text.contains('@') => Self::Text,
             _ => Self::Literal(text.into()),
         }
     }
@@ -113,6 +115,11 @@ pub fn group_keys<'a>(keys: impl Iterator<Item = &'a [u8]>) -> Vec<KeyGroup> {
         for texts in rest.drain(..) {
             let texts = if with_a_word { with_last_segment_whole(texts) } else { texts };
             let mut parts: Vec<_> = texts.iter().map(|text| Part::of(text)).collect();
+            for at in (2..parts.len()).filter(|at| names_a_secret(&texts[at - 2])) {
+                if matches!(parts[at], Part::Literal(_)) {
+                    parts[at] = Part::Text;
+                }
+            }
             if let (true, [_, .., last]) = (with_a_word, &mut parts[..]) {
                 *last = Part::Text;
             }
@@ -131,11 +138,16 @@ pub fn group_keys<'a>(keys: impl Iterator<Item = &'a [u8]>) -> Vec<KeyGroup> {
     groups
 }
 
-/// A key's UUIDs, words and single separators.
+fn names_a_secret(word: &str) -> bool {
+    BEFORE_SECRETS.iter().any(|it| word.to_lowercase().ends_with(it))
+}
+
+/// Django's version, and a key's UUIDs, e-mail addresses, words and single separators.
 fn pieces(key: &str) -> Vec<String> {
     static PIECE: LazyLock<Regex> = LazyLock::new(|| {
         let uuid = "[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}";
-        Regex::new(&format!("{uuid}|[\\p{{L}}\\p{{N}}]+|(?s:.)")).expect("the pattern is valid")
+        Regex::new(&format!("^:[0-9]+:|{uuid}|[^:/@]+@[^:/]+|[\\p{{L}}\\p{{N}}]+|(?s:.)"))
+            .expect("the pattern is valid")
     });
     PIECE.find_iter(key).map(|piece| piece.as_str().to_owned()).collect()
 }
@@ -187,6 +199,8 @@ mod tests {
     fn keys_as_frameworks_spell_them() {
         let uuid = |n: u128| uuid::Uuid::from_u128(n << 100 | n);
         assert_eq!(templates(|n| format!(":1:product:{n}")), [":1:product:{a}"]);
+        let versions = templates(|n| format!(":{}:product:{n}", 1 + n / 120));
+        assert_eq!(versions, [":1:product:{a}"]);
         assert_eq!(templates(|n| format!("shop_cache_product_{n}")), ["shop_cache_product_{a}"]);
         assert_eq!(
             templates(|n| format!("v2:{{cart:{}}}:{n:05}", uuid(n))),
@@ -204,5 +218,13 @@ mod tests {
     #[test]
     fn a_key_that_is_like_no_other_is_in_no_template() {
         assert_eq!(templates(|n| format!("secret{n}")), [""; 0]);
+    }
+
+    #[test]
+    fn what_looks_secret_is_a_placeholder_however_many_keys_share_it() {
+        for shared in ["to:ann.b@corp.example", "to:AbCdEfGhQwErTyUiOpZx", "apikey:sesame"] {
+            let expected = format!("{}:{{a}}:{{b}}", shared.split(':').next().unwrap());
+            assert_eq!(templates(|n| format!("{shared}:{n}")), [expected]);
+        }
     }
 }

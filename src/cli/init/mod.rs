@@ -1,6 +1,7 @@
 //! `snowshed init`.
 
 pub mod command;
+pub mod doubts;
 pub mod from_redis;
 pub mod key_groups;
 pub mod table_match;

@@ -16,6 +16,8 @@ pub struct TableMatch {
     pub table: Relation,
     pub found: usize,
     pub tried: usize,
+    /// Another table that fits as well.
+    pub rival: Option<String>,
 }
 
 pub async fn match_table(
@@ -24,20 +26,26 @@ pub async fn match_table(
     connection: &mut Connection,
     names: &Names,
 ) -> Result<Option<TableMatch>> {
-    let key_words = words(&group.literals());
+    // An id belongs to the word before it: `user:7:orders` is a user's, and `products:page:7` nobody's.
+    let key_words = words(group.literals().rsplit_once(' ').unwrap_or_default().0);
     let mut ranked: Vec<_> = tables.iter().map(|name| (likeness(name, &key_words), name)).collect();
     ranked.sort_by_key(|(likeness, _)| std::cmp::Reverse(*likeness));
     let by_id = if group.placeholders() == [&Part::Uuid] { MOST_TABLES_BY_ID } else { 0 };
     let named = ranked.iter().take_while(|(likeness, _)| likeness.is_some()).count();
-    for (_, name) in ranked.iter().take(named + by_id) {
-        match try_table(group, name, connection, names).await {
-            Ok(Some(found)) => return Ok(Some(found)),
-            Err(error @ Error::Unreachable(_)) => return Err(error.into()),
+    let mut best = None::<(_, TableMatch)>;
+    for (likeness, name) in ranked.iter().take(named + by_id) {
+        if best.as_ref().is_some_and(|(best, _)| best != likeness || likeness.is_none()) {
+            break;
+        }
+        match (try_table(group, name, connection, names).await, &mut best) {
+            (Ok(Some(rival)), Some((_, best))) => best.rival = Some(rival.table.short_name),
+            (Ok(Some(found)), None) => best = Some((*likeness, found)),
+            (Err(error @ Error::Unreachable(_)), _) => return Err(error.into()),
             // The role may not read it, or the ids do not fit its columns.
-            Ok(None) | Err(_) => {}
+            _ => {}
         }
     }
-    Ok(None)
+    Ok(best.map(|(_, found)| found))
 }
 
 async fn try_table(
@@ -63,30 +71,31 @@ async fn try_table(
     }
     let ids: Vec<_> = group.captures().step_by(group.len().div_ceil(TRIED_IDS)).collect();
     let (found, tried) = (connection.count_rows(&table, &ids).await?, ids.len());
-    Ok((found * 2 >= tried).then_some(TableMatch { table, found, tried }))
+    Ok((found * 2 >= tried).then_some(TableMatch { table, found, tried, rival: None }))
 }
 
-/// Higher for a table that is named later in the key, and by more of its words. Django puts the
-/// application's name before the model's, so a table's last words are enough.
-fn likeness(table: &str, key_words: &[String]) -> Option<(usize, usize, bool)> {
+/// Higher for a table whose name ends in more of the key's last words. Django puts the application's
+/// name before the model's, so a table's last words are enough.
+fn likeness(table: &str, key_words: &[String]) -> Option<(usize, bool)> {
     let table = words(table.rsplit('.').next()?);
-    let ending_at = |end: usize| {
-        let key = &key_words[..end];
-        let by_words = table.iter().rev().zip(key.iter().rev()).take_while(|(a, b)| a == b).count();
-        let is_joined = |from: &usize| key.last() == Some(&table[*from..].concat());
-        let shared =
-            (0..table.len()).find(is_joined).map_or(0, |from| table.len() - from).max(by_words);
-        (shared > 0).then_some((end, shared, shared == table.len()))
+    let endings = |words: &[String]| -> Vec<_> {
+        (0..words.len()).map(|from| stem(&words[from..].concat())).collect()
     };
-    (1..=key_words.len()).rev().find_map(ending_at)
+    let (own, of_key) = (endings(&table), endings(key_words));
+    let from = own.iter().position(|it| !it.is_empty() && of_key.contains(it))?;
+    Some((own[from].len(), from == 0))
 }
 
-/// In lower case, and with the endings that plurals change taken off.
-fn words(text: &str) -> Vec<String> {
-    let text = text.to_lowercase().replace("people", "person").replace("children", "child");
-    let stem =
-        |word: &str| word.trim_end_matches('s').trim_end_matches(['e', 'i', 'y', 's']).to_owned();
-    text.split(|c: char| !c.is_alphabetic()).map(stem).filter(|word| !word.is_empty()).collect()
+/// In lower case.
+pub fn words(text: &str) -> Vec<String> {
+    let words = text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
+    words.map(str::to_lowercase).collect()
+}
+
+/// With the endings that plurals change taken off.
+fn stem(word: &str) -> String {
+    let word = word.replace("people", "person").replace("children", "child");
+    word.trim_end_matches(['e', 'i', 'y', 's']).to_owned()
 }
 
 #[cfg(test)]
@@ -95,8 +104,15 @@ mod tests {
 
     #[test]
     fn the_table_that_a_key_names_comes_first() {
-        let tables =
-            ["shop_category", "categories", "addresses", "items", "sales.order_items", "people"];
+        let tables = [
+            "shop_category",
+            "categories",
+            "addresses",
+            "items",
+            "sales.order_items",
+            "people",
+            "shop_lineitem",
+        ];
         let best = |key: &str| {
             let ranked = tables.map(|table| (likeness(table, &words(key)), table));
             ranked.into_iter().max().filter(|(likeness, _)| likeness.is_some()).map(|it| it.1)
@@ -105,6 +121,8 @@ mod tests {
         assert_eq!(best("shop:category: "), Some("shop_category"));
         assert_eq!(best("people:address/ "), Some("addresses"));
         assert_eq!(best("OrderItem: "), Some("sales.order_items"));
+        assert_eq!(best("item:page: "), None);
+        assert_eq!(best("line_item: "), Some("shop_lineitem"));
         assert_eq!(best("person: "), Some("people"));
         assert_eq!(best("session: "), None);
     }

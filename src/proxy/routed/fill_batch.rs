@@ -1,7 +1,8 @@
 //! Carries out a run of one client's fills on snowshed's identity, or in memory if Redis is down.
 //!
 //! Invariant: nothing is stored unless Redis says that the client may store it, or is down and last
-//! said that the client may write the whole route. Each key's writes keep their order.
+//! said that the client may write the whole route. Each key's writes keep their order, and none
+//! is sent twice.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +16,7 @@ use super::jitter::add_jitter;
 use crate::cache::{Effect, LocalValue, OwedBuilds, ReadAccess, RoutedKey, UNVOUCHED_LIFE, Write};
 use crate::proxy::worker::Worker;
 use crate::redis::{CALLS_AT_ONCE, Failure, Profile, key_slot};
-use crate::resp::{Request, Value};
+use crate::resp::{self, Protocol, Request, Value};
 
 pub struct FillBatch<'a> {
     worker: &'a Worker,
@@ -103,7 +104,8 @@ impl<'a> FillBatch<'a> {
         let mut parts = vec![Some(Vec::new()); self.commands.len()];
         let all: Vec<_> = self.keys.iter().zip(permissions).collect();
         for together in all.chunks(CALLS_AT_ONCE) {
-            let stores = together.iter().map(|(key, checked)| self.store(key, checked.is_ok()));
+            let stores =
+                together.iter().map(|(key, checked)| self.store(key, checked.is_ok(), builds));
             for ((of_key, _), replies) in together.iter().zip(join_all(stores).await) {
                 for (at, (write, request)) in of_key.writes.iter().zip(&of_key.requests).enumerate()
                 {
@@ -149,23 +151,51 @@ impl<'a> FillBatch<'a> {
         })
     }
 
-    async fn store(&self, of_key: &KeyWrites, is_checked: bool) -> Option<Vec<Value>> {
-        let Worker { own, cache, announcer, .. } = self.worker;
-        if is_checked {
-            match own.fill_guard.store(&of_key.key, &of_key.writes).await {
-                Ok(replies) => {
-                    cache.forget_written(&of_key.key.route, &of_key.key.key);
-                    announcer.tell(std::slice::from_ref(&of_key.key), &[]);
-                    return Some(replies);
-                }
-                Err(failure) if failure.is_unavailable() && self.may_do_without_redis(of_key) => {}
-                Err(failure) => {
-                    cache.report_refusal(&failure);
-                    return None;
-                }
-            }
+    async fn store(
+        &self,
+        of_key: &KeyWrites,
+        is_checked: bool,
+        builds: &OwedBuilds,
+    ) -> Option<Vec<Value>> {
+        if !is_checked {
+            return self.store_in_memory(of_key);
         }
-        self.store_in_memory(of_key)
+        let (Worker { own, cache, announcer, .. }, routed) = (self.worker, &of_key.key);
+        let stored = own.fill_guard.store(routed, &of_key.writes, builds.has_reread(&routed.key));
+        let replies = match stored.await {
+            Ok(replies) => replies,
+            Err(failure) if failure.is_unavailable() => {
+                let may_have_run = failure.is_outage() && !matches!(failure, Failure::Down(_));
+                let failed =
+                    || vec![error(&Failure::Lost(failure.to_string().into())); of_key.writes.len()];
+                let kept = self.may_do_without_redis(of_key).then(|| self.store_in_memory(of_key));
+                return kept.flatten().or_else(|| may_have_run.then(failed));
+            }
+            Err(failure) => {
+                cache.report_refusal(&failure);
+                Box::pin(self.store_as_client(of_key)).await
+            }
+        };
+        cache.forget_written(&routed.route, &routed.key);
+        announcer.tell(std::slice::from_ref(routed), &[]);
+        Some(replies)
+    }
+
+    /// Redis has refused snowshed's script, and other keys' writes may have been made.
+    async fn store_as_client(&self, of_key: &KeyWrites) -> Vec<Value> {
+        let profile = Profile { protocol: Protocol::default(), ..self.profile.clone() };
+        let (redis, mut replies, mut made) =
+            (self.worker.redis.with_profile(profile), Vec::new(), Vec::new());
+        for write in &of_key.writes {
+            let reply =
+                redis.call(&write.words.iter().map(|word| &word[..]).collect::<Vec<_>>()).await;
+            if !matches!(reply, Err(Failure::Error(_))) {
+                made.push((of_key.key.clone(), write.effect));
+            }
+            replies.push(reply.unwrap_or_else(|failure| error(&failure)));
+        }
+        self.worker.own.fill_guard.follow_up(&made).await;
+        replies
     }
 
     fn may_do_without_redis(&self, of_key: &KeyWrites) -> bool {
@@ -183,10 +213,13 @@ impl<'a> FillBatch<'a> {
         for (write, request) in of_key.writes.iter().zip(&of_key.requests) {
             let command = self.commands[*request];
             answers_a_miss |= write.effect.is_fill() && route.builds.note_fill(key, now).is_some();
-            // The client means to be rid of what Redis holds.
+            // The client means to be rid of what Redis holds. A fill or an `EXPIRE` only may.
             let replaces =
                 write.effect == Effect::Delete || write.effect == Effect::Set && !answers_a_miss;
-            if replaces && !cache.owed_deletes.add(&of_key.key) {
+            if write.effect != Effect::Add
+                && !cache.owed_deletes.add(&of_key.key, replaces)
+                && replaces
+            {
                 return None;
             }
             replies.push(command.reply_without_redis(has_value));
@@ -203,4 +236,8 @@ impl<'a> FillBatch<'a> {
         }
         Some(replies)
     }
+}
+
+fn error(failure: &Failure) -> Value {
+    Value::Error(resp::error_text(&failure.reply()))
 }

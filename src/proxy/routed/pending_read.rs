@@ -82,7 +82,9 @@ impl Recipient for PendingRead {
             self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
         {
             let Some(pinned) = self.route(place) else { continue };
-            let is_hit = self.op.is_hit(part) && self.trusts_redis(&pinned.route);
+            let is_hit = self.op.is_hit(part)
+                && self.trusts_redis(&pinned.route)
+                && !self.is_owed_a_delete(&pinned.route, key);
             let refresher = &self.client.worker.own.refresher;
             if !(is_hit && refresher.hit(&pinned.route, key, part.len(), &pinned.proof)) {
                 misses.extend(self.missed(place, pinned, &request, key, is_hit));
@@ -118,6 +120,11 @@ impl PendingRead {
     #[inline]
     pub fn trusts_redis(&self, route: &Route) -> bool {
         !route.config.strict || self.client.worker.feed.is_trusted(route, self.trusted_era)
+    }
+
+    #[inline]
+    fn is_owed_a_delete(&self, route: &Route, key: &[u8]) -> bool {
+        self.client.worker.cache.owed_deletes.includes(route, key)
     }
 
     #[inline]

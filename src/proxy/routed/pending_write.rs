@@ -73,7 +73,7 @@ impl Drop for PendingWrite {
 }
 
 impl Recipient for PendingWrite {
-    fn deliver(self: Rc<Self>, tag: u64, _: Request, reply: Reply) {
+    fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         let (
             Worker { cache, announcer, own, .. },
             Touched { written, deleted, built, flushes, swapped, .. },
@@ -90,7 +90,11 @@ impl Recipient for PendingWrite {
             cache.routes.iter().for_each(|route| route.forget_local_entries());
         }
         // An `EXEC` that `WATCH` has stopped, and a plain command that failed, wrote nothing.
-        let is_void = |frame: &Bytes| frame == "*-1\r\n" || resp::is_error(frame);
+        let is_void = |frame: &Bytes| {
+            resp::is_error(frame)
+                || (frame == "*-1\r\n" || frame == "_\r\n")
+                    && request.word(0).eq_ignore_ascii_case(b"exec")
+        };
         let may_have_written = |(_, effect): &&(RoutedKey, Effect)| match &reply {
             Ok(frame) => *effect == Effect::Other || !is_void(frame),
             Err(failure) => !matches!(failure, Failure::Down(_)),

@@ -3,8 +3,8 @@ redis.call('UNLINK', unpack(KEYS, 1, count))
 for at = 1, count do
   local record = read_record(at)
   if record.fresh > 0 then
-    record.stale, record.fresh = record.stale + record.fresh, nil
-    record.stale_until = math.max(record.stale_until, record.fresh_until)
+    add_stale(record, record.fresh, record.fresh_until)
+    record.fresh = nil
   end
   record.suspect_until, record.cap_until = rawget(record, 'uncounted_until'), nil
   record.changed_until = now + ARGV[4]

@@ -5,6 +5,7 @@
 -- A record is JSON. Each `_until` is a time by Redis's clock, and counts as 0 once it has passed.
 --   fresh      misses since the last change that no fill has answered
 --   stale      those from before a change
+--   older      those of them that were stale before the latest were
 --   uncounted  there may be one more such miss
 --   suspect    and it may be from before a change
 --   changed    a follower may not have heard of the last change
@@ -12,8 +13,8 @@
 --   replace    a reader is rebuilding the value early, and may overwrite it with NX
 --   refreshed  no other reader need do so
 local count, hold, build_timeout = #KEYS / 3, tonumber(ARGV[2]), tonumber(ARGV[3])
-local deadlines = {'fresh_until', 'stale_until', 'uncounted_until', 'suspect_until',
-  'changed_until', 'cap_until', 'replace_until', 'refreshed_until'}
+local deadlines = {'fresh_until', 'stale_until', 'older_until', 'uncounted_until',
+  'suspect_until', 'changed_until', 'cap_until', 'replace_until', 'refreshed_until'}
 local zeroed, now = {__index = function() return 0 end}, nil
 
 local function read_record(at)
@@ -24,6 +25,12 @@ local function read_record(at)
   local text = redis.call('GET', KEYS[2 * count + at])
   local record = setmetatable(text and cjson.decode(text) or {id = ARGV[1]}, zeroed)
   if not text then return record end
+  if record.older > 0 and record.older_until <= now then
+    -- Or a nil that no fill follows would stay open for as long as the key kept changing.
+    record.suspect_until = math.max(record.suspect_until, record.older_until + hold)
+    record.uncounted_until = math.max(record.uncounted_until, record.older_until + hold)
+    record.stale, record.older = record.stale - record.older, nil
+  end
   if record.stale > 0 and record.stale_until <= now then
     -- Their fills may have come, and been taken for those of later misses.
     record.uncounted_until = math.max(record.uncounted_until, record.stale_until + hold)
@@ -42,10 +49,17 @@ local function write_record(at, record)
   if last > 0 then redis.call('SET', KEYS[2 * count + at], cjson.encode(record), 'PXAT', last) end
 end
 
+local function add_stale(record, misses, deadline)
+  if record.stale > 0 and record.older == 0 then
+    record.older, record.older_until = record.stale, record.stale_until
+  end
+  record.stale, record.stale_until = record.stale + misses, math.max(record.stale_until, deadline)
+end
+
 -- The sidecar's own open misses: the record that holds them, how many it holds, and how many no
 -- record does. A change may have been lost along with them, so any that are missing count as stale.
 local function add_lost_misses(record, id, recorded, unrecorded)
   local lost = unrecorded + (record.id == id and 0 or recorded)
-  if lost > 0 then record.stale, record.stale_until = record.stale + lost, now + build_timeout end
+  if lost > 0 then add_stale(record, lost, now + build_timeout) end
 end
 
