@@ -115,9 +115,9 @@ fn command_table(input: &[u8]) {
 }
 
 fn replication_messages(input: &[u8]) {
-    let (route, template) =
-        (RouteId::sequence().next().unwrap(), Template::parse("p:{id}").unwrap());
-    let watches = [Watch { route, relations: [1].into(), columns: vec!["id".into()], template }];
+    let (route, columns) = (RouteId::sequence().next().unwrap(), vec!["id".into()]);
+    let watches =
+        [Watch { route, dependency: 0, relations: [1].into(), columns, spells_key: true }];
     let (mut decoder, mut changes) = (Decoder::default(), HashSet::new());
     for message in input.split(|byte| *byte == 0xff) {
         decoder.decode(message, &watches, &mut changes).ok();
@@ -126,7 +126,7 @@ fn replication_messages(input: &[u8]) {
 }
 
 fn snapshot(input: &[u8]) {
-    let mut batch = PendingBatch::new(0);
+    let mut batch = <PendingBatch>::new(0);
     batch.note_transaction(7);
     batch.note_snapshot(&String::from_utf8_lossy(input));
     assert!(!batch.is_visible() || input.iter().any(u8::is_ascii_digit));
@@ -136,7 +136,9 @@ fn keys(input: &[u8]) {
     let (template, key) = halves(input);
     let Ok(template) = Template::parse(&String::from_utf8_lossy(template)) else { return };
     let count = template.placeholders().len();
-    for kind in [Kind::Int2, Kind::Int8, Kind::Uuid, Kind::Text] {
+    for kind in
+        [Kind::Int2, Kind::Int8, Kind::Numeric, Kind::Uuid, Kind::Date, Kind::Text, Kind::Char]
+    {
         let Ok(codec) =
             KeyCodec::new(&template, &vec![kind; count], &vec![Default::default(); count])
         else {

@@ -30,10 +30,12 @@ pub enum Problem {
     Rollout,
     /// A client's fills cannot be guarded as they should.
     Fills,
+    /// One has failed, so its route was purged.
+    Lookup,
 }
 
 impl Problem {
-    pub const ALL: [(Self, &str); 9] = [
+    pub const ALL: [(Self, &str); 10] = [
         (Self::Postgres, "postgres"),
         (Self::Catalog, "catalog"),
         (Self::Loads, "loads"),
@@ -43,6 +45,7 @@ impl Problem {
         (Self::Filter, "filter"),
         (Self::Rollout, "rollout"),
         (Self::Fills, "fills"),
+        (Self::Lookup, "lookup"),
     ];
 
     pub fn name(self) -> &'static str {

@@ -11,12 +11,11 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::terminal::{preview, say};
 use super::wiring::Parts;
-use crate::cache::{Coverage, Priority, Route, RoutedKey};
+use crate::cache::{Coverage, Priority, Route, RoutedKey, cached_value, is_same_value};
 use crate::config::Config;
 use crate::feed::{Announcer, LONGEST_BARRIER_WAIT, follow_feed};
 use crate::postgres::{Method, Purpose};
 use crate::redis::{Failure, Outage};
-use crate::resp::Value;
 
 const SECOND_LOOKS: usize = 2;
 const MOST_SUSPECTS: usize = 10_000;
@@ -138,19 +137,20 @@ impl Audit<'_> {
         if !cache.routes.is_loadable(self.route, &key) {
             return Ok(None);
         }
-        let cached: Bytes =
-            match self.parts.redis.in_db(self.route.config.db).call(&[b"GET", &key]).await {
-                Ok(Value::Text(cached)) => cached,
-                Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
-                other => return Ok(other.map(|_| None)?),
-            };
+        let (value_type, redis) =
+            (self.route.config.value_type, self.parts.redis.in_db(self.route.config.db));
+        let cached = match cached_value(&redis, value_type, &key).await {
+            Ok(Some(cached)) => cached,
+            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
+            other => return Ok(other.map(|_| None)?),
+        };
         let deadline = Instant::now() + self.parts.database()?.settings.timeout;
         let current = cache
             .loads
             .load(self.route, &key, Priority::Normal, deadline)
             .await
             .with_context(|| format!("cannot load {}", preview(&key)))?;
-        Ok((current.as_ref() != Some(&cached))
+        Ok((!current.is_some_and(|current| is_same_value(value_type, &current, &cached)))
             .then(|| (key, sha1_smol::Sha1::from(&cached).digest().bytes())))
     }
 }

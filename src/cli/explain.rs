@@ -10,8 +10,8 @@ use bytes::Bytes;
 use super::encoding::Encoding;
 use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
-use crate::cache::{Priority, Route, Spelling};
-use crate::config::{Config, OnInvalid, RouteConfig};
+use crate::cache::{Priority, Route, Spelling, cached_value, hash_fields, is_same_value};
+use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::feed::inspect;
 use crate::postgres::Survey;
 use crate::redis::{Client, Companion, Failure, start_discovery};
@@ -25,6 +25,14 @@ fn row(label: &str, text: impl Display) {
 
 fn shown(bytes: &[u8]) -> String {
     harmless(&preview(bytes))
+}
+
+fn shown_as(value_type: ValueType, value: &[u8]) -> String {
+    if value_type == ValueType::String {
+        return shown(value);
+    }
+    let fields = hash_fields(value).into_iter().map(|(name, it)| [name, b": ", it].concat());
+    shown(&fields.collect::<Vec<_>>().join(&b", "[..]))
 }
 
 pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
@@ -51,7 +59,7 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
                 format_args!("{} would take it in database {}; try --db {1}", other.key, other.db),
             );
         }
-        show_redis(&redis, key).await;
+        show_redis(&redis, ValueType::String, key).await;
         return Ok(());
     };
     row("route", &route.name);
@@ -64,7 +72,7 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
 }
 
 async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8]) {
-    let cached = show_redis(redis, key).await;
+    let cached = show_redis(redis, ValueType::String, key).await;
     if let Some(value) = cached {
         row("encoding", Encoding::of(&value).name());
     }
@@ -112,7 +120,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
     let (cache, database) = (&parts.feed.cache, parts.database()?);
     let settings = &route.config;
     let survey = inspect(&parts.feed, database).await.ok().and_then(|findings| findings.survey);
-    let mut cached = show_redis(redis, key).await;
+    let mut cached = show_redis(redis, settings.value_type, key).await;
     let plan = match route.plan() {
         Ok(plan) => plan,
         Err(why) => {
@@ -142,7 +150,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
     let canonical = cache.routes.canonical_spelling(route, key);
     if let Some(canonical) = &canonical {
         row("stored as", shown(canonical));
-        cached = cached.or(show_redis(redis, canonical).await);
+        cached = cached.or(show_redis(redis, settings.value_type, canonical).await);
     }
     let key = canonical.as_deref().unwrap_or(key);
     show_lease(parts, redis, key).await;
@@ -154,33 +162,40 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
     row(
         "postgres",
         current.as_ref().map_or_else(ToString::to_string, |value| {
-            value.as_deref().map_or("no row, or a NULL value".into(), shown)
+            value
+                .as_deref()
+                .map_or("no row, or a NULL value".into(), |it| shown_as(settings.value_type, it))
         }),
     );
     show_changes(route, survey);
-    row("answer", match (cached, current) {
-        (Some(cached), Ok(current)) if current.as_ref() != Some(&cached) => {
-            "GET gives Redis's value, which DIFFERS from Postgres's: a client wrote it, or it is stale; `snowshed audit --repair` removes it".into()
+    let (read, is_same) = (settings.value_type.read_command(), |one: &Bytes, other: &Bytes| {
+        is_same_value(settings.value_type, one, other)
+    });
+    row("answer", read.to_owned() + &match (cached, current) {
+        (Some(cached), Ok(Some(current))) if is_same(&cached, &current) => " gives Redis's value, which matches Postgres".into(),
+        (Some(_), Ok(_)) => {
+            " gives Redis's value, which DIFFERS from Postgres's: a client wrote it, or it is stale; `snowshed audit --repair` removes it".into()
         }
-        (Some(_), Ok(_)) => "GET gives Redis's value, which matches Postgres".into(),
-        (Some(_), Err(_)) => "GET gives Redis's value, which could not be checked".into(),
-        (None, Ok(Some(_))) => "GET loads Postgres's value and stores it, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
-        (None, Ok(None)) => format!("GET gives {}", absence(settings)),
-        (None, Err(_)) => "GET gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".into(),
+        (Some(_), Err(_)) => " gives Redis's value, which could not be checked".into(),
+        (None, Ok(Some(_))) => " loads Postgres's value and stores it, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
+        (None, Ok(None)) => format!(" gives {}", absence(settings)),
+        (None, Err(_)) => " gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".to_owned(),
     });
     Ok(())
 }
 
 fn absence(route: &RouteConfig) -> String {
+    let nothing = if route.value_type == ValueType::Hash { "no fields" } else { "nil" };
     route
         .absent
         .as_ref()
-        .map_or("nil".into(), |text| format!("the route's `absent`, \"{}\"", shown(text)))
+        .map_or(nothing.into(), |text| format!("the route's `absent`, \"{}\"", shown(text)))
 }
 
-/// Gives the value, if it is a string.
-async fn show_redis(redis: &Client, key: &[u8]) -> Option<Bytes> {
-    let (value, left) = (redis.call(&[b"GET", key]).await, redis.call(&[b"PTTL", key]).await);
+/// Gives the value, if it has that type.
+async fn show_redis(redis: &Client, value_type: ValueType, key: &[u8]) -> Option<Bytes> {
+    let (value, left) =
+        (cached_value(redis, value_type, key).await, redis.call(&[b"PTTL", key]).await);
     let left = left
         .ok()
         .and_then(|left| u64::try_from(left.integer()?).ok())
@@ -188,14 +203,15 @@ async fn show_redis(redis: &Client, key: &[u8]) -> Option<Bytes> {
     let life = left
         .map_or("no TTL".into(), |left| format!("expires in {}", humantime::format_duration(left)));
     match &value {
-        Ok(Value::Text(value)) => row("redis", format_args!("{} ({life})", shown(value))),
-        Ok(_) => row("redis", "nothing"),
+        Ok(Some(value)) => row("redis", format_args!("{} ({life})", shown_as(value_type, value))),
+        Ok(None) => row("redis", "nothing"),
         Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => {
-            row("redis", format_args!("something that is not a string ({life})"))
+            let wanted = if value_type == ValueType::Hash { "hash" } else { "string" };
+            row("redis", format_args!("something that is not a {wanted} ({life})"))
         }
         Err(failure) => row("redis", failure),
     }
-    if let Ok(Value::Text(value)) = value { Some(value) } else { None }
+    value.ok()?
 }
 
 async fn show_lease(parts: &Parts, redis: &Client, key: &[u8]) {

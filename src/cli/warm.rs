@@ -104,7 +104,7 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
         });
     };
     connection.open_keys(&plan).await?;
-    while let Some(keys) = connection.next_keys(&route.config.key).await? {
+    while let Some(keys) = connection.next_keys(&plan).await? {
         for key in keys {
             visit(key.into()).await;
         }

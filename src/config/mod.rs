@@ -3,8 +3,10 @@
 //! Invariant: a `Config` exists only if every setting in it was understood.
 
 mod changes;
+mod dependency;
 mod libpq;
 mod overrides;
+mod params;
 mod postgres_url;
 mod redis_url;
 mod route;
@@ -14,11 +16,13 @@ mod section;
 mod servers;
 mod source;
 mod value;
+mod value_type;
 
 use std::path::Path;
 use std::time::Duration;
 
 pub use changes::Changes;
+pub use dependency::{Dependency, Reach};
 pub use overrides::Overrides;
 pub use postgres_url::PostgresUrl;
 pub use redis_url::{Deployment, RedisLogin, RedisUrl};
@@ -29,6 +33,7 @@ use section::{Document, Section};
 pub use servers::{Pooling, Postgres, Redis, TimeZone};
 pub use source::{ClientLoader, Source};
 use value::{duration, integer, parsed, size};
+pub use value_type::{AlsoLoad, ValueType};
 
 use crate::net::Address;
 

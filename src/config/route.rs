@@ -4,12 +4,14 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use regex::Regex;
 
 use super::Changes;
+use super::dependency::Dependency;
+use super::params::read_rules;
 use super::section::Section;
-use super::source::{ClientLoader, Dependency, Source};
+use super::source::{ClientLoader, Source};
 use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, parsed, rate};
+use super::value_type::{AlsoLoad, ValueType};
 use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug)]
@@ -19,6 +21,8 @@ pub struct RouteConfig {
     pub source: Source,
     /// One for each placeholder.
     pub rules: Vec<Rule>,
+    pub value_type: ValueType,
+    pub also_load: AlsoLoad,
     pub expiry: Expiry,
     pub negative_ttl: Duration,
     /// Unset means on wherever the feed keeps it current.
@@ -101,11 +105,18 @@ impl RouteConfig {
     }
 
     pub fn dependencies(&self) -> Vec<Dependency> {
-        let own = self.source.table().map(|table| Dependency {
-            table: table.to_owned(),
-            columns: self.key.placeholders().iter().map(|each| each.name.clone()).collect(),
-        });
+        let own = self.source.table().map(|table| Dependency::on_own_table(table, &self.key));
         own.into_iter().chain(self.source.depends_on().iter().cloned()).collect()
+    }
+
+    pub fn lookups(&self) -> impl Iterator<Item = &str> {
+        self.source.depends_on().iter().filter_map(Dependency::lookup)
+    }
+
+    /// Whether a change may reach some keys only through the values that `params` allow.
+    pub fn may_enumerate(&self) -> bool {
+        self.source.depends_on().iter().any(|it| it.enumerates(&self.key))
+            || self.lookups().next().is_some() && self.rules.iter().any(Rule::is_enumerable)
     }
 
     /// Whether Postgres can list the route's keys.
@@ -121,12 +132,14 @@ impl RouteConfig {
         }
     }
 
-    fn plain(key: Template, db: u32, source: Source) -> Self {
+    fn plain(key: Template, db: u32, source: Source, rules: Vec<Rule>) -> Self {
         Self {
-            rules: vec![Rule::default(); key.placeholders().len()],
+            rules,
             key,
             db,
             source,
+            value_type: ValueType::String,
+            also_load: AlsoLoad::default(),
             expiry: Expiry::Never,
             negative_ttl: Duration::from_secs(60),
             filter: Some(false),
@@ -183,7 +196,11 @@ fn read(
         section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
     }
     let key = section.get("key", parsed(Template::parse))?;
-    let source = Source::read(section, &key)?;
+    let rules = match ["table", "query", "depends_on"].iter().any(|name| section.has(name)) {
+        true => read_rules(section, &key),
+        false => vec![Rule::default(); key.placeholders().len()],
+    };
+    let source = Source::read(section, &key, &rules)?;
     let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(setting.db);
     if db != 0 && setting.cluster {
         section.fault("db", "Redis Cluster has only database 0; remove `db`");
@@ -205,7 +222,7 @@ fn read(
             format_args!("the route {other:?} takes all these keys; move this one above it"),
         );
     }
-    let mut route = RouteConfig::plain(key, db, source);
+    let mut route = RouteConfig::plain(key, db, source, rules);
     route.local = section.get("local", boolean).unwrap_or(false);
     route.delete_again_after = section.get("delete_again_after", nonzero_duration);
     let jitter = section.get("jitter", duration);
@@ -249,6 +266,8 @@ fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig) {
     let choices = [("nil", OnInvalid::Absent), ("error", OnInvalid::Error)];
     route.on_invalid = section.get("invalid", one_of(&choices)).unwrap_or(OnInvalid::Absent);
     route.stale_for = section.get("stale_for", nonzero_duration);
+    route.value_type = ValueType::read(section);
+    route.also_load = AlsoLoad::read(section, route.value_type);
 }
 
 /// Those that only a client-loaded route has.
@@ -263,7 +282,6 @@ fn read_building(section: &mut Section<'_>, route: &mut RouteConfig) {
 
 /// Those of any route that Postgres stands behind.
 fn read_following(section: &mut Section<'_>, route: &mut RouteConfig, setting: Setting<'_>) {
-    route.rules = rules(section, &route.key);
     route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
     route.false_positive_rate =
         section.get("false_positive_rate", rate).unwrap_or(route.false_positive_rate);
@@ -282,6 +300,14 @@ fn read_following(section: &mut Section<'_>, route: &mut RouteConfig, setting: S
             "invalid",
             "invalid = \"absent\" needs `absent`: what the application stores for none",
         );
+    }
+    for name in ["absent", "fallback"] {
+        if route.value_type == ValueType::Hash && section.has(name) {
+            section.fault(
+                name,
+                format_args!("`{name}` is a string, and this route holds hashes; remove it"),
+            );
+        }
     }
     if route.filter == Some(true) && !route.can_list_keys() {
         section.fault("filter", "a filter needs `keys`: a query that lists every key's columns");
@@ -310,28 +336,4 @@ fn expiry(section: &mut Section<'_>, jitter: Option<Duration>) -> Expiry {
         Some(ttl) => Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 5) },
         None => Expiry::Never,
     }
-}
-
-fn rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
-    let mut params = section.section("params", "`params`, which names the key's placeholders");
-    let whole = |pattern: &str| {
-        let anchored = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-        anchored.map_err(|error| {
-            format!("bad pattern: {}", error.to_string().lines().last().unwrap_or_default())
-        })
-    };
-    let rule = |name: &str| {
-        let mut param = params.section(name, "a placeholder's rules");
-        let rule = Rule {
-            min: param.get("min", integer(i64::MIN..=i64::MAX)),
-            max: param.get("max", integer(i64::MIN..=i64::MAX)),
-            pattern: param.get("pattern", parsed(whole)),
-            max_length: param.get("max_length", integer(1..=65_536)),
-        };
-        if rule.min.zip(rule.max).is_some_and(|(min, max)| min > max) {
-            param.fault("min", "`min` is above `max`, so no key would be valid; swap them");
-        }
-        rule
-    };
-    key.placeholders().iter().map(|placeholder| placeholder.name.as_str()).map(rule).collect()
 }

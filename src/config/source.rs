@@ -1,12 +1,13 @@
 //! Where a route's values come from, and the tables behind them.
 //!
-//! Invariant: a dependency names a column for every placeholder, or for none.
+//! Invariant: a route has exactly one source.
 
 use std::time::Duration;
 
+use super::dependency::Dependency;
 use super::section::Section;
-use super::value::{names, nonzero_duration, one_of, parsed};
-use crate::key::Template;
+use super::value::{nonzero_duration, one_of, parsed, sql};
+use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -24,14 +25,6 @@ pub struct ClientLoader {
     pub depends_on: Vec<Dependency>,
     pub hold: Duration,
     pub build_timeout: Duration,
-}
-
-/// A table whose changes invalidate a route.
-#[derive(Clone, Debug)]
-pub struct Dependency {
-    pub table: String,
-    /// The column behind each placeholder. With none, any change invalidates the whole route.
-    pub columns: Vec<String>,
 }
 
 impl Source {
@@ -61,7 +54,7 @@ impl Source {
         }
     }
 
-    pub(super) fn read(section: &mut Section<'_>, key: &Template) -> Option<Self> {
+    pub(super) fn read(section: &mut Section<'_>, key: &Template, rules: &[Rule]) -> Option<Self> {
         match ["table", "query", "loader"].map(|name| section.has(name)) {
             [true, false, false] => {
                 section.name = "a table route";
@@ -74,14 +67,14 @@ impl Source {
             [false, true, false] => {
                 section.name = "a query route";
                 Some(Self::Query {
-                    depends_on: depends_on(section, key),
+                    depends_on: Dependency::read_all(section, key, rules),
                     query: section.get("query", parsed(sql))?,
                     keys: section.get("keys", parsed(sql)),
                 })
             }
             [_, false, true] => {
                 section.get("loader", one_of(&[("client", ())]))?;
-                Some(Self::Client(ClientLoader::read(section, key)))
+                Some(Self::Client(ClientLoader::read(section, key, rules)))
             }
             _ => {
                 section.fault(
@@ -98,10 +91,10 @@ impl ClientLoader {
     pub const HOLD: Duration = Duration::from_secs(2);
     pub const BUILD_TIMEOUT: Duration = Duration::from_secs(30);
 
-    fn read(section: &mut Section<'_>, key: &Template) -> Self {
+    fn read(section: &mut Section<'_>, key: &Template, rules: &[Rule]) -> Self {
         let mut loader = Self {
             table: section.get("table", parsed(sql)),
-            depends_on: depends_on(section, key),
+            depends_on: Dependency::read_all(section, key, rules),
             hold: section.get("hold", nonzero_duration).unwrap_or(Self::HOLD),
             keys: None,
             build_timeout: Self::BUILD_TIMEOUT,
@@ -114,35 +107,5 @@ impl ClientLoader {
                 section.get("build_timeout", nonzero_duration).unwrap_or(Self::BUILD_TIMEOUT);
         }
         loader
-    }
-}
-
-fn depends_on(section: &mut Section<'_>, key: &Template) -> Vec<Dependency> {
-    let entries = section.sections("depends_on", "an entry of `depends_on`");
-    entries.into_iter().filter_map(|each| dependency(each, key)).collect()
-}
-
-fn dependency(mut section: Section<'_>, key: &Template) -> Option<Dependency> {
-    let columns = section.get("columns", names).unwrap_or_default();
-    let wanted = key.placeholders().len();
-    if !columns.is_empty() && columns.len() != wanted {
-        section.fault(
-            "columns",
-            format_args!(
-                "`columns` needs one column for each of the key's {wanted} placeholders, in order"
-            ),
-        );
-    }
-    if !section.has("table") {
-        section.fault("table", "an entry of `depends_on` needs a `table`");
-    }
-    Some(Dependency { table: section.get("table", parsed(sql))?, columns })
-}
-
-fn sql(text: &str) -> Result<String, String> {
-    match text.trim_end_matches(';') {
-        "" => Err("it is empty; fill it in or remove it".into()),
-        text if text.contains('\0') => Err("SQL cannot hold a NUL; remove it".into()),
-        text => Ok(text.to_owned()),
     }
 }

@@ -32,6 +32,14 @@ pub fn parsed<T>(parse: impl FnOnce(&str) -> Read<T>) -> impl FnOnce(&DeValue<'_
     move |value| parse(text(value)?.trim())
 }
 
+pub fn sql(text: &str) -> Read<String> {
+    match text.trim_end_matches(';') {
+        "" => Err("it is empty; fill it in or remove it".into()),
+        text if text.contains('\0') => Err("SQL cannot hold a NUL; remove it".into()),
+        text => Ok(text.to_owned()),
+    }
+}
+
 pub fn names(value: &DeValue<'_>) -> Read<Vec<String>> {
     let name = |item: &toml::Spanned<DeValue<'_>>| Some(item.get_ref().as_str()?.trim().to_owned());
     let names = value.as_array().and_then(|items| items.iter().map(name).collect());

@@ -52,7 +52,7 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
             }
             _ => {}
         }
-        route.set_plan(plan.map_err(|error| error.to_string().into()));
+        routes.set_plan(route, plan.map_err(|error| error.to_string().into()));
     }
     if let Some(method) = feed.method {
         let survey = connection.survey(database, method, routes.configs()).await?;
@@ -100,14 +100,15 @@ async fn unfollowed_reads(
     route: &Route,
     survey: &Survey,
 ) -> Result<Vec<String>, Error> {
-    let read = match route.plan().ok().as_deref().and_then(Plan::sql) {
-        Some(sql) => connection.tables_read(sql).await,
-        None => Ok(Vec::new()),
-    };
-    let read = match read {
-        Err(error @ Error::Unreachable(_)) => return Err(error),
-        read => read.unwrap_or_default(),
-    };
+    let (plan, mut read) = (route.plan().ok(), Vec::new());
+    let lookups = plan.iter().flat_map(|plan| plan.lookups.values().map(|it| &*it.sql));
+    for sql in plan.as_deref().and_then(Plan::sql).into_iter().chain(lookups) {
+        let tables = match connection.tables_read(sql).await {
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            tables => tables.unwrap_or_default(),
+        };
+        read.extend(tables.into_iter().filter(|it| !read.contains(it)).collect::<Vec<_>>());
+    }
     let tables =
         read.iter().filter(|table| table.can_be_followed() && !survey.watches(route.id, table));
     let triggers = survey.routes[&route.id].half_triggered.iter().map(|table| {

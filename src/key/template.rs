@@ -25,7 +25,7 @@ pub struct Placeholder {
     /// Integers are padded with zeros to this many characters.
     pub width: usize,
     /// The literal text that follows.
-    suffix: String,
+    pub(super) suffix: String,
 }
 
 impl Template {

@@ -1,6 +1,6 @@
-//! Row changes as cache keys.
+//! What a source of changes hands over.
 //!
-//! Invariant: a row whose key cannot be told changes every key of its route.
+//! Invariant: a row whose columns cannot be told changes every key of its route.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -8,19 +8,31 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::config::RouteId;
-use crate::key::Template;
 
-/// A batch ends at about this many keys, however large the transaction.
+/// A batch ends at about this many rows, however large the transaction.
 pub const BATCH: usize = 4096;
+/// A route that has more keys than this in one batch is purged instead.
+pub const MOST_KEYS_PER_BATCH: usize = 50_000;
 
 /// One table behind one route.
 #[derive(Clone, PartialEq)]
 pub struct Watch {
     pub route: RouteId,
+    /// Its position among the route's dependencies.
+    pub dependency: usize,
     pub relations: HashSet<u32>,
-    /// The column behind each placeholder, or none if any change touches every key.
     pub columns: Vec<String>,
-    pub template: Template,
+    /// Whether those are the placeholders, printed just as a key spells them.
+    pub spells_key: bool,
+}
+
+/// A changed row, as one `Watch` saw it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RowChange {
+    pub route: RouteId,
+    pub dependency: usize,
+    /// Nothing if they cannot be told.
+    pub columns: Option<Vec<Vec<u8>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,36 +52,39 @@ pub enum ColumnValue<'a> {
 }
 
 impl Watch {
-    /// What a row with these cells touches. A row with a NULL key column has no key.
-    pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> Option<Change> {
+    /// A row with a NULL in one of the columns leads to no key.
+    pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> Option<RowChange> {
         let mut values = Vec::with_capacity(self.columns.len());
         for column in &self.columns {
             match cell(column) {
-                ColumnValue::Text(text) => values.push(text),
+                ColumnValue::Text(text) => values.push(text.to_vec()),
                 ColumnValue::Null => return None,
-                ColumnValue::Unchanged | ColumnValue::Unknown => {
-                    return Some(Change::Everything(self.route));
-                }
+                ColumnValue::Unchanged | ColumnValue::Unknown => return Some(self.seen(None)),
             }
         }
-        if values.len() < self.template.placeholders().len() {
-            return Some(Change::Everything(self.route));
-        }
-        let mut key = Vec::new();
-        self.template.render(values, &mut key);
-        Some(Change::Key(self.route, key.into()))
+        Some(self.seen(Some(values)))
     }
 
-    pub fn truncation(&self) -> Option<Change> {
+    pub fn truncation(&self) -> Option<RowChange> {
         self.change(|_| ColumnValue::Unknown)
+    }
+
+    fn seen(&self, columns: Option<Vec<Vec<u8>>>) -> RowChange {
+        RowChange { route: self.route, dependency: self.dependency, columns }
     }
 }
 
-#[derive(Default)]
-pub struct Batch {
-    pub changes: HashSet<Change>,
+/// Of rows as they come from Postgres, and then of their keys.
+pub struct Batch<C = Change> {
+    pub changes: HashSet<C>,
     /// Everything up to here is in this batch or an earlier one.
     pub position: u64,
+}
+
+impl<C> Default for Batch<C> {
+    fn default() -> Self {
+        Self { changes: HashSet::new(), position: 0 }
+    }
 }
 
 #[derive(Clone, Copy)]

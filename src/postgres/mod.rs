@@ -13,7 +13,7 @@ pub use catalog::publication::{create_publication, publish_table};
 pub use catalog::relations::{Relation, ServerFacts};
 pub use catalog::slots::Slot;
 pub use catalog::survey::{Method, Survey};
-pub use change::{Batch, Change, Health, SourceStart, Watch};
+pub use change::{Batch, Change, Health, MOST_KEYS_PER_BATCH, RowChange, SourceStart, Watch};
 pub use changes::outbox::{install_outbox, rearm_trigger, remove_outbox};
 pub use changes::pending_batch::PendingBatch;
 pub use changes::pgoutput::Decoder;

@@ -3,6 +3,7 @@
 mod client;
 mod clients;
 mod cluster;
+mod hash_read;
 mod login;
 mod read_op;
 mod routed;

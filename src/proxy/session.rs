@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::timeout;
 
+use super::read_op::ReadOp;
 use super::verb::Verb;
 use super::worker::Worker;
 use crate::net::Reader;
@@ -20,7 +21,7 @@ use crate::proxy::client::requests::Requests;
 use crate::proxy::login::login::Login;
 use crate::proxy::routed::fills::{RoutedFills, Taken};
 use crate::proxy::routed::reads::RoutedReads;
-use crate::proxy::routed::writes::RoutedWrites;
+use crate::proxy::routed::writes::{Prepared, RoutedWrites};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::redis::Recipient;
 use crate::resp::{Request, RequestLimits};
@@ -104,9 +105,9 @@ impl Session {
     }
 
     #[inline]
-    async fn dispatch(&mut self, request: Request) -> Step {
+    async fn dispatch(&mut self, mut request: Request) -> Step {
         let verb = Verb::of(&request);
-        let Self { client, upstream, login, reads, writes, fills, .. } = self;
+        let Self { worker, client, upstream, login, reads, writes, fills } = self;
         client.replies.muted.set(login.reply_mode.next());
         writes.advance();
         client.in_flight.builds.wake();
@@ -129,14 +130,25 @@ impl Session {
                 }
             }
         }
-        match (verb, &login.access) {
-            (Verb::Read(op), Some(access)) if upstream.reads_get_values() => {
-                match reads.pin_routes(op, &request, client, upstream, access) {
-                    Some(read) => reads.send(read, request, client, upstream, access).await,
-                    None => upstream.send_read(client, verb, client.replies.clone(), request).await,
+        let op = match verb {
+            Verb::Read(op) => Some(op),
+            Verb::Other if worker.cache.routes.loads_beyond_get() => ReadOp::beyond_get(&request),
+            _ => None,
+        };
+        if let (Some(op), Some(access)) = (op, &login.access)
+            && upstream.reads_get_values()
+        {
+            reads.respell(op, &mut request, upstream);
+            match reads.pin_routes(op, &request, client, upstream, access) {
+                Some(read) => return reads.send(read, request, client, upstream, access).await,
+                None if verb == Verb::Other => {}
+                None => {
+                    return upstream.send_read(client, verb, client.replies.clone(), request).await;
                 }
             }
-            (Verb::Other | Verb::Ping | Verb::Script, _) if !upstream.is_tunnel() => {
+        }
+        match verb {
+            Verb::Other | Verb::Ping | Verb::Script if !upstream.is_tunnel() => {
                 self.command(verb, request).await
             }
             _ => Box::pin(self.dispatch_rare(verb, request)).await,
@@ -198,7 +210,8 @@ impl Session {
             && writes.touches_routes(client, upstream, verb, spec, &request)
         {
             match Box::pin(writes.prepare(client, upstream, verb, spec, &mut request)).await? {
-                Ok(recipient) => to = recipient,
+                Ok(Prepared::Send(recipient)) => to = recipient,
+                Ok(Prepared::Done) => return Ok(()),
                 Err(failure) => return upstream.refuse(verb, &failure),
             }
         }

@@ -21,6 +21,23 @@ impl Protocol {
             Self::Resp3 => b"_\r\n",
         })
     }
+
+    pub fn map(self, pairs: &[(&[u8], &[u8])]) -> Bytes {
+        let header = match self {
+            Self::Resp2 => format!("*{}\r\n", pairs.len() * 2),
+            Self::Resp3 => format!("%{}\r\n", pairs.len()),
+        };
+        let mut out = BytesMut::from(header.as_bytes());
+        pairs
+            .iter()
+            .flat_map(|(name, it)| [name, it])
+            .for_each(|it| out.extend_from_slice(&bulk(it)));
+        out.freeze()
+    }
+}
+
+pub fn number(number: i64) -> Bytes {
+    encode(&BorrowedFrame::Integer(number))
 }
 
 pub fn command<W: AsRef<[u8]>>(words: &[W]) -> Bytes {

@@ -7,7 +7,7 @@ mod reply;
 mod request;
 mod value;
 
-pub use encode::{Protocol, array, bulk, command, error};
+pub use encode::{Protocol, array, bulk, command, error, number};
 pub use queue::WriteQueue;
 pub use reply::{ReplyScanner, bulk_body, elements, error_text, is_error, is_nil};
 pub use request::{Request, RequestLimits, RequestScanner, Violation};

@@ -1,6 +1,6 @@
 //! The logins that Redis has accepted, and the routes that each is known to be allowed to read.
 //!
-//! Invariant: a proof comes only from Redis answering a `GET` sent under that login. It lapses
+//! Invariant: a proof comes only from Redis answering a read sent under that login. It lapses
 //! within seconds, except that while Redis is down its last answer stands.
 
 use std::collections::{BTreeMap, HashMap};

@@ -77,6 +77,10 @@ impl FillGuard {
                 self.report(route, text);
                 KeyHistory::Unfollowable
             }
+            Spelling::Invalid(invalid) if route.expects_feed && route.config.may_enumerate() => {
+                self.report(route, &format!("the application stores an {invalid}, and a change deletes only valid ones, so its value lasts a second at most; widen `params`"));
+                KeyHistory::Unfollowable
+            }
             _ => route.history(key, now),
         }
     }

@@ -74,7 +74,7 @@ async fn build(route: &Route, plan: &Plan, database: &Database) -> Result<u64, E
     connection.wait_for_turn(&database.names).await?;
     let rows = connection.count_keys(plan).await?;
     let bloom = route.filter.begin(rows, route.config.false_positive_rate);
-    connection.scan_keys(plan, &route.config.key, |key| bloom.add(key)).await?;
+    connection.scan_keys(plan, |key| bloom.add(key)).await?;
     connection.close().await;
     Ok(rows)
 }

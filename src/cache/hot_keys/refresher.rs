@@ -14,13 +14,14 @@ use crate::cache::access::read_access::Proof;
 use crate::cache::cache::Cache;
 use crate::cache::load::scheduler::Priority;
 use crate::cache::local::local_cache::LocalValue;
+use crate::cache::read::cached_value::cached_value;
 use crate::cache::read::filler::{Filler, LONGEST_REFRESH_WINDOW};
 use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::Route;
 use crate::config::Expiry;
 use crate::metrics::Served;
 use crate::redis::Client;
-use crate::resp::{self, Value};
+use crate::resp;
 
 const HITS_TO_COPY: u16 = 2;
 const HITS_TO_REFRESH: u16 = 8;
@@ -147,14 +148,20 @@ impl Refresher {
             _ => Default::default(),
         };
         let wants_value = login.is_some() || route.config.stale_for.is_some() && readers.is_empty();
-        let get = async { if wants_value { redis.call(&[b"GET", key]).await.ok() } else { None } };
+        let get = async {
+            if wants_value {
+                cached_value(&redis, route.config.value_type, key).await.ok()?
+            } else {
+                None
+            }
+        };
         let (value, left) = tokio::join!(get, async { redis.call(&[b"PTTL", key]).await });
         let left = match left.ok()?.integer()? {
             -1 => None,
             left => Some(Duration::from_millis(left.try_into().unwrap_or(0))),
         };
         let (value, life) = match (value, login.zip(tracking)) {
-            (Some(Value::Text(value)), Some((login, tracking))) => {
+            (Some(value), Some((login, tracking))) => {
                 readers.retain(|known| *known != login);
                 readers.truncate(MAX_READERS - 1);
                 readers.insert(0, login);
@@ -163,9 +170,7 @@ impl Refresher {
                     LONGEST_COPY,
                 )
             }
-            (Some(Value::Text(value)), None) => {
-                (LocalValue::LastKnown(value[..].into()), LONGEST_QUIET)
-            }
+            (Some(value), None) => (LocalValue::LastKnown(value[..].into()), LONGEST_QUIET),
             _ => return left,
         };
         local.store(route, key, reservation, value, left.unwrap_or(life), Instant::now());

@@ -13,6 +13,7 @@ use super::lease::{Claim, Lease, Settled, Settlement};
 use super::script_batch::{ScriptBatcher, milliseconds};
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
+use crate::config::ValueType;
 use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
 use crate::resp::Value;
 
@@ -23,11 +24,33 @@ const ABSENT_MARK: &str = "200";
 pub struct LeaseStore {
     cache: Arc<Cache>,
     redis: Client,
+    strings: Scripts,
+    hashes: Scripts,
+    holder: u64,
+    issued: Cell<u64>,
+}
+
+struct Scripts {
     acquire: ScriptBatcher,
     renew: Script,
     settle: ScriptBatcher,
-    holder: u64,
-    issued: Cell<u64>,
+}
+
+/// The scripts for one type of value, which the file `$access` reads and writes.
+macro_rules! scripts {
+    ($access:literal, $redis:expr) => {
+        Scripts {
+            acquire: ScriptBatcher::new(
+                concat!(include_str!($access), include_str!("lua/acquire.lua")),
+                $redis,
+            ),
+            renew: Script::new(concat!(include_str!($access), include_str!("lua/renew.lua"))),
+            settle: ScriptBatcher::new(
+                concat!(include_str!($access), include_str!("lua/settle.lua")),
+                $redis,
+            ),
+        }
+    };
 }
 
 impl LeaseStore {
@@ -35,11 +58,17 @@ impl LeaseStore {
         Self {
             cache: cache.clone(),
             redis: redis.clone(),
-            acquire: ScriptBatcher::new(include_str!("lua/acquire.lua"), redis),
-            renew: Script::new(include_str!("lua/renew.lua")),
-            settle: ScriptBatcher::new(include_str!("lua/settle.lua"), redis),
+            strings: scripts!("lua/string.lua", redis),
+            hashes: scripts!("lua/hash.lua", redis),
             holder: RandomState::new().hash_one(0),
             issued: Cell::new(0),
+        }
+    }
+
+    fn scripts(&self, route: &Route) -> &Scripts {
+        match route.config.value_type {
+            ValueType::String => &self.strings,
+            ValueType::Hash => &self.hashes,
         }
     }
 
@@ -57,7 +86,7 @@ impl LeaseStore {
     ) -> Result<Claim, Failure> {
         let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
         let opening = || vec![self.token(), milliseconds(life)];
-        let (answer, token) = self.acquire.call(route, opening, &keys, &[]).await?;
+        let (answer, token) = self.scripts(route).acquire.call(route, opening, &keys, &[]).await?;
         Ok(match answer {
             Value::Text(value) => Claim::Value(value),
             Value::Integer(1) => Claim::Granted(Lease { token, digest: Bytes::new() }),
@@ -89,7 +118,12 @@ impl LeaseStore {
     ) -> Option<Lease> {
         let (name, token) = (Bytes::from(self.cache.keyspace.lease(key)), self.token());
         let arguments = [&token[..], &milliseconds(life), &milliseconds(window)];
-        match self.redis.in_db(route.config.db).eval(&self.renew, &[key, &name], &arguments).await {
+        match self
+            .redis
+            .in_db(route.config.db)
+            .eval(&self.scripts(route).renew, &[key, &name], &arguments)
+            .await
+        {
             Ok(Value::Text(digest)) => {
                 Some(Lease { token, digest: Bytes::copy_from_slice(&digest) })
             }
@@ -113,7 +147,7 @@ impl LeaseStore {
         let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
         let send = async |life: Bytes, value: Bytes| {
             let arguments = [token.clone(), digest.clone(), life, value];
-            self.settle.call(route, Vec::new, &keys, &arguments).await
+            self.scripts(route).settle.call(route, Vec::new, &keys, &arguments).await
         };
         let is_large = value.len() > LARGEST_SHARED;
         let answer = send(life, value).await;

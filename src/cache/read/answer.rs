@@ -50,13 +50,15 @@ pub struct LoadResult {
     pub answer: Answer,
     /// The answer was still true at this time, or later.
     pub as_of: Instant,
+    /// Redis had it at the first look, so there was nothing to wait for.
+    pub was_cached: bool,
     /// Set if this sidecar ran the query or got the lease, until one waiter has claimed that.
     is_unclaimed: AtomicBool,
 }
 
 impl LoadResult {
     pub fn new(answer: Answer, as_of: Instant, did_the_work: bool) -> Self {
-        Self { answer, as_of, is_unclaimed: AtomicBool::new(did_the_work) }
+        Self { answer, as_of, was_cached: false, is_unclaimed: AtomicBool::new(did_the_work) }
     }
 
     pub fn failed(refusal: Refusal, now: Instant) -> Self {

@@ -53,7 +53,10 @@ impl Filler {
     ) -> LoadResult {
         let policy = self.policy(route, key);
         let claim = if fills { self.acquire(&policy).await } else { None };
-        self.run(policy, claim, priority).await
+        let was_cached = matches!(claim, Some(Claim::Value(_)));
+        let mut result = self.run(policy, claim, priority).await;
+        result.was_cached = was_cached;
+        result
     }
 
     /// Reloads a key that has at most `window` left, unless another sidecar is doing so.

@@ -18,7 +18,7 @@ use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::routes::route::{Route, RoutedKey};
-use crate::config::OnInvalid;
+use crate::config::{OnInvalid, ValueType};
 use crate::metrics::{Finding, Served};
 
 pub struct ReadThrough {
@@ -94,7 +94,12 @@ impl ReadThrough {
                 .join(&LoadKey { route: route.id, key: key.clone(), fills }, start);
             let result = load.wait().await;
             if result.is_good_for(asked_at) {
-                let served = if result.claim_work() { Served::Loaded } else { Served::Merged };
+                let served = match route.config.value_type {
+                    _ if result.claim_work() => Served::Loaded,
+                    // Redis's nil was for a field, and not for the row.
+                    ValueType::Hash if result.was_cached => Served::Redis,
+                    _ => Served::Merged,
+                };
                 return Ok(self.reply(route, key, result.answer.clone(), served));
             }
         }

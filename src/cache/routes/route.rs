@@ -15,7 +15,7 @@ use super::coverage::Coverage;
 use crate::cache::build::route_builds::RouteBuilds;
 use crate::cache::build::write::KeyHistory;
 use crate::cache::filter::bloom::Filter;
-use crate::config::{Changes, RouteConfig, RouteId, Source};
+use crate::config::{Changes, Reach, RouteConfig, RouteId, Source, ValueType};
 use crate::metrics::RouteMetrics;
 use crate::postgres::{DATE_STYLE, Database, Plan, UTC};
 
@@ -136,6 +136,12 @@ impl Route {
         self.with_plan(|plan| !plan.codec.is_well_typed(key)).unwrap_or(false)
     }
 
+    /// Whether its keys have so many spellings, as by case, that applications must be using several.
+    pub fn has_free_spelling(&self) -> bool {
+        !self.config.observe
+            && self.with_plan(|plan| plan.codec.has_free_spelling()).unwrap_or(false)
+    }
+
     pub fn wants_filter(&self) -> bool {
         self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
     }
@@ -169,10 +175,40 @@ fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
         // A leader that only observes deletes nothing, and so must not vouch for one who does not.
         Source::Client(_) => serde_json::json!({ "client": tables, "observe": route.observe }),
     };
+    if route.value_type == ValueType::Hash {
+        sql = serde_json::json!({ "hash": sql });
+    }
+    // A leader without these would not delete every key that a change touches.
+    let reach = reach_beyond_columns(route);
+    if !reach.is_empty() {
+        sql = serde_json::json!({ "values": sql, "reach": reach });
+    }
     if let Some(session) = database.map(|it| &it.session)
         && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)
     {
         sql = serde_json::json!([sql, session.time_zone, session.date_style]);
     }
     sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
+}
+
+/// What leads from a row to its keys, besides the names of its columns.
+fn reach_beyond_columns(route: &RouteConfig) -> Vec<serde_json::Value> {
+    let dependencies = route.dependencies();
+    let indirect = dependencies.iter().enumerate().filter_map(|(at, it)| match &it.reach {
+        Reach::Lookup(lookup) => Some(serde_json::json!([at, lookup])),
+        Reach::Placeholders(held) if it.enumerates(&route.key) => {
+            Some(serde_json::json!([at, held]))
+        }
+        _ => None,
+    });
+    let mut reach: Vec<_> = indirect.collect();
+    for (at, rule) in route.rules.iter().enumerate() {
+        if route.may_enumerate() && rule.is_enumerable() {
+            reach.push(serde_json::json!({ "at": at, "among": [rule.values, rule.min, rule.max] }));
+        }
+        if rule.ignores_case {
+            reach.push(serde_json::json!({ "ignores_case": at }));
+        }
+    }
+    reach
 }

@@ -1,14 +1,16 @@
 //! Finds a key's route. The first that matches wins, and snowshed's own keys match none.
 //!
-//! Invariant: a table never changes. Whoever needs a route later keeps the route, and does not
+//! Invariant: a table's routes never change. Whoever needs a route later keeps the route, and does not
 //! match the key again.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::route::Route;
-use crate::config::{RouteConfig, RouteId};
+use crate::config::{AlsoLoad, RouteConfig, RouteId, ValueType};
 use crate::key::Invalid;
 use crate::postgres::Plan;
 
@@ -18,6 +20,9 @@ pub struct RouteTable {
     by_id: BTreeMap<RouteId, Arc<Route>>,
     /// For each first byte, the routes that such a key could match, in order.
     by_first_byte: Vec<Vec<Arc<Route>>>,
+    /// These spare the requests of other configs a closer look.
+    loads_beyond_get: bool,
+    has_free_spelling: AtomicBool,
 }
 
 /// How a key that matches a route stands with the one that is stored for its row.
@@ -39,7 +44,36 @@ impl RouteTable {
         };
         let by_first_byte = (0..=u8::MAX).map(starting_with).collect();
         let by_id = routes.iter().map(|route| (route.id, route.clone())).collect();
-        Self { reserved_prefix: format!("{namespace}:").into_bytes(), routes, by_id, by_first_byte }
+        let loads_beyond_get = routes.iter().any(|route| {
+            route.config.value_type == ValueType::Hash
+                || route.config.also_load != AlsoLoad::default()
+        });
+        Self {
+            reserved_prefix: format!("{namespace}:").into_bytes(),
+            routes,
+            by_id,
+            by_first_byte,
+            loads_beyond_get,
+            has_free_spelling: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether any command but `GET` and `MGET` can load.
+    #[inline]
+    pub fn loads_beyond_get(&self) -> bool {
+        self.loads_beyond_get
+    }
+
+    /// Whether any route has, or has had, a free spelling.
+    #[inline]
+    pub fn has_free_spelling(&self) -> bool {
+        self.has_free_spelling.load(Relaxed)
+    }
+
+    pub fn set_plan(&self, route: &Route, plan: Result<Plan, Arc<str>>) {
+        let is_free = plan.as_ref().is_ok_and(|plan| plan.codec.has_free_spelling());
+        self.has_free_spelling.fetch_or(is_free, Relaxed);
+        route.set_plan(plan);
     }
 
     #[inline]
@@ -93,9 +127,11 @@ impl RouteTable {
         self.owns(route, key) && matches!(self.spelling(route, key), Spelling::Stored)
     }
 
-    /// The key that a load stores in place of `key`, if that is another.
+    /// The key that is stored in place of `key`, if that is another.
     pub fn canonical_spelling(&self, route: &Route, key: &[u8]) -> Option<Vec<u8>> {
-        match route.config.is_loaded_by_sql().then(|| self.spelling(route, key))? {
+        match (route.config.is_loaded_by_sql() || route.has_free_spelling())
+            .then(|| self.spelling(route, key))?
+        {
             Spelling::Alias(stored) => Some(stored),
             _ => None,
         }

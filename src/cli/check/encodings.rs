@@ -11,7 +11,7 @@ use super::report::Report;
 use crate::cache::{Priority, Route};
 use crate::cli::encoding::Encoding;
 use crate::cli::wiring::Parts;
-use crate::config::Source;
+use crate::config::{Source, ValueType};
 use crate::redis::Failure;
 
 /// In each database.
@@ -68,10 +68,10 @@ async fn check_route(
             "route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
         ));
     }
+    let is_hash = route.config.value_type == ValueType::Hash;
     if route.config.is_loaded_by_sql()
-        && loaded_encoding(parts, route, keys)
-            .await
-            .is_some_and(|loaded| loaded.name() != held_name)
+        && (is_hash
+            || loaded_encoding(parts, route, keys).await.is_some_and(|it| it.name() != held_name))
     {
         report.fault(format_args!(
             "route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"

@@ -4,13 +4,13 @@
 //! none of ours behind.
 
 use super::report::Report;
-use crate::config::{Config, Deployment, Pooling, RedisLogin, RouteConfig};
+use crate::config::{Config, Deployment, Pooling, RedisLogin, RouteConfig, ValueType};
 use crate::redis::{Failure, Link, glob_escaped};
 use crate::resp::{self, Request};
 
 /// Each command that snowshed or its scripts send, with `K` for a key that does not exist. Redis
 /// checks names and permissions before arguments, so those that would write are given bad ones.
-/// `SETNX` has none, and is undone.
+/// `SETNX` and `HSETNX` have none, and are undone.
 const NEEDED: &[&str] = &[
     "hgetall K",
     "get K",
@@ -31,6 +31,10 @@ const NEEDED: &[&str] = &[
     "xtrim K MAXLEN 1",
     "hget K f",
     "hset K f v f",
+    "hmset K f v f",
+    "hsetnx K f v",
+    "hincrby K f v",
+    "hincrbyfloat K f v",
     "time",
     "zadd K XX 0 m",
     "zcard K",
@@ -57,11 +61,14 @@ const NEEDED: &[&str] = &[
 
 fn is_used(config: &Config, command: &str) -> bool {
     let routes = || config.routes.iter();
+    let has_hashes = routes().any(|route| route.value_type == ValueType::Hash);
     match command {
         "reset" => config.redis.pooling == Pooling::Shared,
         "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
         "client" => routes().any(|route| route.local),
         "select" => routes().any(|route| route.db != 0),
+        "hmset" | "hsetnx" | "hincrby" | "hincrbyfloat" => has_hashes,
+        "pexpire" if has_hashes => true,
         "setex" | "psetex" | "setnx" | "mset" | "getex" | "expire" | "pexpire" | "expireat"
         | "pexpireat" | "persist" => routes().any(RouteConfig::guards_fills),
         "pexpiretime" => routes().any(|route| route.observe && route.has_tables()),

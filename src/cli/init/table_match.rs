@@ -60,10 +60,11 @@ async fn try_table(
         return Ok(None);
     }
     for (column, part) in table.primary_key.iter().zip(parts) {
-        let fits = match table.column(column)?.key_kind()? {
-            Kind::Int2 | Kind::Int4 | Kind::Int8 => *part == Part::Integer,
+        let fits = match table.column(column)?.key_kind(false)? {
+            Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Numeric => *part == Part::Integer,
             Kind::Uuid => *part == Part::Uuid,
-            Kind::Text => true,
+            Kind::Text | Kind::Char | Kind::Citext => true,
+            Kind::Date => false,
         };
         if !fits {
             return Ok(None);

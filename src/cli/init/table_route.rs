@@ -14,7 +14,7 @@ pub fn table_route(table: &Relation, notes: &mut Vec<String>) -> Result<String> 
     for column in &table.primary_key {
         table
             .column(column)?
-            .key_kind()
+            .key_kind(false)
             .with_context(|| name.clone())
             .map_err(|error| anyhow::anyhow!("{error:#}"))?;
     }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::action::{LeaderAction as Action, LeaderEvent as Event};
 use super::error::LeaderError;
 use super::history::History;
+use super::lookup_fence::LookupFence;
 use super::purge_tracker::{PurgeTracker, RouteFacts};
 use super::takeover::Takeover;
 use crate::cache::{RouteTable, RoutedKey};
@@ -86,6 +87,7 @@ pub struct Leader {
     keys: Rc<[RoutedKey]>,
     /// Everything up to here has left Redis.
     position: u64,
+    fence: LookupFence,
     checkpoint: u64,
     checkpoint_at: Instant,
     /// Whether the batch in hand, or the next, must end in a checkpoint.
@@ -113,12 +115,15 @@ impl Leader {
         takeover: Takeover,
         now: Instant,
     ) -> Self {
+        let lookups = routes.iter().map(|route| route.config.lookups().count()).max();
+        let SourceStart { confirmed, end, .. } = takeover.start;
         Self {
+            fence: LookupFence::new(lookups.unwrap_or(0), confirmed, end),
             purges: PurgeTracker::new(&routes, &takeover),
             is_in_doubt: takeover.doubt().is_some(),
             marked_slots: takeover.slots_to_check(),
             inherited_marks: takeover.marks,
-            position: takeover.start.confirmed,
+            position: confirmed,
             start: takeover.start,
             server: takeover.server,
             recovery: takeover.recovery,
@@ -144,6 +149,11 @@ impl Leader {
     pub fn note_catalog(&mut self, catalog: Vec<RouteFacts>, now: Instant) {
         self.purges.reconcile(catalog, now);
         self.must_checkpoint = true;
+    }
+
+    /// The batch that is being read has had a lookup, which saw no commit past `snapshot`.
+    pub fn note_lookup(&mut self, snapshot: u64) {
+        self.fence.note_lookup(snapshot);
     }
 
     /// A database that was swapped in holds keys that the feed has not kept.
@@ -270,7 +280,10 @@ impl Leader {
             route.metrics.invalidations.add(1);
             self.history.record(self.checkpoint, Change::Key(route.id, key.clone()));
         }
-        let has_advanced = std::mem::replace(&mut self.position, position) != position;
+        let released = self.fence.released();
+        self.position = position;
+        self.fence.advance(position);
+        let has_advanced = self.fence.released() != released;
         let is_awaited = has_advanced && self.routes.iter().any(|route| route.config.strict);
         // Keys are listed before any mark, which the next leader takes as proof that they were.
         if !self.keys.is_empty() || is_awaited && !self.is_checkpoint_due(now) {
@@ -376,7 +389,7 @@ impl Leader {
     /// It gives a position only if every shard has come that far.
     fn head(&self) -> Head {
         let is_whole = self.outage.is_empty() && self.era.is_some();
-        Head { position: is_whole.then_some(self.position), ..Head::default() }
+        Head { position: self.fence.released().filter(|_| is_whole), ..Head::default() }
     }
 
     fn append(&self, keys: Rc<[RoutedKey]>, head: Head) -> Action {

@@ -3,10 +3,12 @@
 pub mod action;
 pub mod candidate;
 pub mod catalog_poller;
+mod changed_keys;
 pub mod election;
 pub mod error;
 pub mod history;
 pub mod leader;
+mod lookup_fence;
 pub mod marks;
 pub mod purge;
 pub mod purge_tracker;

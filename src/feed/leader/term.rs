@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::action::{LeaderAction, LeaderEvent};
 use super::candidate::{Candidate, Leadership};
 use super::catalog_poller::keep_polling_catalog;
+use super::changed_keys::{ChangedKeys, Found};
 use super::error::LeaderError;
 use super::leader::Leader;
 use super::purge::RunningPurges;
@@ -16,7 +17,7 @@ use super::purge_tracker::RouteFacts;
 use super::takeover::Takeover;
 use crate::config::RouteId;
 use crate::feed::stream::format::{Basis, Head};
-use crate::postgres::{ChangeSource, Connection, Survey, Watch};
+use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
 use crate::redis::Outage;
 
 struct Term<'a> {
@@ -26,6 +27,7 @@ struct Term<'a> {
     /// A survey that the leader has yet to hear of.
     survey: &'a Cell<Option<Survey>>,
     watches: Vec<Watch>,
+    changed_keys: ChangedKeys<'a>,
     purges: RunningPurges,
 }
 
@@ -43,6 +45,7 @@ pub async fn serve_term(
         control: &mut control,
         survey,
         watches: Vec::new(),
+        changed_keys: ChangedKeys::new(&feed.cache, database),
         purges,
     };
     let outcome = tokio::select! {
@@ -114,7 +117,12 @@ impl Term<'_> {
         match action {
             LeaderAction::ReadBatch { deadline } => {
                 self.pass_on_news(leader);
-                let batch = self.source.next(self.control, &self.watches, deadline).await?;
+                let rows = self.source.next(self.control, &self.watches, deadline).await?;
+                let Found { batch, has_looked_up } =
+                    self.changed_keys.find(rows, &self.watches).await;
+                if has_looked_up && self.candidate.method == Method::Logical {
+                    leader.note_lookup(self.reachable_flush_point().await?);
+                }
                 return Ok(LeaderEvent::Batch {
                     batch,
                     awaits_confirmation: self.source.awaits_confirmation(),
@@ -156,6 +164,13 @@ impl Term<'_> {
             LeaderAction::Resign(outcome) => outcome?,
         }
         Ok(LeaderEvent::Done)
+    }
+
+    async fn reachable_flush_point(&mut self) -> Result<u64, LeaderError> {
+        let position = self.control.flushed_position().await?;
+        // The role needs the privilege for this only if a route is strict.
+        self.control.move_flush_point(position, &self.candidate.database.names).await.ok();
+        Ok(position)
     }
 
     fn pass_on_news(&mut self, leader: &mut Leader) {

@@ -3,6 +3,7 @@
 
 use serde::Deserialize;
 
+use super::key_types::BaseType;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
@@ -71,10 +72,12 @@ pub struct Column {
     pub number: i16,
     pub declared: String,
     /// The type under any domains.
-    pub base: String,
+    pub base: BaseType,
     pub generated: bool,
     /// Generated as it is read, so neither the log nor a trigger sees it.
     pub is_virtual: bool,
+    /// Whether its collation is not the database's.
+    pub has_own_collation: bool,
     /// False under a collation by which different texts can be equal.
     pub deterministic: bool,
     /// Whether the outbox trigger records it.
@@ -176,7 +179,7 @@ impl Connection {
     ) -> Result<usize, Error> {
         let matches = table.primary_key.iter().enumerate().map(|(at, name)| {
             let column = table.column(name)?;
-            Ok(format!("found.{} = (snowshed.key ->> {at})::{}", column.quoted(), column.base))
+            Ok(format!("found.{}", column.equals(&format!("(snowshed.key ->> {at})"), false)))
         });
         let matches = matches.collect::<Result<Vec<_>, Error>>()?.join(" and ");
         let count = format!(

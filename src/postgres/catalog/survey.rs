@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::relations::{Column, Relation, ServerFacts};
 use super::slots::Slot;
-use crate::config::{Changes, RouteConfig, RouteId};
+use crate::config::{Changes, Dependency, Reach, RouteConfig, RouteId};
 use crate::postgres::change::Watch;
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::database::Database;
@@ -167,13 +167,9 @@ impl RouteSurvey {
             .filter(|_| method == Method::Logical)
             .map(|found| &found.revision);
         let mut facts = vec![json!(revision)];
-        for dependency in route.dependencies() {
+        for (position, dependency) in route.dependencies().into_iter().enumerate() {
             let family = families[&dependency.table].clone()?;
-            let columns = dependency.columns.iter().map(|name| {
-                let column = family[0].column(name)?;
-                column.key_kind().map(|_| column.name.clone())
-            });
-            let columns = columns.collect::<Result<Vec<_>, _>>()?;
+            let (columns, spells_key) = watched_columns(route, &dependency, &family[0])?;
             for table in &family {
                 let types: Vec<_> = table
                     .columns
@@ -225,7 +221,8 @@ impl RouteSurvey {
                 route: id,
                 relations: relations.collect(),
                 columns,
-                template: route.key.clone(),
+                dependency: position,
+                spells_key,
             });
             route_survey.families.push(family);
         }
@@ -233,6 +230,24 @@ impl RouteSurvey {
             sha1_smol::Sha1::from(json!(facts).to_string()).hexdigest()[..16].to_owned();
         Ok(route_survey)
     }
+}
+
+/// Their exact names, and whether they spell a key as they are printed.
+fn watched_columns(
+    route: &RouteConfig,
+    dependency: &Dependency,
+    table: &Relation,
+) -> Result<(Vec<String>, bool), Error> {
+    let held = if let Reach::Placeholders(held) = &dependency.reach { Some(held) } else { None };
+    let (mut names, mut spells_key) =
+        (Vec::new(), held.is_some_and(|it| it.len() == route.rules.len()));
+    for (at, name) in dependency.columns.iter().enumerate() {
+        let ignores_case = held.is_some_and(|held| route.rules[held[at]].ignores_case);
+        let column = table.column(name)?;
+        spells_key &= column.key_kind(ignores_case)?.is_printed_as_stored() && !ignores_case;
+        names.push(column.name.clone());
+    }
+    Ok((names, spells_key))
 }
 
 fn server_obstacles(database: &Database, server: &ServerFacts, slots: &[Slot]) -> Vec<String> {

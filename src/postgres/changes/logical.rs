@@ -12,7 +12,7 @@ use super::pgoutput::{Decoder, Event};
 use super::position::WAL_PAGE;
 use super::replication::{Replication, Streamed};
 use super::slot::{Held, hold_slot};
-use crate::postgres::change::{BATCH, Batch, Health, SourceStart, Watch};
+use crate::postgres::change::{BATCH, Batch, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
 use crate::postgres::connect::names::Names;
@@ -31,7 +31,7 @@ pub struct Logical {
     names: Names,
     durable: bool,
     decoder: Decoder,
-    pending: PendingBatch,
+    pending: PendingBatch<RowChange>,
     unseen_since: Option<Instant>,
     open_transaction: Option<u32>,
     handed_over: u64,
@@ -87,7 +87,7 @@ impl Logical {
         control: &mut Connection,
         watches: &[Watch],
         deadline: Instant,
-    ) -> Result<Batch, Error> {
+    ) -> Result<Batch<RowChange>, Error> {
         if self.pending.is_visible() {
             let gathered = self.gather(watches, deadline).await;
             gathered.inspect_err(|error| self.breakage = Some(error.clone()))?;

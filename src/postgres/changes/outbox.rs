@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::outbox_cursor::Cursor;
 use crate::postgres::catalog::publication::briefly_locking;
 use crate::postgres::catalog::survey::Survey;
-use crate::postgres::change::{BATCH, Batch, ColumnValue, Health, SourceStart, Watch};
+use crate::postgres::change::{BATCH, Batch, ColumnValue, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::{Connection, identifier, literal};
 use crate::postgres::connect::database::Database;
 use crate::postgres::connect::names::Names;
@@ -150,7 +150,7 @@ impl Outbox {
         control: &mut Connection,
         watches: &[Watch],
         deadline: Instant,
-    ) -> Result<Batch, Error> {
+    ) -> Result<Batch<RowChange>, Error> {
         if !self.was_full {
             tokio::time::sleep_until(deadline.min(self.cursor.polled_at + POLL).into()).await;
         }

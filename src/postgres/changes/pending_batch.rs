@@ -7,14 +7,14 @@ use std::collections::HashSet;
 
 use crate::postgres::change::{Batch, Change};
 
-pub struct PendingBatch {
-    pub changes: HashSet<Change>,
+pub struct PendingBatch<C = Change> {
+    pub changes: HashSet<C>,
     pub position: u64,
     /// The transactions that no snapshot has shown yet.
     unseen: Vec<u32>,
 }
 
-impl PendingBatch {
+impl<C> PendingBatch<C> {
     pub fn new(position: u64) -> Self {
         Self { changes: HashSet::new(), position, unseen: Vec::new() }
     }
@@ -34,7 +34,7 @@ impl PendingBatch {
         self.unseen.is_empty()
     }
 
-    pub fn take(&mut self) -> Option<Batch> {
+    pub fn take(&mut self) -> Option<Batch<C>> {
         self.is_visible()
             .then(|| Batch { changes: std::mem::take(&mut self.changes), position: self.position })
     }

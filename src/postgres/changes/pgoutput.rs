@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use bytes::Buf;
 
 use super::oversized::DROPPED;
-use crate::postgres::change::{Change, ColumnValue, Watch};
+use crate::postgres::change::{ColumnValue, RowChange, Watch};
 use crate::postgres::connect::wire::text;
 use crate::postgres::error::Error;
 
@@ -35,7 +35,7 @@ impl Decoder {
         &mut self,
         mut body: &[u8],
         watches: &[Watch],
-        changes: &mut HashSet<Change>,
+        changes: &mut HashSet<RowChange>,
     ) -> Result<Event, Error> {
         let body = &mut body;
         let watching =
@@ -126,7 +126,6 @@ mod tests {
 
     use super::*;
     use crate::config::RouteId;
-    use crate::key::Template;
 
     const RELATION: &[u8] =
         b"R\0\0\0\x07s\0t\0d\0\x02\x01id\0\0\0\0\0\0\0\0\0\0name\0\0\0\0\0\0\0\0\0";
@@ -135,13 +134,17 @@ mod tests {
         RouteId::sequence().next().unwrap()
     }
 
-    fn changes(column: &str, message: &[u8]) -> Result<HashSet<Change>, Error> {
-        let template = Template::parse("t:{id}").unwrap();
+    fn row(id: Option<&str>) -> RowChange {
+        RowChange { route: route(), dependency: 0, columns: id.map(|id| vec![id.into()]) }
+    }
+
+    fn changes(column: &str, message: &[u8]) -> Result<HashSet<RowChange>, Error> {
         let watches = [Watch {
             route: route(),
             relations: [7].into(),
             columns: vec![column.into()],
-            template,
+            dependency: 0,
+            spells_key: true,
         }];
         let (mut decoder, mut changes) = (Decoder::default(), HashSet::new());
         decoder.decode(RELATION, &watches, &mut changes)?;
@@ -151,17 +154,11 @@ mod tests {
     #[test]
     fn a_key_that_cannot_be_told_changes_the_whole_route() {
         let moved = b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02t\0\0\0\x012u";
-        assert_eq!(
-            changes("id", moved).unwrap(),
-            ["t:1", "t:2"].map(|key| Change::Key(route(), key.into())).into()
-        );
+        assert_eq!(changes("id", moved).unwrap(), ["1", "2"].map(|id| row(Some(id))).into());
         let dropped = b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02xu";
-        assert!(changes("id", dropped).unwrap().contains(&Change::Everything(route())));
-        assert_eq!(changes("name", moved).unwrap(), [Change::Everything(route())].into());
-        assert_eq!(
-            changes("id", b"U\0\0\0\x07N\0\x02un").unwrap(),
-            [Change::Everything(route())].into()
-        );
+        assert!(changes("id", dropped).unwrap().contains(&row(None)));
+        assert_eq!(changes("name", moved).unwrap(), [row(None)].into());
+        assert_eq!(changes("id", b"U\0\0\0\x07N\0\x02un").unwrap(), [row(None)].into());
     }
 
     proptest! {

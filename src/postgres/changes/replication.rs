@@ -15,9 +15,9 @@ use crate::postgres::connect::wire::{LONGEST_MESSAGE, Wire};
 use crate::postgres::error::Error;
 
 pub const BRIEF: Duration = Duration::from_secs(5);
-/// The first two make Postgres take the slot from a leader that has frozen.
-const SESSION: &str =
-    "-c wal_sender_timeout=5s -c idle_session_timeout=5s -c statement_timeout=0 -c lock_timeout=0";
+/// The first two make Postgres take the slot from a leader that has frozen. The last has it print
+/// a date as a key spells it.
+const SESSION: &str = "-c wal_sender_timeout=5s -c idle_session_timeout=5s -c statement_timeout=0 -c lock_timeout=0 -c datestyle=ISO";
 
 pub struct Replication {
     wire: Wire,

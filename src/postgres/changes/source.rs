@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::logical::Logical;
 use super::outbox::Outbox;
 use crate::postgres::catalog::survey::Method;
-use crate::postgres::change::{Batch, Health, SourceStart, Watch};
+use crate::postgres::change::{Batch, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
 use crate::postgres::error::Error;
@@ -50,7 +50,7 @@ impl ChangeSource {
         control: &mut Connection,
         watches: &[Watch],
         deadline: Instant,
-    ) -> Result<Batch, Error> {
+    ) -> Result<Batch<RowChange>, Error> {
         match &mut self.kind {
             SourceKind::Logical(logical) => logical.next(control, watches, deadline).await,
             SourceKind::Outbox(outbox) => outbox.next(control, watches, deadline).await,

@@ -98,7 +98,7 @@ impl Database {
             self.current_server.record(ServerSeen { identity: connection.identity.clone(), at });
         }
         connection.generation = self.current_server.generation();
-        if matches!(purpose, Purpose::Load | Purpose::Scan) {
+        if matches!(purpose, Purpose::Load | Purpose::Lookup | Purpose::Scan) {
             connection.identity.ensure_primary()?;
         }
         Ok(connection)

@@ -9,6 +9,8 @@ use super::connection::literal;
 use crate::config::{self, TimeZone};
 
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The feed waits for a lookup, so a slow one is given up for a purge.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 const LONG_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub const UTC: &str = "UTC";
 pub const DATE_STYLE: &str = "ISO, MDY";
@@ -16,6 +18,8 @@ pub const DATE_STYLE: &str = "ISO, MDY";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Load,
+    /// Finding the keys that join to changed rows.
+    Lookup,
     /// Reading a whole table's keys.
     Scan,
     /// The catalog and the feed's bookkeeping.
@@ -56,6 +60,7 @@ impl SessionSettings {
     pub fn timeout(&self, purpose: Purpose) -> Duration {
         match purpose {
             Purpose::Load => self.load_timeout,
+            Purpose::Lookup => LOOKUP_TIMEOUT,
             Purpose::Control => CONTROL_TIMEOUT,
             Purpose::Scan | Purpose::Setup => LONG_TIMEOUT,
         }
@@ -77,7 +82,7 @@ impl SessionSettings {
     /// For the startup message. If the server lacks them afterwards, a pooler has dropped them.
     pub fn options(&self, purpose: Purpose) -> String {
         let last = match purpose {
-            Purpose::Load | Purpose::Scan => "",
+            Purpose::Load | Purpose::Lookup | Purpose::Scan => "",
             // Our own bookkeeping must not wait for a standby.
             Purpose::Control | Purpose::Setup => "-c synchronous_commit=local",
         };
@@ -92,7 +97,7 @@ impl SessionSettings {
                       set enable_seqscan = off; set plan_cache_mode = force_generic_plan;";
         // A lock on one route's table must not hold up the others' turns.
         let own = match purpose {
-            Purpose::Load => "set default_transaction_read_only = on;".into(),
+            Purpose::Load | Purpose::Lookup => "set default_transaction_read_only = on;".into(),
             Purpose::Scan => {
                 "set default_transaction_read_only = on; set lock_timeout = '1s';".into()
             }

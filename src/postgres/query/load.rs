@@ -4,6 +4,7 @@ use bytes::Bytes;
 use sqlx::{Row as _, ValueRef};
 
 use super::plan::LoadQuery;
+use super::value::stored_value;
 use crate::key::{Kind, Param};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::error::Error;
@@ -57,7 +58,7 @@ impl Connection {
         for row in self.in_session(async |inner| Ok(query.fetch_all(inner).await?)).await? {
             let value = row.try_get_raw(1)?;
             let found = match value.as_bytes() {
-                Ok(bytes) if !value.is_null() => Row::Value(Bytes::copy_from_slice(bytes)),
+                Ok(bytes) if !value.is_null() => Row::Value(stored_value(load.value_type, bytes)?),
                 _ => Row::Absent,
             };
             if let Some(slot) = rows.get_mut((row.try_get::<i64, _>(0)? as usize).wrapping_sub(1)) {
@@ -72,7 +73,8 @@ fn made_up_key(load: &LoadQuery) -> Vec<Param> {
     let param = |kind: &Kind| match kind {
         Kind::Int2 | Kind::Int4 | Kind::Int8 => Param::Integer(0),
         Kind::Uuid => Param::Uuid(uuid::Uuid::nil()),
-        Kind::Text => Param::Text("0".into()),
+        Kind::Date => Param::Text("2000-01-01".into()),
+        Kind::Numeric | Kind::Text | Kind::Char | Kind::Citext => Param::Text("0".into()),
     };
     load.kinds.iter().map(param).collect()
 }

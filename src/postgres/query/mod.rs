@@ -1,5 +1,11 @@
 //! A route's SQL: making it, loading with it, and listing its keys.
 
+mod describe;
+mod key_rows;
 pub mod load;
+mod lookup;
+mod parameters;
+mod placeholder_kinds;
 pub mod plan;
 pub mod scan;
+mod value;

@@ -3,15 +3,20 @@
 //! Invariant: nothing from a key is ever part of the SQL's text, and each query gives up to two
 //! rows for a key, so that an ambiguous key is an error and not a coin toss.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sqlx::postgres::{PgStatement, PgTypeInfo, PgTypeKind};
-use sqlx::{AssertSqlSafe, Column as _, Executor, SqlSafeStr, SqlStr, Statement, TypeInfo};
+use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
-use crate::config::{RouteConfig, Source};
+use super::key_rows::KeyColumns;
+use super::lookup::LookupQuery;
+use super::parameters::replace_parameters;
+use super::placeholder_kinds::{kind_of_parameter, kinds_without_query};
+use super::value::select_value;
+use crate::config::{RouteConfig, Source, ValueType};
 use crate::key::{KeyCodec, Kind};
-use crate::postgres::catalog::key_types::key_kind;
-use crate::postgres::connect::connection::{Connection, identifier};
+use crate::postgres::catalog::key_types::KEY_TYPES;
+use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::{Error, OWN_ROLE};
 
@@ -19,8 +24,15 @@ pub struct Plan {
     pub codec: KeyCodec,
     /// A client-loaded route has none.
     pub load: Option<Arc<LoadQuery>>,
-    /// Gives every key's columns as text.
-    pub keys: Option<String>,
+    pub keys: Option<KeysQuery>,
+    /// By the position of their entries among the route's dependencies.
+    pub lookups: BTreeMap<usize, LookupQuery>,
+}
+
+/// Lists every key.
+pub struct KeysQuery {
+    pub sql: String,
+    pub(super) columns: KeyColumns,
 }
 
 pub struct LoadQuery {
@@ -29,6 +41,7 @@ pub struct LoadQuery {
     pub kinds: Vec<Kind>,
     /// Whether it takes arrays, and so many keys at once.
     pub batches: bool,
+    pub value_type: ValueType,
 }
 
 impl Plan {
@@ -42,72 +55,63 @@ impl Plan {
 }
 
 impl LoadQuery {
-    fn new(sql: String, kinds: &[Kind], batches: bool) -> Arc<Self> {
+    fn new(route: &RouteConfig, sql: String, kinds: &[Kind], batches: bool) -> Arc<Self> {
         // Statements are kept by their text, which must therefore change with their parameters'
         // types.
         let sql = if batches || kinds.is_empty() { sql } else { format!("{sql} -- {kinds:?}") };
         let sql = AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str();
-        Arc::new(Self { sql, kinds: kinds.to_vec(), batches })
+        Arc::new(Self { sql, kinds: kinds.to_vec(), batches, value_type: route.value_type })
     }
-}
-
-fn base_name(type_info: &PgTypeInfo) -> &str {
-    if let PgTypeKind::Domain(base) = type_info.kind() { base_name(base) } else { type_info.name() }
 }
 
 impl Connection {
     /// Needs a new connection, since an old one remembers statements from before a schema change.
     pub async fn plan(&mut self, route: &RouteConfig, names: &Names) -> Result<Plan, Error> {
-        let (kinds, load, keys) = match &route.source {
+        let (load, keys) = match &route.source {
             Source::Table { table, value, condition } => {
-                let (kinds, load, keys) = self
+                let (load, keys) = self
                     .plan_table(route, table, value.as_deref(), condition.as_deref(), names)
                     .await?;
-                let load = LoadQuery::new(load, &kinds, true);
-                (kinds, Some(load), Some(keys))
+                (Some(load), Some(keys))
             }
             Source::Query { query, keys, .. } => {
-                let (kinds, load) = self.plan_query(route, query).await?;
-                let load = LoadQuery::new(load, &kinds, false);
-                (kinds, Some(load), keys.clone())
+                (Some(self.plan_query(route, query, names).await?), keys.clone())
             }
-            Source::Client(client) => {
-                let keys = match (&client.keys, &client.table) {
-                    (None, Some(table)) if route.filter != Some(false) => {
-                        Some(self.plan_table(route, table, Some("1"), None, names).await?.2)
-                    }
-                    (keys, _) => keys.clone(),
-                };
-                (self.kinds_without_query(route, names).await?, None, keys)
-            }
+            Source::Client(client) => match (&client.keys, &client.table) {
+                (None, Some(table)) if route.filter != Some(false) => {
+                    (None, Some(self.plan_table(route, table, Some("1"), None, names).await?.1))
+                }
+                (keys, _) => (None, keys.clone()),
+            },
         };
-        let codec = KeyCodec::new(&route.key, &kinds, &route.rules).map_err(Error::unfit)?;
         let keys = match keys {
-            Some(keys) => Some(self.plan_keys(&keys, kinds.len()).await?),
+            Some(keys) => Some(self.plan_keys(route, &keys).await?),
             None => None,
         };
-        Ok(Plan { codec, load, keys })
-    }
-
-    /// The placeholders' types: those of the first columns that are named for them, or else text.
-    async fn kinds_without_query(
-        &mut self,
-        route: &RouteConfig,
-        names: &Names,
-    ) -> Result<Vec<Kind>, Error> {
-        if let Some(first) = route.dependencies().iter().find(|it| !it.columns.is_empty()) {
-            let relation = self.family(&first.table, names).await?.swap_remove(0);
-            return first.columns.iter().map(|name| relation.column(name)?.key_kind()).collect();
-        }
-        let mut kinds = vec![Kind::Text; route.key.placeholders().len()];
-        if let Some(keys) = route.source.keys() {
-            for (kind, column) in kinds.iter_mut().zip(self.describe(keys).await?.columns()) {
-                *kind = key_kind(base_name(column.type_info())).unwrap_or(Kind::Text);
+        let mut lookups = BTreeMap::new();
+        for (at, dependency) in route.dependencies().iter().enumerate() {
+            if let Some(lookup) = dependency.lookup() {
+                lookups.insert(at, self.plan_lookup(route, dependency, lookup, names).await?);
             }
         }
-        Ok(kinds)
+        let kinds = match &load {
+            Some(load) => load.kinds.clone(),
+            None => {
+                let listed = keys.iter().map(|it| &it.columns);
+                let listed = listed.chain(lookups.values().map(|it| &it.columns));
+                kinds_without_query(route, &self.column_kinds(route, names).await?, listed)
+            }
+        };
+        let fold = match KeyCodec::needs_fold(&kinds, &route.rules) {
+            true => Some(self.case_fold().await?),
+            false => None,
+        };
+        let codec =
+            KeyCodec::folding(&route.key, &kinds, &route.rules, fold).map_err(Error::unfit)?;
+        Ok(Plan { codec, load, keys, lookups })
     }
 
+    /// The load, and a query that lists the keys.
     async fn plan_table(
         &mut self,
         route: &RouteConfig,
@@ -115,7 +119,7 @@ impl Connection {
         value: Option<&str>,
         condition: Option<&str>,
         names: &Names,
-    ) -> Result<(Vec<Kind>, String, String), Error> {
+    ) -> Result<(Arc<LoadQuery>, String), Error> {
         let relation = self.family(table, names).await?.swap_remove(0);
         if !relation.readable || relation.row_security {
             let (table, role) = (&relation.name, self.server(names).await?.role);
@@ -144,7 +148,8 @@ impl Connection {
             ));
         }
         let kinds =
-            columns.iter().map(|column| column.key_kind()).collect::<Result<Vec<_>, _>>()?;
+            columns.iter().zip(&route.rules).map(|(it, rule)| it.key_kind(rule.ignores_case));
+        let kinds = kinds.collect::<Result<Vec<_>, _>>()?;
         let table = &relation.name;
         // Users' SQL ends with a line end, in case it ends with a comment.
         let value =
@@ -153,28 +158,27 @@ impl Connection {
             condition.map_or_else(|| "true".into(), |condition| format!("({condition}\n)"));
         let trial =
             self.describe(&format!("select {value} from {table} where {condition}")).await?;
-        let cast = value_cast(&trial)?;
 
-        let list = |item: &dyn Fn(usize, String) -> String, between: &str| {
-            let items = columns
-                .iter()
-                .enumerate()
-                .map(|(at, column)| item(at + 1, identifier(&column.name)));
-            items.collect::<Vec<_>>().join(between)
+        let list = |item: &dyn Fn(usize) -> String, between: &str| {
+            (1..=columns.len()).map(item).collect::<Vec<_>>().join(between)
         };
-        let arrays = list(&|n, _| format!("${n}::text[]"), ", ");
-        let aliases = list(&|n, _| format!("key_{n}"), ", ");
-        let matches =
-            list(&|n, name| format!("{name} = snowshed.key_{n}::{}", columns[n - 1].base), " and ");
+        let arrays = list(&|n| format!("${n}::text[]"), ", ");
+        let aliases = list(&|n| format!("key_{n}"), ", ");
+        let equals = |n: usize| {
+            columns[n - 1].equals(&format!("snowshed.key_{n}"), route.rules[n - 1].ignores_case)
+        };
+        let matches = list(&equals, " and ");
+        let row = format!("select {value} from {table} where {matches} and {condition} limit 2");
+        let value = select_value(route.value_type, &row, &trial)?;
         let load = format!(
             "select snowshed.key_number, found.value\n\
              from unnest({arrays}) with ordinality as snowshed ({aliases}, key_number)\n\
-             cross join lateral (select {value}{cast} as value from {table} where {matches} and {condition} limit 2) found"
+             cross join lateral ({value}) found"
         );
+        let listed = list(&|n| columns[n - 1].quoted(), ", ");
         Ok((
-            kinds,
-            load,
-            format!("select {} from {table} where {condition}", list(&|_, name| name, ", ")),
+            LoadQuery::new(route, load, &kinds, true),
+            format!("select {listed} from {table} where {condition}"),
         ))
     }
 
@@ -182,70 +186,43 @@ impl Connection {
         &mut self,
         route: &RouteConfig,
         query: &str,
-    ) -> Result<(Vec<Kind>, String), Error> {
-        let statement = self.describe(query).await?;
-        let types = statement.parameters().and_then(|either| either.left()).unwrap_or_default();
-        let placeholders = route.key.placeholders();
-        if types.len() != placeholders.len() {
-            let (used, wanted) = (types.len(), placeholders.len());
+        names: &Names,
+    ) -> Result<Arc<LoadQuery>, Error> {
+        let found = self.describe(query).await?;
+        let (used, wanted) = (found.parameters.len(), route.key.placeholders().len());
+        if used != wanted {
             return Err(Error::unfit(format!(
                 "the key has {wanted} placeholders but the query has {used} parameters; use $1, $2 for them, in order"
             )));
         }
-        let kinds = types.iter().zip(1..).map(|(type_info, n)| {
-            let name = base_name(type_info).to_lowercase();
-            key_kind(&name).ok_or_else(|| {
-                Error::unfit(format!("${n} is {name}, but a placeholder must be an integer, a UUID or text; write ${n}::text::{name}"))
+        let held = match self.column_kinds(route, names).await {
+            // The survey says what is wrong with a dependency. The route loads all the same.
+            Err(error) if error.is_permanent() => vec![Vec::new(); wanted],
+            held => held?,
+        };
+        let kinds = found.parameters.iter().zip(&held).zip(1..).map(|((parameter, held), n)| {
+            let name = &parameter.name;
+            parameter.kind().map(|kind| kind_of_parameter(kind, held)).ok_or_else(|| {
+                Error::unfit(format!("${n} is {name}, but a placeholder must be {KEY_TYPES}; write ${n}::text::{name}"))
             })
         });
-        let kinds = kinds.collect::<Result<_, _>>()?;
-        let load = format!(
-            "select 1::int8, value{} from (\n{query}\n) as found (value) limit 2",
-            value_cast(&statement)?
-        );
+        let kinds = kinds.collect::<Result<Vec<_>, _>>()?;
+        let query = replace_parameters(query, |at| {
+            let parameter = found.parameters.get(at).filter(|it| !it.is_sent_as_itself())?;
+            Some(parameter.cast(&format!("${}::text", at + 1)))
+        });
+        let value = select_value(route.value_type, &query, &found)?;
+        let load = format!("select 1::int8, value from ({value}) as loaded limit 2");
         self.describe(&load).await?;
-        Ok((kinds, load))
+        Ok(LoadQuery::new(route, load, &kinds, false))
     }
 
-    async fn plan_keys(&mut self, keys: &str, wanted: usize) -> Result<String, Error> {
-        let statement = self.describe(keys).await?;
-        let has_parameters = statement
-            .parameters()
-            .and_then(|either| either.left())
-            .is_some_and(|all| !all.is_empty());
-        if statement.columns().len() != wanted || has_parameters {
-            return Err(Error::unfit(format!(
-                "`keys` must take no parameters and give {wanted} columns, one for each placeholder"
-            )));
+    async fn plan_keys(&mut self, route: &RouteConfig, keys: &str) -> Result<KeysQuery, Error> {
+        let found = self.describe(keys).await?;
+        if !found.parameters.is_empty() {
+            return Err(Error::unfit("`keys` must take no parameters; have it list every key"));
         }
-        let list = |suffix: &str| {
-            (1..=wanted).map(|n| format!("key_{n}{suffix}")).collect::<Vec<_>>().join(", ")
-        };
-        Ok(format!("select {} from (\n{keys}\n) as listed ({})", list("::text"), list("")))
-    }
-
-    async fn describe(&mut self, sql: &str) -> Result<PgStatement, Error> {
-        let sql = AssertSqlSafe(sql).into_sql_str();
-        match self.in_session(async |inner| Ok(inner.prepare(sql).await?)).await {
-            Err(error) if error.is_permission_denied() => {
-                Err(Error::unfit(error.with_privilege_remedy()))
-            }
-            Err(error) if error.is_permanent() => {
-                Err(Error::unfit(format!("{error}; correct the route's SQL, and try it in psql")))
-            }
-            outcome => outcome,
-        }
-    }
-}
-
-/// Everything but `bytea` is served as its text.
-fn value_cast(statement: &PgStatement) -> Result<&'static str, Error> {
-    match statement.columns() {
-        [column] if base_name(column.type_info()) == "BYTEA" => Ok(""),
-        [_] => Ok("::text"),
-        columns => Err(Error::unfit(format!(
-            "the value must be one column, not {}; wrap them, as in json_build_object('name', name)",
-            columns.len()
-        ))),
+        let columns = KeyColumns::new(route, "keys", found.columns)?;
+        Ok(KeysQuery { sql: format!("select {}", columns.selection("", keys)), columns })
     }
 }

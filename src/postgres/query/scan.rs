@@ -3,24 +3,28 @@
 use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
-use smallvec::SmallVec;
-use sqlx::postgres::PgRow;
-use sqlx::{AssertSqlSafe, Row as _};
+use sqlx::AssertSqlSafe;
 
+use super::key_rows::visit_keys;
 use super::plan::Plan;
-use crate::key::Template;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
 
 /// A scan goes ahead out of turn after this long, in case the one before it has frozen.
 const LONGEST_QUEUE: Duration = Duration::from_secs(120);
-const ROWS_BETWEEN_YIELDS: u64 = 2048;
+const KEYS_BETWEEN_YIELDS: u64 = 2048;
+const KEYS_PER_FETCH: u64 = 4096;
 
 impl Plan {
+    fn keys_per_row(&self) -> u64 {
+        self.keys.as_ref().map_or(1, |keys| keys.columns.keys_per_row)
+    }
+
     fn keys_sql(&self) -> Result<&str, Error> {
         self.keys
-            .as_deref()
+            .as_ref()
+            .map(|keys| &*keys.sql)
             .ok_or_else(|| Error::unfit("the route cannot list its keys; give it `keys`"))
     }
 }
@@ -37,26 +41,27 @@ impl Connection {
     }
 
     pub async fn count_keys(&mut self, plan: &Plan) -> Result<u64, Error> {
-        self.value(&format!("(select count(*) from ({}) as counted)", plan.keys_sql()?), &[]).await
+        let count = format!("(select count(*) from ({}) as counted)", plan.keys_sql()?);
+        Ok(self.value::<u64>(&count, &[]).await? * plan.keys_per_row())
     }
 
     /// Hands `visit` every key, as fast as Postgres sends them.
     pub async fn scan_keys(
         &mut self,
         plan: &Plan,
-        template: &Template,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<(), Error> {
         let query = sqlx::query(AssertSqlSafe(plan.keys_sql()?));
+        let keys_per_row = plan.keys_per_row();
         let scanning = async |inner: &mut sqlx::PgConnection| {
             let mut rows = query.fetch(inner);
-            let (mut key, mut count) = (Vec::new(), 0_u64);
+            let mut count = 0_u64;
             while let Some(row) = rows.try_next().await? {
-                if render(&row, template, &mut key) {
-                    visit(&key);
-                }
-                count += 1;
-                if count % ROWS_BETWEEN_YIELDS == 0 {
+                let before = count / KEYS_BETWEEN_YIELDS;
+                // A row that no key can spell is one that no client can ask for.
+                visit_keys(&row, &plan.codec, &mut visit).ok();
+                count += keys_per_row;
+                if count / KEYS_BETWEEN_YIELDS > before {
                     tokio::task::yield_now().await;
                 }
             }
@@ -75,33 +80,21 @@ impl Connection {
 
     /// Whether the role may run the query that lists the keys.
     pub async fn try_keys(&mut self, plan: &Plan) -> Result<(), Error> {
-        let Some(keys) = &plan.keys else { return Ok(()) };
+        let Ok(keys) = plan.keys_sql() else { return Ok(()) };
         self.value::<bool>(&format!("exists (select from ({keys}) as listed limit 0)"), &[])
             .await
             .map(drop)
     }
 
     /// The next of the opened keys, or nothing at their end.
-    pub async fn next_keys(&mut self, template: &Template) -> Result<Option<Vec<Vec<u8>>>, Error> {
-        let rows = tokio::time::timeout(
-            self.timeout_limit,
-            sqlx::raw_sql("fetch 4096 from keys").fetch_all(&mut self.inner),
-        )
-        .await??;
-        let key = |row: &PgRow| {
-            let mut key = Vec::new();
-            render(row, template, &mut key).then_some(key)
-        };
-        Ok((!rows.is_empty()).then(|| rows.iter().filter_map(key).collect()))
+    pub async fn next_keys(&mut self, plan: &Plan) -> Result<Option<Vec<Vec<u8>>>, Error> {
+        let fetch = format!("fetch {} from keys", KEYS_PER_FETCH / plan.keys_per_row());
+        let fetching = sqlx::raw_sql(AssertSqlSafe(fetch)).fetch_all(&mut self.inner);
+        let (rows, mut keys) =
+            (tokio::time::timeout(self.timeout_limit, fetching).await??, Vec::new());
+        for row in &rows {
+            visit_keys(row, &plan.codec, |key| keys.push(key.to_vec())).ok();
+        }
+        Ok((!rows.is_empty()).then_some(keys))
     }
-}
-
-/// False for a row with a NULL in a key column, which has no key.
-fn render(row: &PgRow, template: &Template, key: &mut Vec<u8>) -> bool {
-    let values = (0..row.len()).map(|at| row.try_get_raw(at).ok()?.as_bytes().ok());
-    key.clear();
-    values
-        .collect::<Option<SmallVec<[_; 4]>>>()
-        .map(|values| template.render(values, key))
-        .is_some()
 }

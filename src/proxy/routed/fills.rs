@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use super::fill_batch::FillBatch;
 use super::fill_command::FillCommand;
+use super::respelling::respelt;
 use crate::cache::ReadAccess;
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
@@ -90,7 +91,7 @@ impl RoutedFills {
             let behind = client.requests.look_ahead().iter();
             let fills = std::iter::once(request)
                 .chain(behind)
-                .map_while(|request| Some((self.command(upstream, request)?, request.clone())));
+                .map_while(|request| self.fill(upstream, request));
             let fills = fills.collect();
             self.replies = self.run(fills, client, upstream, access).await.into();
         }
@@ -100,6 +101,13 @@ impl RoutedFills {
 
     fn command(&self, upstream: &Upstream, request: &Request) -> Option<FillCommand> {
         FillBatch::command(&self.worker, upstream.profile().db, request)
+    }
+
+    fn fill(&self, upstream: &Upstream, request: &Request) -> Option<(FillCommand, Request)> {
+        let (command, routes) = (self.command(upstream, request)?, &self.worker.cache.routes);
+        let stored = (routes.has_free_spelling())
+            .then(|| respelt(routes, upstream.profile().db, request, command.keys(request)));
+        Some((command, stored.flatten().unwrap_or_else(|| request.clone())))
     }
 
     async fn run(
@@ -144,10 +152,10 @@ impl RoutedFills {
         }
         transaction.bytes += request.frame().len() + REQUEST_OVERHEAD;
         let command =
-            self.command(upstream, request).filter(|_| transaction.bytes <= MAX_TRANSACTION_BYTES);
+            self.fill(upstream, request).filter(|_| transaction.bytes <= MAX_TRANSACTION_BYTES);
         let (reply, taken) = match (verb, command) {
-            (_, Some(command)) => {
-                transaction.fills.push((command, request.clone()));
+            (_, Some(fill)) => {
+                transaction.fills.push(fill);
                 self.transaction = Some(transaction);
                 (outage.as_ref().map(|_| Bytes::from_static(b"+QUEUED\r\n")), Taken::Yes)
             }

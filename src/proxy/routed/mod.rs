@@ -1,5 +1,6 @@
 //! Reads and writes of keys that match a route.
 
+pub mod field_writes;
 pub mod fill_batch;
 pub mod fill_command;
 pub mod fills;
@@ -7,4 +8,5 @@ pub mod jitter;
 pub mod pending_read;
 pub mod pending_write;
 pub mod reads;
+pub mod respelling;
 pub mod writes;

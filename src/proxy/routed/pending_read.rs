@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
 use crate::cache::{Alias, Miss, MissedRequest, Proof, ReadReply, Route};
@@ -18,8 +18,8 @@ use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
 use crate::proxy::read_op::ReadOp;
 use crate::proxy::worker::Worker;
-use crate::redis::{Client, Failure, Profile, Recipient, Reply, is_unavailable};
-use crate::resp::{self, Request};
+use crate::redis::{CALLS_AT_ONCE, Client, Failure, Profile, Recipient, Reply, is_unavailable};
+use crate::resp::{self, Request, Value};
 
 /// How many of one request's keys are loaded at a time.
 const LOADS_AT_ONCE: usize = 512;
@@ -90,8 +90,8 @@ impl Recipient for PendingRead {
                 misses.extend(self.missed(place, pinned, &request, key, is_hit));
             }
         }
-        if is_refused || !misses.is_empty() {
-            return self.deliver_misses(tag, &request, reply, misses);
+        if is_refused || !misses.is_empty() || self.op == ReadOp::Exists {
+            return self.deliver_misses(tag, request, reply, misses);
         }
         self.finish(tag, reply);
     }
@@ -169,13 +169,15 @@ impl PendingRead {
     }
 
     #[inline(never)]
-    fn deliver_misses(
-        self: Rc<Self>,
-        tag: u64,
-        request: &Request,
-        reply: Reply,
-        mut misses: Misses,
-    ) {
+    fn deliver_misses(self: Rc<Self>, tag: u64, owned: Request, reply: Reply, mut misses: Misses) {
+        let request = &owned;
+        if let (ReadOp::Exists, Ok(sum @ [b':', ..])) = (self.op, reply.as_deref()) {
+            return self.deliver_sum(
+                tag,
+                owned,
+                Value::decode(&Bytes::copy_from_slice(sum)).integer(),
+            );
+        }
         let listed =
             |frame: &Bytes| Some(self.op.split(frame)?.map(|part| frame.slice_ref(part)).collect());
         let mut parts: Parts = match reply.as_ref().ok().and_then(listed) {
@@ -188,7 +190,7 @@ impl PendingRead {
                 misses.iter().map(|_| Bytes::new()).collect()
             }
             None => {
-                if self.op.is_for_one_key()
+                if self.op.may_skip_redis()
                     && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"))
                 {
                     self.routes.iter().flatten().for_each(|pinned| pinned.proof.revoke());
@@ -199,15 +201,16 @@ impl PendingRead {
         misses.retain(|it| {
             let reply =
                 self.client.worker.own.read_through.at_once(&it.route.route, &it.key, it.miss);
-            reply.map(|reply| parts[it.place] = self.encode(reply)).is_none()
+            reply.map(|reply| parts[it.place] = self.encode(request, reply)).is_none()
         });
         if misses.is_empty() {
             return self.finish(tag, Ok(self.op.join(&parts)));
         }
         tokio::task::spawn_local(async move {
             let is_last = || self.client.replies.last_tag() == tag;
-            let request = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
-            let load = async |it: MissedKey| (it.place, self.read_through(it, &request).await);
+            let missed = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
+            let load =
+                async |it: MissedKey| (it.place, self.read_through(it, &owned, &missed).await);
             let mut loads =
                 futures_util::stream::iter(misses).map(load).buffer_unordered(LOADS_AT_ONCE);
             while let Some((place, part)) = loads.next().await {
@@ -225,20 +228,55 @@ impl PendingRead {
         });
     }
 
+    /// `EXISTS` does not say which keys it found, unless it found all of them or none.
+    fn deliver_sum(self: Rc<Self>, tag: u64, request: Request, sum: Option<i64>) {
+        let count = self.op.keys(&request).count();
+        if let Some(sum) = sum.filter(|sum| [0, count as i64].contains(sum)) {
+            let parts = resp::array(&vec![resp::number(sum.min(1)); count]);
+            return self.deliver(tag, request, Ok(parts));
+        }
+        tokio::task::spawn_local(async move {
+            let ask = |key| self.client.redis.raw(Some(key), self.op.request_for(&request, key));
+            let asking = futures_util::stream::iter(self.op.keys(&request)).map(ask);
+            let parts: Result<Vec<_>, _> = asking.buffered(CALLS_AT_ONCE).try_collect().await;
+            let reply = parts.map(|parts| {
+                parts
+                    .iter()
+                    .find(|it| resp::is_error(it))
+                    .cloned()
+                    .unwrap_or_else(|| resp::array(&parts))
+            });
+            self.clone().deliver(tag, request, reply);
+            self.flush();
+        });
+    }
+
     async fn read_through(
         &self,
         MissedKey { route: pinned, mut key, mut miss, .. }: MissedKey,
-        request: &MissedRequest<'_>,
+        request: &Request,
+        missed: &MissedRequest<'_>,
     ) -> Bytes {
         let (worker, route) = (&self.client.worker, &pinned.route);
         // A slice would keep the client's whole read buffer alive.
         key = Bytes::copy_from_slice(&key);
         loop {
-            let part = match worker.own.read_through.read(route, &key, miss, request).await {
-                Ok(reply) => self.encode(reply),
+            let part = match worker.own.read_through.read(route, &key, miss, missed).await {
+                Ok(reply @ ReadReply::Value(_))
+                    if self.op == ReadOp::Getex && miss != Miss::Bypass =>
+                {
+                    // Now that there is a key, it takes the TTL.
+                    let again = self.op.request_for(request, &key);
+                    match Box::pin(self.client.redis.raw(Some(&key), again)).await {
+                        Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
+                        _ => self.encode(request, reply),
+                    }
+                }
+                Ok(reply) => self.encode(request, reply),
                 Err(Alias(stored)) => {
                     key = stored;
-                    let Some(part) = Box::pin(self.ask_again(&pinned, &key, miss)).await else {
+                    let Some(part) = Box::pin(self.ask_again(&pinned, request, &key, miss)).await
+                    else {
                         continue;
                     };
                     part
@@ -259,8 +297,14 @@ impl PendingRead {
     }
 
     /// Asks for the stored spelling of a key. Gives Redis's reply, unless a load must follow.
-    async fn ask_again(&self, pinned: &PinnedRoute, key: &[u8], miss: Miss) -> Option<Bytes> {
-        let reply = self.client.redis.raw(Some(key), self.op.request_for(key)).await;
+    async fn ask_again(
+        &self,
+        pinned: &PinnedRoute,
+        request: &Request,
+        key: &[u8],
+        miss: Miss,
+    ) -> Option<Bytes> {
+        let reply = self.client.redis.raw(Some(key), self.op.request_for(request, key)).await;
         let must_load = match &reply {
             _ if is_outage(&reply) => pinned.proof.was_allowed(),
             Ok(part) if !resp::is_error(part) => !self.op.is_hit(part) || miss == Miss::Bypass,
@@ -270,8 +314,8 @@ impl PendingRead {
         (!must_load).then(|| reply.unwrap_or_else(|failure| failure.reply()))
     }
 
-    fn encode(&self, reply: ReadReply) -> Bytes {
-        self.op.encode(reply, self.client.redis.profile().protocol)
+    fn encode(&self, request: &Request, reply: ReadReply) -> Bytes {
+        self.op.encode(request, reply, self.client.redis.profile().protocol)
     }
 
     #[inline]

@@ -22,9 +22,11 @@ use crate::resp::{self, Request};
 #[derive(Clone, Default)]
 pub struct Touched {
     pub written: Vec<RoutedKey>,
-    /// Those of `written` that stand in for another spelling, and those that are deleted.
-    pub canonical: Vec<RoutedKey>,
+    /// The client's own spellings of some of those, under which Redis may still have a value.
+    pub aliases: Vec<RoutedKey>,
     pub deleted: Vec<RoutedKey>,
+    /// Hashes that it may have made from a few fields, and which are therefore removed.
+    pub partial: Vec<RoutedKey>,
     /// Those whose values the application builds.
     pub built: Vec<(RoutedKey, Effect)>,
     pub flushes: bool,
@@ -35,7 +37,8 @@ pub struct Touched {
 impl Touched {
     pub fn absorb(&mut self, other: Self) {
         self.written.extend(other.written);
-        self.canonical.extend(other.canonical);
+        self.aliases.extend(other.aliases);
+        self.partial.extend(other.partial);
         self.deleted.extend(other.deleted);
         self.built.extend(other.built);
         self.flushes |= other.flushes;
@@ -76,7 +79,7 @@ impl Recipient for PendingWrite {
     fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         let (
             Worker { cache, announcer, own, .. },
-            Touched { written, deleted, built, flushes, swapped, .. },
+            Touched { written, deleted, partial, built, flushes, swapped, .. },
         ) = (&*self.worker, &self.touched);
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these two mean that nothing happened.
@@ -100,11 +103,18 @@ impl Recipient for PendingWrite {
             Err(failure) => !matches!(failure, Failure::Down(_)),
         };
         let built: Vec<_> = built.iter().filter(may_have_written).cloned().collect();
-        let is_awaited = built.iter().any(|(it, _)| it.route.config.guards_fills());
-        let guard = own.fill_guard.clone();
-        let follow_up = (!built.is_empty())
-            .then(|| tokio::task::spawn_local(async move { guard.follow_up(&built).await }))
-            .filter(|_| is_awaited);
+        let is_awaited =
+            built.iter().any(|(it, _)| it.route.config.guards_fills()) || !partial.is_empty();
+        let follow_up = (!built.is_empty() || !partial.is_empty()).then(|| {
+            let (guard, invalidator, partial) =
+                (own.fill_guard.clone(), own.invalidator.clone(), partial.clone());
+            tokio::task::spawn_local(async move {
+                guard.follow_up(&built).await;
+                let removed = invalidator.invalidate(&partial).await;
+                removed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();
+            })
+        });
+        let follow_up = follow_up.filter(|_| is_awaited);
         let deleted = if refusal.is_none() { &deleted[..] } else { &[] };
         let told = announcer.tell(written, deleted).filter(|_| !deleted.is_empty());
         let told = flushes.then(|| announcer.tell_of_flush(swapped)).flatten().or(told);

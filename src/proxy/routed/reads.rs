@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::pending_read::{ClientContext, PendingRead, PinnedRoute};
+use super::respelling::respelt;
 use crate::cache::{ReadAccess, Route};
 use crate::config::RouteId;
 use crate::feed::BarrierResult;
@@ -17,7 +18,7 @@ use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::verb::Verb;
 use crate::proxy::worker::Worker;
 use crate::redis::Link;
-use crate::resp::Request;
+use crate::resp::{self, Request};
 
 pub struct RoutedReads {
     worker: Rc<Worker>,
@@ -41,6 +42,20 @@ impl RoutedReads {
         }
     }
 
+    /// A hit must not cost a look at its spelling, unless there are routes where any may be in use.
+    #[inline]
+    pub fn respell(&self, op: ReadOp, request: &mut Request, upstream: &Upstream) {
+        let routes = &self.worker.cache.routes;
+        if routes.has_free_spelling() {
+            let db = upstream.profile().db;
+            let is_free =
+                |key: &&[u8]| routes.find(db, key).is_some_and(|it| it.has_free_spelling());
+            if let Some(stored) = respelt(routes, db, request, op.keys(request).filter(is_free)) {
+                *request = stored;
+            }
+        }
+    }
+
     /// Matches each key once, for the whole of the read. None if no key has a route.
     #[inline]
     pub fn pin_routes(
@@ -52,7 +67,8 @@ impl RoutedReads {
         access: &ReadAccess,
     ) -> Option<Rc<PendingRead>> {
         let (table, db) = (&self.worker.cache.routes, upstream.profile().db);
-        let mut routes = op.keys(request).map(|key| table.find(db, key));
+        let mut routes =
+            op.keys(request).map(|key| table.find(db, key).filter(|it| op.loads(&it.config)));
         let first = routes.next()?;
         let is_uniform =
             op.is_for_one_key() || routes.all(|it| it.map(|it| it.id) == first.map(|it| it.id));
@@ -95,8 +111,9 @@ impl RoutedReads {
             };
             self.by_route.entry((route.id, op)).or_insert_with(new).clone()
         };
-        let mut routes =
-            op.keys(request).map(|key| worker.cache.routes.find(profile.db, key)).peekable();
+        let find =
+            |key| worker.cache.routes.find(profile.db, key).filter(|it| op.loads(&it.config));
+        let mut routes = op.keys(request).map(find).peekable();
         if let Some(Some(route)) = routes.peek().filter(|_| is_uniform) {
             return pin(route);
         }
@@ -125,7 +142,10 @@ impl RoutedReads {
         }
         read.op.keys(&request).for_each(|key| client.in_flight.add(key));
         client.in_flight.begin_read();
-        upstream.send_read(client, Verb::Read(read.op), read, request).await
+        // Its keys may be asked for again, and a later write waits only if its own has a route.
+        let must_finish = read.op == ReadOp::Exists && read.routes.iter().any(Option::is_none);
+        upstream.send_read(client, Verb::Read(read.op), read, request).await?;
+        if must_finish { Box::pin(upstream.drain(client)).await } else { Ok(()) }
     }
 
     /// Whether this process knew the answer, and has given it.
@@ -141,7 +161,7 @@ impl RoutedReads {
         let (route, own, now) = (&pinned.route, &self.worker.own, client.requests.arrived_at);
         // Behind a blocked command, an answer from here would be old by the time that it was due.
         let may_skip_redis = (route.config.local || route.config.filter_first)
-            && read.op.is_for_one_key()
+            && read.op.may_skip_redis()
             && read.trusts_redis(route)
             && client.in_flight.writes.get() == 0
             && !upstream.holds_state()
@@ -149,20 +169,24 @@ impl RoutedReads {
         if !may_skip_redis {
             return false;
         }
-        let key = request.word(1);
+        let (key, protocol) = (request.word(1), upstream.profile().protocol);
         if route.config.local
             && let Some(frame) = self.worker.cache.local.copy(route, key, pinned.proof.login, now)
         {
             own.refresher.local_hit(route, key);
-            client.replies.say_remembered(frame);
+            match read.op {
+                ReadOp::Hash(read) => {
+                    let row = resp::bulk_body(frame.as_ref()).unwrap_or_default();
+                    client.replies.say_remembered(read.answer(request, row, protocol));
+                }
+                _ => client.replies.say_remembered(frame),
+            }
             return true;
         }
         let absence =
             route.config.filter_first.then(|| own.read_through.rule_out(route, key, now)).flatten();
         absence
-            .map(|reply| {
-                client.replies.say_remembered(read.op.encode(reply, upstream.profile().protocol))
-            })
+            .map(|reply| client.replies.say_remembered(read.op.encode(request, reply, protocol)))
             .is_some()
     }
 

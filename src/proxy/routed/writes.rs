@@ -11,10 +11,13 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 
+use super::field_writes::{FieldWrites, is_field_write};
 use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
 use super::pending_write::{PendingWrite, Touched};
+use super::respelling::respelt;
 use crate::cache::{Effect, RoutedKey};
+use crate::config::ValueType;
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::verb::Verb;
@@ -32,6 +35,13 @@ pub struct RoutedWrites {
     prepared: usize,
     /// The open transaction's routed writes, and their size.
     transaction: Option<(Touched, usize)>,
+}
+
+pub enum Prepared {
+    /// With the recipient of its reply.
+    Send(Rc<dyn Recipient>),
+    /// It has been carried out and answered.
+    Done,
 }
 
 /// Every word of an unknown command may be a key that it writes.
@@ -82,7 +92,7 @@ impl RoutedWrites {
             || keys.iter().any(|key| router.find(upstream.db(), key.name).is_some())
     }
 
-    /// Makes the command safe to send, and gives the recipient of its reply.
+    /// Makes the command safe to send.
     pub async fn prepare(
         &mut self,
         client: &mut ClientConnection,
@@ -90,7 +100,14 @@ impl RoutedWrites {
         verb: Verb,
         spec: Option<&Spec>,
         request: &mut Request,
-    ) -> Result<Result<Rc<dyn Recipient>, Failure>, Closed> {
+    ) -> Result<Result<Prepared, Failure>, Closed> {
+        let mut touched = self.touched(upstream.db(), verb, spec, request);
+        if let Some(spec) = spec
+            && let keys = spec.keys(request).into_iter().map(|key| key.name)
+            && let Some(stored) = respelt(&self.worker.cache.routes, upstream.db(), request, keys)
+        {
+            *request = stored;
+        }
         let conflicts = |keys: &[Key<'_>]| {
             keys.is_empty() || keys.iter().any(|key| client.in_flight.may_be_reading(key.name))
         };
@@ -99,7 +116,6 @@ impl RoutedWrites {
                 (client.in_flight.clone(), client.in_flight.builds.forbid_waiting());
             upstream.wait_until(client, || !in_flight.has_reads()).await?;
         }
-        let mut touched = self.touched(upstream.db(), verb, spec, request);
         if let Some(jitter) = touched.written.first().and_then(|it| it.route.config.jitter_writes) {
             add_jitter(request, jitter);
         }
@@ -115,12 +131,12 @@ impl RoutedWrites {
                 )));
             }
             queued.absorb(touched);
-            return Ok(Ok(client.replies.clone()));
+            return Ok(Ok(Prepared::Send(client.replies.clone())));
         }
         if touched.written.is_empty() && !touched.flushes {
-            return Ok(Ok(client.replies.clone()));
+            return Ok(Ok(Prepared::Send(client.replies.clone())));
         }
-        if !touched.canonical.is_empty() {
+        if !touched.aliases.is_empty() {
             upstream.drain(client).await?;
         }
         if (self.prepared == 0 || verb == Verb::Exec)
@@ -131,7 +147,29 @@ impl RoutedWrites {
         for (RoutedKey { route, key }, effect) in &touched.built {
             client.in_flight.builds.note_write(route, key, *effect, Instant::now());
         }
-        Ok(Ok(Rc::new(PendingWrite::new(&self.worker, client, touched))))
+        let has_partial = !touched.partial.is_empty();
+        if has_partial
+            && verb == Verb::Other
+            && upstream.reads_get_values()
+            && !upstream.holds_state()
+        {
+            upstream.drain(client).await?;
+            let field_writes = FieldWrites::new(&self.worker);
+            if let Some(reply) =
+                field_writes.run(&touched.partial[0], request, upstream.profile()).await
+            {
+                upstream.note_write_elsewhere();
+                touched.partial.clear();
+                let write = Rc::new(PendingWrite::new(&self.worker, client, touched));
+                write.deliver(
+                    client.replies.reserve(request.frame().len()),
+                    request.clone(),
+                    reply,
+                );
+                return Ok(Ok(Prepared::Done));
+            }
+        }
+        Ok(Ok(Prepared::Send(Rc::new(PendingWrite::new(&self.worker, client, touched)))))
     }
 
     fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
@@ -146,14 +184,21 @@ impl RoutedWrites {
         }
         for key in keys(spec, request).iter().filter(|key| key.written) {
             let Some(route) = cache.routes.find(db, key.name) else { continue };
-            touched
-                .written
-                .push(RoutedKey { route: route.clone(), key: Bytes::copy_from_slice(key.name) });
-            if let Some(canonical) = cache.routes.canonical_spelling(route, key.name) {
-                touched.canonical.push(RoutedKey { route: route.clone(), key: canonical.into() });
+            let routed = |key| RoutedKey { route: route.clone(), key };
+            let stored = cache.routes.canonical_spelling(route, key.name);
+            let alias = Bytes::copy_from_slice(key.name);
+            // Under a free spelling it is never read.
+            if stored.is_some() && !route.has_free_spelling() {
+                touched.aliases.push(routed(alias.clone()));
             }
+            touched.written.push(routed(stored.map_or(alias, Bytes::from)));
         }
-        touched.written.extend_from_slice(&touched.canonical);
+        if verb == Verb::Script || is_field_write(request) {
+            let is_row = |it: &&RoutedKey| {
+                it.route.config.value_type == ValueType::Hash && !it.route.is_foreign(&it.key)
+            };
+            touched.partial = touched.written.iter().filter(is_row).cloned().collect();
+        }
         let effect = match FillCommand::of(request) {
             Some(command) => command.effect,
             None if request.word(0).eq_ignore_ascii_case(b"getdel") => Effect::Delete,
@@ -187,7 +232,7 @@ impl RoutedWrites {
             self.touched(upstream.db(), Verb::Other, commands.find(request), request)
         });
         let covered = behind
-            .take_while(|touched| touched.canonical.is_empty())
+            .take_while(|touched| touched.aliases.is_empty())
             .map(|touched| all.absorb(touched))
             .count();
         match self.revoke_leases(upstream, all).await {
@@ -204,7 +249,7 @@ impl RoutedWrites {
     async fn revoke_leases(
         &self,
         upstream: &Upstream,
-        Touched { mut written, canonical, .. }: Touched,
+        Touched { mut written, aliases, .. }: Touched,
     ) -> Result<(), Failure> {
         let Worker { cache, own, redis, .. } = &*self.worker;
         // A client-loaded key keeps its lease until it has a value, or a second client would build
@@ -220,7 +265,7 @@ impl RoutedWrites {
             Err(failure) => return Err(failure),
             Ok(()) => {}
         }
-        // Another spelling is answered from the canonical key, so a write to it must remove that.
+        // The write goes to the stored spelling, and a value under the client's own would hide it.
         let unlink = async |it: &RoutedKey| {
             let profile = Profile { db: it.route.config.db, ..upstream.profile().clone() };
             redis
@@ -228,7 +273,7 @@ impl RoutedWrites {
                 .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
                 .await
         };
-        for together in canonical.chunks(CALLS_AT_ONCE) {
+        for together in aliases.chunks(CALLS_AT_ONCE) {
             try_join_all(together.iter().map(unlink)).await?;
         }
         Ok(())

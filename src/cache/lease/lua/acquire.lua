@@ -2,7 +2,7 @@
 local count, claims = #KEYS / 2, {}
 local any_exist = redis.call('EXISTS', unpack(KEYS, 1, count)) > 0
 for at = 1, count do
-  local value = any_exist and redis.pcall('GET', KEYS[at])
+  local value = any_exist and read(KEYS[at])
   if value then
     claims[at] = type(value) == 'table' and 3 or value
   else

@@ -8,19 +8,17 @@ for at = 1, count do
   outcomes[at] = 0
   if holders[at] == ARGV[4 * at - 3] then
     local key, lease, life, value = KEYS[at], KEYS[count + at], ARGV[4 * at - 1], ARGV[4 * at]
-    local current = any_exist and redis.pcall('GET', key)
+    local current = any_exist and read(key)
     local digest = type(current) == 'string' and redis.sha1hex(current) or current or ''
     if digest == ARGV[4 * at - 2] and life ~= 'release' then
-      local reply
+      local is_stored
       if life == 'absent' then
         if current then redis.call('UNLINK', key) end
-        reply = redis.pcall('SET', lease, 'absent', 'PX', value)
-      elseif life == 'forever' then
-        reply = redis.pcall('SET', key, value)
+        is_stored = redis.pcall('SET', lease, 'absent', 'PX', value).ok
       else
-        reply = redis.pcall('SET', key, value, 'PX', life)
+        is_stored = write(key, value, life, current)
       end
-      outcomes[at] = reply.ok and 1 or 2
+      outcomes[at] = is_stored and 1 or 2
     end
     if life ~= 'absent' or outcomes[at] ~= 1 then spent[#spent + 1] = lease end
   end

@@ -45,7 +45,8 @@ select
             'number', attnum,
             'declared', format_type(atttypid, atttypmod),
             'base', (
-                select typname from pg_type t
+                select json_build_object('name', typname, 'schema', nspname, 'is_enum', typtype = 'e')
+                from pg_type t join pg_namespace on pg_namespace.oid = typnamespace
                 where typtype <> 'd'
                   and t.oid = any (atttypid || array(select base from bases where oid = atttypid))),
             'generated', attgenerated <> '',
@@ -54,6 +55,7 @@ select
                 select from pg_trigger where tgrelid = c.oid and tgname = $3 and position(
                     decode('00', 'hex') || convert_to(attname, getdatabaseencoding()) || decode('00', 'hex')
                     in decode('00', 'hex') || tgargs) > 0),
+            'has_own_collation', attcollation not in (0, 100),
             'deterministic', not exists (
                 select from pg_collation where oid = attcollation and not collisdeterministic))
         from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped

@@ -6,7 +6,7 @@ create table if not exists OUTBOX (
 comment on table OUTBOX is 'snowshed outbox, format 1';
 create sequence if not exists OUTBOX_position;
 create or replace function OUTBOX() returns trigger
-language plpgsql security definer set search_path from current as $$
+language plpgsql security definer set search_path from current set datestyle = 'ISO' as $$
 declare
     before text;
     after text;

@@ -1,0 +1,314 @@
+//! Turns a key into its parameters and a row into its keys, by type and rule.
+//!
+//! Invariant: every accepted spelling of a row gives the same canonical key, the only one that
+//! is ever stored, because only that one is ever invalidated.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use super::{CaseFold, Kind, Param, Rule, Template};
+
+/// The longest placeholder, in characters, where a route sets no `max_length`.
+const DEFAULT_MAX_LENGTH: usize = 512;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("invalid key: {{{placeholder}}} {reason}")]
+pub struct Invalid {
+    placeholder: String,
+    reason: &'static str,
+}
+
+impl Invalid {
+    /// For a key whose canonical spelling belongs to another route.
+    pub fn foreign() -> Self {
+        Self::of_key("is another spelling of a different route's key")
+    }
+
+    fn of_key(reason: &'static str) -> Self {
+        Self { placeholder: String::new(), reason }
+    }
+}
+
+/// A row whose keys cannot be told, such as one with a date in another style.
+#[derive(Debug, PartialEq)]
+pub struct Unreadable;
+
+/// A template whose placeholders have known types.
+#[derive(Debug)]
+pub struct KeyCodec {
+    template: Template,
+    parts: Vec<Part>,
+    fold: Option<CaseFold>,
+}
+
+/// One placeholder.
+#[derive(Debug)]
+struct Part {
+    kind: Kind,
+    rule: Rule,
+    /// Every value that it can have, sorted, if the rule lists them or allows only a few.
+    choices: Vec<String>,
+}
+
+impl KeyCodec {
+    /// For placeholders that all heed case.
+    pub fn new(template: &Template, kinds: &[Kind], rules: &[Rule]) -> Result<Self, String> {
+        Self::folding(template, kinds, rules, None)
+    }
+
+    pub fn needs_fold(kinds: &[Kind], rules: &[Rule]) -> bool {
+        kinds.contains(&Kind::Citext) || rules.iter().any(|rule| rule.ignores_case)
+    }
+
+    /// Refuses rules that the types would leave with no effect.
+    pub fn folding(
+        template: &Template,
+        kinds: &[Kind],
+        rules: &[Rule],
+        fold: Option<CaseFold>,
+    ) -> Result<Self, String> {
+        let mut codec = Self { template: template.clone(), parts: Vec::new(), fold };
+        for (at, (&kind, rule)) in kinds.iter().zip(rules).enumerate() {
+            let (placeholder, is_last) = (&template.placeholders()[at], at + 1 == kinds.len());
+            let name = &placeholder.name;
+            let is_number = kind.is_integer() || kind == Kind::Numeric;
+            if (placeholder.width > 0 || rule.is_numeric()) && !is_number {
+                return Err(format!("{{{name}}} is no integer; remove its padding, min and max"));
+            }
+            if rule.ignores_case && !kind.is_text() {
+                return Err(format!("{{{name}}} is not text; remove its `case`"));
+            }
+            if kind == Kind::Date && placeholder.suffix == "-" && !is_last {
+                return Err(format!("{{{name}}} is a date, so \"-\" cannot end it; use \":\""));
+            }
+            let mut part = Part { kind, rule: rule.clone(), choices: Vec::new() };
+            part.choices = match (&rule.values, rule.min.zip(rule.max)) {
+                (Some(values), _) => (values.iter())
+                    .map(|value| match codec.value(&part, value.as_bytes()) {
+                        Ok(param) => Ok(param.text()),
+                        Err(why) => Err(format!("{value:?} {why}; correct `values` of {{{name}}}")),
+                    })
+                    .collect::<Result<_, _>>()?,
+                (None, Some((min, max))) if rule.is_enumerable() => {
+                    (min..=max).map(|number| number.to_string()).collect()
+                }
+                (None, _) => Vec::new(),
+            };
+            part.choices.sort_unstable();
+            part.choices.dedup();
+            codec.parts.push(part);
+        }
+        Ok(codec)
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = Kind> {
+        self.parts.iter().map(|part| part.kind)
+    }
+
+    /// Whether spellings of a key differ in more than zeros, signs, dashes and hex digits.
+    pub fn has_free_spelling(&self) -> bool {
+        self.fold.is_some() || self.kinds().any(|kind| matches!(kind, Kind::Char | Kind::Numeric))
+    }
+
+    /// The parameters in `key`, which must match the template.
+    pub fn params(&self, key: &[u8]) -> Result<Vec<Param>, Invalid> {
+        let captures = self.template.capture(key).ok_or_else(|| Invalid::of_key("is missing"))?;
+        let named = self.template.placeholders().iter().zip(&self.parts).zip(captures);
+        named
+            .map(|((placeholder, part), text)| {
+                self.valid_value(part, text)
+                    .map_err(|reason| Invalid { placeholder: placeholder.name.clone(), reason })
+            })
+            .collect()
+    }
+
+    /// Whether `key` would be valid under some rules, such as those of an earlier release.
+    pub fn is_well_typed(&self, key: &[u8]) -> bool {
+        let fits = |(part, text): (&Part, &[u8])| {
+            as_text(text).is_ok_and(|text| part.kind == Kind::Text || part.kind.parse(text).is_ok())
+        };
+        self.template.capture(key).is_some_and(|texts| self.parts.iter().zip(texts).all(fits))
+    }
+
+    /// The one spelling of `key` that is stored. It is borrowed if `key` is that spelling.
+    pub fn canonical<'a>(&self, key: &'a [u8]) -> Result<Cow<'a, [u8]>, Invalid> {
+        if self.is_plainly_canonical(key) {
+            return Ok(Cow::Borrowed(key));
+        }
+        let (params, mut canonical) = (self.params(key)?, Vec::with_capacity(key.len()));
+        self.template.render(params.iter().map(Param::text), &mut canonical);
+        if canonical == key {
+            return Ok(Cow::Borrowed(key));
+        }
+        // A lowered letter can be the one that ends its placeholder.
+        let is_same_row = self.params(&canonical).is_ok_and(|again| again == params);
+        is_same_row.then_some(Cow::Owned(canonical)).ok_or_else(|| Invalid::of_key("is ambiguous"))
+    }
+
+    /// Hands `visit` the keys of a row, valid or not. `row` has each placeholder as Postgres
+    /// prints it, or nothing where it takes every value that its rule allows.
+    pub fn keys_of(
+        &self,
+        row: &[Option<&[u8]>],
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<(), Unreadable> {
+        let (mut given, mut count) = (SmallVec::<[_; 4]>::new(), 1);
+        for (part, text) in self.parts.iter().zip(row) {
+            count *= if text.is_some() { 1 } else { part.choices.len() };
+            given.push(text.map(|text| self.stored_spelling(part, text)).transpose()?);
+        }
+        let mut key = Vec::with_capacity(64);
+        for mut rest in 0..count {
+            let values = self.parts.iter().zip(&given).map(|(part, text)| {
+                text.as_deref().unwrap_or_else(|| {
+                    let choice = &part.choices[rest % part.choices.len()];
+                    rest /= part.choices.len();
+                    choice.as_bytes()
+                })
+            });
+            key.clear();
+            self.template.render(values, &mut key);
+            visit(&key);
+        }
+        if count == 0 { Err(Unreadable) } else { Ok(()) }
+    }
+
+    fn stored_spelling<'a>(
+        &self,
+        part: &Part,
+        text: &'a [u8],
+    ) -> Result<Cow<'a, [u8]>, Unreadable> {
+        let is_plain_number = !text.starts_with(b"0") && text.iter().all(u8::is_ascii_digit);
+        let value = match part.kind {
+            Kind::Text if !part.rule.ignores_case => return Ok(Cow::Borrowed(text)),
+            kind if kind.is_integer() && is_plain_number => return Ok(Cow::Borrowed(text)),
+            // The column may be a wider type than the query's parameter.
+            kind if kind.is_integer() => as_text(text).and_then(|text| Kind::Numeric.parse(text)),
+            _ => self.value(part, text),
+        };
+        match value {
+            Ok(value) => Ok(Cow::Owned(value.text().into_bytes())),
+            Err(_) if part.kind == Kind::Date => Err(Unreadable),
+            Err(_) => Ok(Cow::Borrowed(text)),
+        }
+    }
+
+    /// The usual case, told without allocating: unpadded integers that break no rule.
+    fn is_plainly_canonical(&self, key: &[u8]) -> bool {
+        let Some(captures) = self.template.capture(key) else { return false };
+        let mut parts = self.template.placeholders().iter().zip(&self.parts).zip(captures);
+        parts.all(|((placeholder, part), text)| {
+            part.kind.is_integer()
+                && matches!(text, [b'1'..=b'9', ..])
+                && text.len() >= placeholder.width
+                && self.valid_value(part, text).is_ok()
+        })
+    }
+
+    fn value(&self, part: &Part, text: &[u8]) -> Result<Param, &'static str> {
+        let ignores_case = part.rule.ignores_case || part.kind == Kind::Citext;
+        Ok(match (part.kind.parse(as_text(text)?)?, &self.fold) {
+            (Param::Text(text), Some(fold)) if ignores_case => Param::Text(fold.lower(&text)),
+            (param, _) => param,
+        })
+    }
+
+    fn valid_value(&self, part: &Part, text: &[u8]) -> Result<Param, &'static str> {
+        let rule = &part.rule;
+        let longest = rule.max_length.unwrap_or(DEFAULT_MAX_LENGTH);
+        if text.len() > longest && as_text(text)?.chars().nth(longest).is_some() {
+            return Err("is too long");
+        }
+        let param = self.value(part, text)?;
+        if rule.is_numeric() {
+            let number = match &param {
+                Param::Integer(number) => *number,
+                other => {
+                    other.text().parse().map_err(|_| "is no integer from its min to its max")?
+                }
+            };
+            if rule.min.is_some_and(|min| number < min) {
+                return Err("is below its min");
+            }
+            if rule.max.is_some_and(|max| number > max) {
+                return Err("is above its max");
+            }
+        }
+        if rule.pattern.as_ref().is_some_and(|pattern| !pattern.is_match(&param.text())) {
+            return Err("does not match its pattern");
+        }
+        if rule.values.is_some() && part.choices.binary_search(&param.text()).is_err() {
+            return Err("is not one of its values");
+        }
+        Ok(param)
+    }
+}
+
+fn as_text(bytes: &[u8]) -> Result<&str, &'static str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or("is not text")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn canonical(template: &str, kind: Kind, rule: Rule, key: &[u8]) -> Option<String> {
+        let codec = KeyCodec::new(&Template::parse(template).unwrap(), &[kind], &[rule]).unwrap();
+        codec.canonical(key).ok().map(|key| String::from_utf8(key.into()).unwrap())
+    }
+
+    #[test]
+    fn spellings_meet_in_one_key() {
+        let of =
+            |template, kind, key: &str| canonical(template, kind, Rule::default(), key.as_bytes());
+        assert_eq!(of("p:{id}", Kind::Int8, "p:+007").unwrap(), "p:7");
+        assert_eq!(of("p:{id}", Kind::Int8, "p:-0").unwrap(), "p:0");
+        assert_eq!(of("p:{id:04}", Kind::Int4, "p:7").unwrap(), "p:0007");
+        assert_eq!(
+            of("u:{id}", Kind::Uuid, "u:123E4567E89B12D3A456426614174000").unwrap(),
+            "u:123e4567-e89b-12d3-a456-426614174000"
+        );
+        assert_eq!(of("t:{id}", Kind::Text, "t:007").unwrap(), "t:007");
+        assert_eq!(of("t:{id}", Kind::Char, "t: EU  ").unwrap(), "t: EU");
+        for (spelling, stored) in [("+047.00", "47"), ("-0.0", "0"), ("-00.50", "-0.5")] {
+            assert_eq!(of("{n}", Kind::Numeric, spelling).unwrap(), stored);
+        }
+    }
+
+    #[test]
+    fn what_postgres_would_reject_is_invalid() {
+        let any = Rule::default;
+        assert_eq!(canonical("p:{id}", Kind::Int2, any(), b"p:32768"), None);
+        assert_eq!(canonical("p:{id}", Kind::Text, any(), b"p:a\0"), None);
+        assert_eq!(canonical("p:{id}", Kind::Text, any(), b"p:\xff"), None);
+        assert_eq!(canonical("p:{id}", Kind::Int8, Rule { max: Some(5), ..any() }, b"p:6"), None);
+        for date in ["2031-02-29", "1900-02-29", "0000-01-01", "2031-4-05", "2031-04-31", "now"] {
+            assert_eq!(canonical("{day}", Kind::Date, any(), date.as_bytes()), None, "{date}");
+        }
+        assert!(canonical("{day}", Kind::Date, any(), b"2000-02-29").is_some());
+        for number in ["1e5", "NaN", ".5", "1.", "--1"] {
+            assert_eq!(canonical("{n}", Kind::Numeric, any(), number.as_bytes()), None, "{number}");
+        }
+        let short = || Rule { max_length: Some(2), ..any() };
+        assert!(canonical("p:{id}", Kind::Text, short(), "p:éé".as_bytes()).is_some());
+        assert_eq!(canonical("p:{id}", Kind::Text, short(), b"p:abc"), None);
+    }
+
+    #[test]
+    fn a_row_has_a_key_for_every_value_that_no_column_holds() {
+        let locales = Rule { values: Some(vec!["en".into(), "de".into()]), ..Rule::default() };
+        let pages = Rule { min: Some(9), max: Some(10), ..Rule::default() };
+        let (template, kinds) = ("{l}:{day}:{p:02}", [Kind::Text, Kind::Date, Kind::Int4]);
+        let rules = [locales, Rule::default(), pages];
+        let codec = KeyCodec::new(&Template::parse(template).unwrap(), &kinds, &rules).unwrap();
+        let mut keys = Vec::new();
+        let visit = |key: &[u8]| keys.push(String::from_utf8(key.to_vec()).unwrap());
+        codec.keys_of(&[None, Some(b"2031-04-05"), None], visit).unwrap();
+        keys.sort();
+        let expected =
+            ["de:2031-04-05:09", "de:2031-04-05:10", "en:2031-04-05:09", "en:2031-04-05:10"];
+        assert_eq!(keys, expected);
+        assert_eq!(codec.keys_of(&[None, Some(b"05.04.2031"), None], |_| ()), Err(Unreadable));
+    }
+}

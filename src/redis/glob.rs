@@ -1,0 +1,31 @@
+//! Redis's patterns, as `SCAN` and ACLs take them. Invariant: they match bytes, not characters.
+
+use regex::bytes::{Regex, RegexBuilder};
+
+/// Longer patterns are left to Redis, since each takes time to compile.
+const LONGEST: usize = 256;
+
+/// Nothing for a pattern that is very long, or whose brackets Redis would have to guess at.
+pub fn glob_matcher(pattern: &[u8]) -> Option<Regex> {
+    let (mut regex, mut in_class) = (String::from("^"), false);
+    let mut bytes = pattern.get(..LONGEST).map_or(Some(pattern), |_| None)?.iter().peekable();
+    while let Some(byte) = bytes.next() {
+        match (byte, in_class) {
+            (b'*', false) => regex.push_str(".*"),
+            (b'?', false) => regex.push('.'),
+            (b'[', false) => {
+                regex.push_str(if bytes.next_if_eq(&&b'^').is_some() { "[^" } else { "[" });
+                in_class = true;
+            }
+            (b']', true) if !regex.ends_with(['[', '^', '-']) => {
+                regex.push(']');
+                in_class = false;
+            }
+            (b']', true) => return None,
+            (b'-', true) if !regex.ends_with('-') => regex.push('-'),
+            (b'\\', _) => regex.push_str(&format!("\\x{:02x}", bytes.next().unwrap_or(byte))),
+            _ => regex.push_str(&format!("\\x{byte:02x}")),
+        }
+    }
+    RegexBuilder::new(&(regex + "$")).unicode(false).dot_matches_new_line(true).build().ok()
+}
