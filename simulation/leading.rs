@@ -308,7 +308,13 @@ async fn invalidate(sidecar: &Sidecar, keys: &[RoutedKey]) -> Result<(), Failure
 }
 
 async fn purge(sidecar: Rc<Sidecar>, route: Arc<Route>, start: PurgeStart) {
-    sidecar.sleep(if let PurgeStart::After(rest) = start { rest } else { HEARTBEAT_SPREAD }).await;
+    sidecar
+        .sleep(if let PurgeStart::After(rest) | PurgeStart::ForRows(rest) = start {
+            rest
+        } else {
+            HEARTBEAT_SPREAD
+        })
+        .await;
     let keys: Vec<_> = (0..ROWS).map(|row| sidecar.world.settings.key(&route, row)).collect();
     let scan = async |strings: fn(&mut RedisModel) -> &mut Strings| {
         for page in keys.chunks(4) {

@@ -71,6 +71,9 @@ pub enum Command {
     Init {
         /// Tables, written as in SQL. With none, the choices are listed
         tables: Vec<String>,
+        /// Put each row's children in its value, and the rows that those refer to, by foreign keys
+        #[arg(long, requires = "tables")]
+        children: bool,
         /// Propose routes that observe the application's own keys, from a sample of Redis
         #[arg(long, conflicts_with = "tables")]
         from_redis: bool,

@@ -50,7 +50,11 @@ pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<
                 Ok(())
             }
         };
-        parts.own.invalidator.scan_values(route, &Outage::default(), visit).await?;
+        parts
+            .own
+            .invalidator
+            .scan_values(std::slice::from_ref(route), &Outage::default(), visit)
+            .await?;
         audit.judge(suspects).await?;
         let fate = if repair && audit.stale > 0 { ", now deleted" } else { "" };
         say(format_args!(

@@ -47,8 +47,8 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
     match command {
         Command::Run { options } => run::run(options.load()?, log).await?,
         Command::Check { options } => return check::command::check(&options).await,
-        Command::Init { tables, from_redis, servers } => {
-            init::command::init(&servers, &tables, from_redis).await?
+        Command::Init { tables, children, from_redis, servers } => {
+            init::command::init(&servers, &tables, children, from_redis).await?
         }
         Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
         Command::Teardown { options } => setup::teardown(&options.load()?).await?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::Changes;
-use super::dependency::Dependency;
+use super::dependency::{Dependency, Reach};
 use super::params::read_rules;
 use super::section::Section;
 use super::source::{ClientLoader, Source};
@@ -111,6 +111,11 @@ impl RouteConfig {
 
     pub fn lookups(&self) -> impl Iterator<Item = &str> {
         self.source.depends_on().iter().filter_map(Dependency::lookup)
+    }
+
+    /// Whether any write to one of its tables removes all its keys.
+    pub fn is_purged_by_writes(&self) -> bool {
+        !self.observe && self.source.depends_on().iter().any(|it| it.reach == Reach::EveryKey)
     }
 
     /// Whether a change may reach some keys only through the values that `params` allow.

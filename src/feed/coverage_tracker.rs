@@ -25,6 +25,7 @@ const SILENT: &str =
 #[derive(Default)]
 struct Record {
     epoch: Option<u32>,
+    keys_epoch: Option<u32>,
     /// The last that it had, even if it is not covered now.
     basis: Option<Basis>,
     /// Whether a client has swapped its database since its last purge.
@@ -73,7 +74,9 @@ impl CoverageTracker {
                 None => Coverage::Unfollowed,
             };
             let record = self.records.entry(route.id).or_default();
-            record.adopt(epoch, route, cache, database);
+            let state =
+                view.beat.as_ref().filter(|_| coverage != Coverage::Unfollowed).map(|it| &it.state);
+            record.adopt(epoch, state.and_then(|it| it.keys_epoch(route)), route, cache, database);
             route.set_coverage(coverage);
             has_lost_one |= coverage == Coverage::Unfollowed && record.basis.is_some();
             let (name, listed) =
@@ -121,15 +124,19 @@ impl Record {
     fn adopt(
         &mut self,
         listed: Option<&RouteEpoch>,
+        keys_epoch: Option<u32>,
         route: &Route,
         cache: &Cache,
         database: &Database,
     ) {
         let epoch = listed.map(|it| it.epoch);
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
-            route.forget();
-            cache.replan.notify_one();
+            route.forget_local_entries();
             self.was_swapped &= epoch.is_none();
+        }
+        if std::mem::replace(&mut self.keys_epoch, keys_epoch) != keys_epoch {
+            route.filter.doubt();
+            cache.replan.notify_one();
         }
         let Some(basis) =
             listed.map(|it| &it.basis).filter(|basis| self.basis.as_ref() != Some(basis))

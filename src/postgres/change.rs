@@ -39,6 +39,8 @@ pub struct RowChange {
 pub enum Change {
     Key(RouteId, Bytes),
     Everything(RouteId),
+    /// Any value may have changed, but the route has the same keys as before.
+    EveryValue(RouteId),
 }
 
 /// One column of a changed row.

@@ -9,6 +9,7 @@ mod error;
 mod query;
 
 pub use catalog::definitions::TableRead;
+pub use catalog::foreign_keys::ForeignKey;
 pub use catalog::publication::{create_publication, publish_table};
 pub use catalog::relations::{Relation, ServerFacts};
 pub use catalog::slots::Slot;
@@ -19,7 +20,7 @@ pub use changes::pending_batch::PendingBatch;
 pub use changes::pgoutput::Decoder;
 pub use changes::position::timeline_of;
 pub use changes::source::ChangeSource;
-pub use connect::connection::{Connection, LONGEST_IDLE};
+pub use connect::connection::{Connection, LONGEST_IDLE, identifier};
 pub use connect::database::Database;
 pub use connect::names::Names;
 pub use connect::server_identity::STRICT_AGE;

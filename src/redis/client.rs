@@ -4,7 +4,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -24,6 +24,10 @@ use crate::resp::{self, Request, Value};
 /// turn takes time that grows with their square.
 pub const CALLS_AT_ONCE: usize = 100;
 const SCAN_PAGE: &str = "1000";
+/// A scan rests this many times as long as each page took, to leave Redis to its other clients.
+const SCAN_REST: u32 = 4;
+/// A page that took longer has mostly waited for others.
+const LONGEST_SCAN_REST: Duration = Duration::from_millis(10);
 
 /// A Cluster node's word that a request belongs elsewhere, or later. It was not carried out.
 pub enum Redirect {
@@ -165,11 +169,21 @@ impl Client {
         let map = self.topology.map();
         map.node(None)?;
         for node in map.nodes.iter().filter(|node| !outage.has_node(node)) {
-            let mut cursor = Bytes::from_static(b"0");
+            let (mut cursor, mut round_trip) = (Bytes::from_static(b"0"), Duration::MAX);
+            // Time on the network is none of Redis's.
+            for _ in 0..2 {
+                let asked_at = Instant::now();
+                self.call_node(node, &[b"PING"]).await?;
+                round_trip = round_trip.min(asked_at.elapsed());
+            }
             loop {
+                let asked_at = Instant::now();
                 let words =
                     [b"SCAN", &cursor[..], b"MATCH", pattern, b"COUNT", SCAN_PAGE.as_bytes()];
                 let page = self.call_node(node, &words).await?;
+                let rest = (asked_at.elapsed().saturating_sub(round_trip) * SCAN_REST)
+                    .min(LONGEST_SCAN_REST);
+                let rested_at = Instant::now() + rest;
                 let [Value::Text(next), keys] = page.items() else {
                     return Err(Failure::Error("an odd reply to SCAN".into()).into());
                 };
@@ -179,6 +193,7 @@ impl Client {
                 if cursor == "0" {
                     break;
                 }
+                tokio::time::sleep_until(rested_at.into()).await;
             }
         }
         Ok(())

@@ -1,9 +1,33 @@
 //! Redis's patterns, as `SCAN` and ACLs take them. Invariant: they match bytes, not characters.
 
+use std::collections::BTreeSet;
+
 use regex::bytes::{Regex, RegexBuilder};
 
 /// Longer patterns are left to Redis, since each takes time to compile.
 const LONGEST: usize = 256;
+
+/// `text` as a pattern that matches only itself.
+pub fn glob_escaped(text: &[u8]) -> Vec<u8> {
+    let escape = |byte: &u8| b"*?[]\\".contains(byte).then_some(b'\\');
+    text.iter().flat_map(|byte| escape(byte).into_iter().chain([*byte])).collect()
+}
+
+/// Matches whatever starts with one of `prefixes`, and more, since a pattern has no "or".
+pub fn glob_of_any<P: AsRef<[u8]>>(prefixes: &[P]) -> Vec<u8> {
+    let shortest = prefixes.iter().map(|it| it.as_ref().len()).min().unwrap_or(0);
+    let position = |at: usize| {
+        let bytes: BTreeSet<_> = prefixes.iter().map(|it| it.as_ref()[at]).collect();
+        match Vec::from_iter(bytes) {
+            only if only.len() == 1 => glob_escaped(&only),
+            several => {
+                let escaped = several.into_iter().flat_map(|byte| [b'\\', byte]);
+                [b'['].into_iter().chain(escaped).chain([b']']).collect()
+            }
+        }
+    };
+    (0..shortest).flat_map(position).chain([b'*']).collect()
+}
 
 /// Nothing for a pattern that is very long, or whose brackets Redis would have to guess at.
 pub fn glob_matcher(pattern: &[u8]) -> Option<Regex> {

@@ -5,16 +5,12 @@
 
 use std::sync::LazyLock;
 
+use super::glob::glob_of_any;
+
 pub const SLOTS: usize = 16384;
 
 pub fn key_slot(key: &[u8]) -> u16 {
     redis_protocol::redis_keyslot(key)
-}
-
-/// `text` as a `SCAN` pattern that matches only itself.
-pub fn glob_escaped(text: &[u8]) -> Vec<u8> {
-    let escape = |byte: &u8| b"*?[]\\".contains(byte).then_some(b'\\');
-    text.iter().flat_map(|byte| escape(byte).into_iter().chain([*byte])).collect()
 }
 
 /// A key of snowshed's that is kept beside one of the application's.
@@ -47,6 +43,10 @@ impl Keyspace {
         Self { prefix: format!("{namespace}:1:"), tags: LazyLock::new(find_tags) }
     }
 
+    pub fn is_own(&self, name: &[u8]) -> bool {
+        name.starts_with(self.prefix.as_bytes())
+    }
+
     pub fn lease(&self, key: &[u8]) -> Vec<u8> {
         self.beside(Companion::Lease, key)
     }
@@ -57,9 +57,15 @@ impl Keyspace {
         [self.prefix.as_bytes(), companion.name(), b":{", tag.as_bytes(), b"}:", key].concat()
     }
 
-    /// Matches that companion of all keys that start with `prefix`, and perhaps a few more.
-    pub fn pattern(&self, companion: Companion, prefix: &[u8]) -> Vec<u8> {
-        [self.prefix.as_bytes(), companion.name(), b":{*}:", &glob_escaped(prefix), b"*"].concat()
+    /// What the names of all such companions start with.
+    pub fn prefix(&self, companion: Companion) -> Vec<u8> {
+        [self.prefix.as_bytes(), companion.name(), b":{"].concat()
+    }
+
+    /// Matches those companions of all keys that start with one of `prefixes`, and perhaps a few more.
+    pub fn pattern(&self, companions: &[Companion], prefixes: &[&[u8]]) -> Vec<u8> {
+        let ours: Vec<_> = companions.iter().map(|it| self.prefix(*it)).collect();
+        [&glob_of_any(&ours)[..], b"}:", &glob_of_any(prefixes)].concat()
     }
 
     /// The key that `companion` is kept beside.

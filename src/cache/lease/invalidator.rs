@@ -7,15 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 
 use crate::cache::build::observer::Observer;
 use crate::cache::build::record_store::RecordStore;
 use crate::cache::cache::Cache;
-use crate::cache::routes::route::{Route, RoutedKey};
-use crate::redis::{CALLS_AT_ONCE, Client, Companion, Failure, Outage, glob_escaped};
+use crate::cache::routes::route::RoutedKey;
+use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage};
 
 const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);
@@ -25,7 +24,7 @@ pub struct Invalidator {
     pub cache: Arc<Cache>,
     pub records: Rc<RecordStore>,
     pub observer: Rc<Observer>,
-    redis: Client,
+    pub redis: Client,
 }
 
 impl Invalidator {
@@ -65,60 +64,6 @@ impl Invalidator {
         Ok(())
     }
 
-    /// Removes every value of a route, but for those on a shard that is down.
-    pub async fn purge(&self, route: &Arc<Route>) -> Result<(), Failure> {
-        if route.config.observe {
-            return Ok(());
-        }
-        let is_guarded = route.config.guards_fills();
-        if let (true, Err(why)) = (is_guarded, route.plan()) {
-            return Err(Failure::Down(format!("its keys cannot be told yet: {why}").into()));
-        }
-        let (cache, redis) = (&self.cache, self.redis.in_db(route.config.db));
-        let (prefix, version) = (route.config.key.prefix(), redis.topology.version());
-        let outage = Outage::now(&redis.topology);
-        let routed = |key| RoutedKey { route: route.clone(), key };
-        let own_key = |companion: &Bytes| {
-            let key = cache.keyspace.key_of(companion).filter(|key| cache.routes.owns(route, key));
-            key.map(|key| routed(companion.slice_ref(key)))
-        };
-        let companion = if is_guarded { Companion::BuildRecord } else { Companion::Lease };
-        let visit = async |page: Vec<Bytes>| {
-            let keys: Vec<_> = page.iter().filter_map(own_key).collect();
-            if is_guarded { self.invalidate(&keys).await } else { self.revoke_leases(&keys).await }
-        };
-        redis.scan(&cache.keyspace.pattern(companion, prefix), &outage, visit).await?;
-        self.scan_values(route, &outage, async |page| self.unlink(&page).await).await?;
-        if redis.topology.version() != version {
-            return Err(Failure::Lost(
-                "slots moved during the purge, and may have carried keys past it".into(),
-            ));
-        }
-        route.metrics.purges.add(1);
-        Ok(())
-    }
-
-    /// Hands `visit` each page of the keys in Redis that a load could have stored.
-    pub async fn scan_values<E: From<Failure>>(
-        &self,
-        route: &Arc<Route>,
-        outage: &Outage,
-        mut visit: impl AsyncFnMut(Vec<RoutedKey>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let is_value = |key: &Bytes| self.cache.routes.owns(route, key) && !route.is_foreign(key);
-        let pattern = [&glob_escaped(route.config.key.prefix())[..], b"*"].concat();
-        let pages = async |page: Vec<Bytes>| {
-            visit(
-                page.into_iter()
-                    .filter(is_value)
-                    .map(|key| RoutedKey { route: route.clone(), key })
-                    .collect(),
-            )
-            .await
-        };
-        self.redis.in_db(route.config.db).scan(&pattern, outage, pages).await
-    }
-
     /// Makes the deletes that were acknowledged while Redis was down.
     pub async fn keep_making_owed_deletes(self) {
         let (owed, topology) = (&self.cache.owed_deletes, &self.redis.topology);
@@ -133,7 +78,7 @@ impl Invalidator {
         }
     }
 
-    async fn unlink(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+    pub async fn unlink(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let topology = &self.redis.topology;
         let most = || if topology.has_slots() { 1 } else { KEYS_PER_COMMAND };
         topology.minding_slots(async || self.unlink_in_runs(keys, most()).await).await

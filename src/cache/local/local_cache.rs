@@ -257,7 +257,7 @@ mod tests {
     fn an_invalidation_cancels_an_earlier_reservation() {
         let (local, route) = (LocalCache::new(1 << 20), route());
         assert!(!store(&local, &route, b"k", || local.forget(&route, b"k")));
-        assert!(!store(&local, &route, b"k", || route.forget()));
+        assert!(!store(&local, &route, b"k", || route.forget_local_entries()));
         assert!(store(&local, &route, b"k", || ()));
     }
 

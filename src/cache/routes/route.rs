@@ -107,12 +107,6 @@ impl Route {
         self.oldest_usable_generation.fetch_max(self.generation.fetch_add(1, SeqCst) + 1, SeqCst);
     }
 
-    /// Any of its rows may have changed or appeared.
-    pub fn forget(&self) {
-        self.filter.doubt();
-        self.forget_local_entries();
-    }
-
     /// Changes may have been missed. Local entries remain only to stand in for a failed load.
     pub fn doubt(&self) {
         self.filter.doubt();

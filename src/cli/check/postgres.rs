@@ -3,6 +3,7 @@
 
 use futures_util::future::OptionFuture;
 
+use super::query_plans::{check_comparisons, check_lookups};
 use super::report::Report;
 use crate::cache::Route;
 use crate::cli::wiring::Parts;
@@ -89,6 +90,8 @@ impl Check<'_> {
             }
             Ok(()) => {}
         }
+        check_comparisons(route, &plan, &mut self.control, self.report).await?;
+        check_lookups(route, &plan, &mut self.control, &self.database.names, self.report).await?;
         let is_followed =
             self.findings.survey.as_ref().is_some_and(|survey| survey.can_follow(state.id));
         if is_followed {
@@ -161,9 +164,11 @@ impl Check<'_> {
         let columns = route.key.placeholders().iter().map(|it| family[0].column(&it.name));
         let columns = columns.collect::<Result<Vec<_>, _>>()?;
         let mut stored = family.iter().filter(|table| matches!(table.kind, 'r' | 'm'));
-        if stored.any(|table| !columns.iter().any(|column| table.indexed.contains(&column.name))) {
-            let columns =
-                columns.iter().map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
+        let compared =
+            columns.iter().zip(&route.rules).map(|(it, rule)| it.compared(rule.ignores_case));
+        let compared: Vec<_> = compared.collect();
+        if stored.any(|table| !compared.iter().any(|it| table.has_index_on(it))) {
+            let columns = compared.join(", ");
             self.report.fault(format_args!(
                 "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
                 family[0].name

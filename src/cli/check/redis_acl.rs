@@ -65,7 +65,7 @@ fn is_used(config: &Config, command: &str) -> bool {
     match command {
         "reset" => config.redis.pooling == Pooling::Shared,
         "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
-        "client" => routes().any(|route| route.local),
+        "client" => routes().any(|route| route.local || route.is_purged_by_writes()),
         "select" => routes().any(|route| route.db != 0),
         "hmset" | "hsetnx" | "hincrby" | "hincrbyfloat" => has_hashes,
         "pexpire" if has_hashes => true,

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 
+use super::children_route::children_route;
 use super::from_redis::propose_routes;
 use super::table_route::table_route;
 use crate::cli::options::Servers;
@@ -11,7 +12,12 @@ use crate::config::{
 };
 use crate::postgres::{Database, Method, Purpose};
 
-pub async fn init(servers: &Servers, tables: &[String], from_redis: bool) -> Result<()> {
+pub async fn init(
+    servers: &Servers,
+    tables: &[String],
+    with_children: bool,
+    from_redis: bool,
+) -> Result<()> {
     let overrides = servers.overrides()?;
     let url = overrides
         .postgres
@@ -32,12 +38,14 @@ pub async fn init(servers: &Servers, tables: &[String], from_redis: bool) -> Res
     let redis = overrides.redis.unwrap_or_default();
     let (mut text, mut faults, mut notes) = (preamble(&redis, &settings), Vec::new(), Vec::new());
     for table in tables {
-        match connection
-            .family(table, &database.names)
-            .await
-            .map_err(anyhow::Error::from)
-            .and_then(|family| table_route(&family[0], &mut notes))
-        {
+        let route = async {
+            let table = connection.family(table, &database.names).await?.swap_remove(0);
+            match with_children {
+                true => children_route(&table, &mut connection, &database.names, &mut notes).await,
+                false => table_route(&table, &mut notes),
+            }
+        };
+        match route.await {
             Ok(route) => text += &route,
             Err(fault) => faults.push(fault.to_string()),
         }

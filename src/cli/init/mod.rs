@@ -1,5 +1,6 @@
 //! `snowshed init`.
 
+pub mod children_route;
 pub mod command;
 pub mod doubts;
 pub mod from_redis;

@@ -56,12 +56,11 @@ impl<'a> ChangedKeys<'a> {
         for ((id, dependency), rows) in tables {
             let Some(route) = self.cache.routes.get(id) else { continue };
             let reach = route.config.dependencies().swap_remove(dependency).reach;
+            let watch = watches.iter().find(|it| (it.route, it.dependency) == (id, dependency));
             let keys = match (rows.into_iter().collect::<Option<Vec<_>>>(), reach) {
                 (None, _) | (_, Reach::EveryKey) => None,
                 (Some(rows), Reach::Placeholders(held)) => {
-                    let is_this = |it: &&Watch| (it.route, it.dependency) == (id, dependency);
-                    let spells_key = watches.iter().find(is_this).is_some_and(|it| it.spells_key);
-                    held_keys(route, &held, &rows, spells_key)
+                    held_keys(route, &held, &rows, watch.is_some_and(|it| it.spells_key))
                 }
                 (Some(rows), Reach::Lookup(_)) => {
                     has_looked_up = true;
@@ -70,7 +69,15 @@ impl<'a> ChangedKeys<'a> {
             };
             match keys {
                 Some(keys) => changes.extend(keys.into_iter().map(|key| Change::Key(id, key))),
-                None => drop(changes.insert(Change::Everything(id))),
+                None => {
+                    let keys_stand = (route.plan().ok().zip(watch))
+                        .is_some_and(|(plan, watch)| !plan.keys_may_read(&watch.relations));
+                    changes.insert(if keys_stand {
+                        Change::EveryValue(id)
+                    } else {
+                        Change::Everything(id)
+                    });
+                }
             }
         }
         Found { batch: Batch { changes, position: rows.position }, has_looked_up }

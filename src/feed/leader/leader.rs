@@ -182,11 +182,7 @@ impl Leader {
                 self.read()
             }
             (Step::Reading, Event::Batch { batch, awaits_confirmation }) => {
-                self.keys = self.keys_of(
-                    batch.changes,
-                    "a change touched every key, or one that cannot be told",
-                    now,
-                );
+                self.keys = self.keys_of(batch.changes, None, now);
                 self.must_checkpoint |= awaits_confirmation;
                 self.begin(Phase::Invalidate { position: batch.position }, now)
             }
@@ -251,7 +247,7 @@ impl Leader {
     fn keys_of(
         &mut self,
         changes: impl IntoIterator<Item = Change>,
-        cause: &'static str,
+        repeated_because: Option<&'static str>,
         now: Instant,
     ) -> Rc<[RoutedKey]> {
         let (mut changes, mut keys) = (Vec::from_iter(changes), Vec::new());
@@ -264,7 +260,14 @@ impl Leader {
                         self.routes.get(route).filter(|route| self.routes.owns(route, &key));
                     keys.extend(route.cloned().map(|route| RoutedKey { route, key }));
                 }
-                Change::Everything(route) => self.is_in_doubt |= self.purges.owe(route, cause, now),
+                Change::Everything(route) | Change::EveryValue(route) => {
+                    let keys_stand = matches!(change, Change::EveryValue(_));
+                    let was_covered = match repeated_because {
+                        Some(cause) => self.purges.owe(route, cause, now),
+                        None => self.purges.owe_for_rows(route, keys_stand, now),
+                    };
+                    self.is_in_doubt |= was_covered;
+                }
             }
         }
         keys.into()
@@ -340,7 +343,7 @@ impl Leader {
             return self.write_marks(check);
         };
         self.purges.doubt_purges();
-        let keys = self.keys_of(changes, "Redis may have lost its last purge", now);
+        let keys = self.keys_of(changes, Some("Redis may have lost its last purge"), now);
         let action = self.invalidate(&keys);
         (Step::Repeating(check, keys), action)
     }
@@ -370,6 +373,7 @@ impl Leader {
             state: LeaderState {
                 lineage: self.start.lineage.clone(),
                 epochs: self.purges.epochs(),
+                keys_epochs: self.purges.keys_epochs(),
                 marks: self.marked_slots.clone(),
                 recovery: self.recovery.clone(),
                 checkpoint: Some((self.author.term.clone(), self.checkpoint)),

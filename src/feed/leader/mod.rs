@@ -12,6 +12,7 @@ mod lookup_fence;
 pub mod marks;
 pub mod purge;
 pub mod purge_tracker;
+mod shared_scan;
 pub mod slot_wait;
 pub mod takeover;
 pub mod term;

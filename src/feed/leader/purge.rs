@@ -11,27 +11,37 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use super::purge_tracker::PurgeStart;
-use crate::cache::{Invalidator, Route};
+use super::shared_scan::SharedScan;
+use crate::cache::{Cache, Invalidator, KeyIndex, Route, ensure_keys_are_known};
 use crate::config::RouteId;
 use crate::postgres::{Connection, Database, Error, Purpose};
 use crate::problems::Problem;
+use crate::redis::Failure;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// Time for the fleet to read a heartbeat.
 pub const HEARTBEAT_SPREAD: Duration = Duration::from_millis(250);
 
 pub struct RunningPurges {
-    invalidator: Invalidator,
+    purger: Rc<Purger>,
     database: Arc<Database>,
     tasks: BTreeMap<RouteId, JoinHandle<()>>,
     /// It lasts while any purge is waiting on it.
     writers: Weak<Writers>,
 }
 
+struct Purger {
+    cache: Arc<Cache>,
+    index: Rc<KeyIndex>,
+    scan: SharedScan,
+}
+
 impl RunningPurges {
     pub fn new(invalidator: &Invalidator, database: &Arc<Database>) -> Self {
+        let index = Rc::new(KeyIndex::new(invalidator));
+        let (cache, scan) = (invalidator.cache.clone(), SharedScan::new(index.clone()));
         Self {
-            invalidator: invalidator.clone(),
+            purger: Rc::new(Purger { cache, index, scan }),
             database: database.clone(),
             tasks: BTreeMap::new(),
             writers: Weak::new(),
@@ -44,10 +54,11 @@ impl RunningPurges {
             || Rc::new(Writers { database: self.database.clone(), connection: Mutex::default() });
         let writers = self.writers.upgrade().unwrap_or_else(new);
         self.writers = Rc::downgrade(&writers);
-        let (id, invalidator) = (route.id, self.invalidator.clone());
+        let (id, purger) = (route.id, self.purger.clone());
         let task = tokio::task::spawn_local(async move {
-            wait_to_start(&invalidator, &route, start, writers).await;
-            purge_until_done(&invalidator, &route).await;
+            let may_use_index = matches!(start, PurgeStart::ForRows(_));
+            wait_to_start(&purger, &route, start, writers).await;
+            purger.purge_until_done(&route, may_use_index).await;
         });
         if let Some(earlier) = self.tasks.insert(id, task) {
             earlier.abort();
@@ -87,33 +98,29 @@ impl Writers {
 }
 
 async fn wait_to_start(
-    invalidator: &Invalidator,
+    purger: &Purger,
     route: &Arc<Route>,
     start: PurgeStart,
     writers: Rc<Writers>,
 ) {
     let tables = match start {
-        PurgeStart::After(rest) => return sleep(rest).await,
+        PurgeStart::After(rest) | PurgeStart::ForRows(rest) => return sleep(rest).await,
         PurgeStart::OnceSettled { tables } => tables,
     };
     sleep(HEARTBEAT_SPREAD).await;
-    while let Err(error) = outlast_writers(invalidator, route, &writers, &tables).await {
+    while let Err(error) = outlast_writers(purger, route, &writers, &tables).await {
         if error.is_permanent() {
             let text = format!(
                 "a purge cannot wait for open transactions, whose changes may be missed: {error}; let the role read pg_locks"
             );
-            return invalidator.cache.metrics.problems.raise_briefly(
-                Problem::Catalog,
-                "locks",
-                text,
-            );
+            return purger.cache.metrics.problems.raise_briefly(Problem::Catalog, "locks", text);
         }
         sleep(RETRY).await;
     }
 }
 
 async fn outlast_writers(
-    invalidator: &Invalidator,
+    purger: &Purger,
     route: &Arc<Route>,
     writers: &Writers,
     tables: &[String],
@@ -125,7 +132,7 @@ async fn outlast_writers(
         }
         if look == 1 {
             // What is stale already need not wait for them.
-            purge_until_done(invalidator, route).await;
+            purger.purge_until_done(route, false).await;
         }
         sleep(if look == 0 { RETRY / 5 } else { RETRY }).await;
         let later = writers.of(tables).await?;
@@ -134,16 +141,31 @@ async fn outlast_writers(
     Ok(())
 }
 
-async fn purge_until_done(invalidator: &Invalidator, route: &Arc<Route>) {
-    let name = &route.name;
-    while let Err(failure) = invalidator.purge(route).await {
-        if !failure.is_outage() {
-            let text = format!(
-                "route {name:?}: a purge failed, and will be tried until it succeeds: {failure}; run `snowshed check`"
-            );
-            invalidator.cache.metrics.problems.raise_briefly(Problem::Redis, name, text);
+impl Purger {
+    async fn purge_until_done(&self, route: &Arc<Route>, may_use_index: bool) {
+        let name = &route.name;
+        while let Err(failure) = self.purge(route, may_use_index).await {
+            if !failure.is_outage() {
+                let text = format!(
+                    "route {name:?}: a purge failed, and will be tried until it succeeds: {failure}; run `snowshed check`"
+                );
+                self.cache.metrics.problems.raise_briefly(Problem::Redis, name, text);
+            }
+            sleep(RETRY).await;
         }
-        sleep(RETRY).await;
+        tracing::debug!(route = name, "purged");
     }
-    tracing::debug!(route = name, "purged");
+
+    async fn purge(&self, route: &Arc<Route>, may_use_index: bool) -> Result<(), Failure> {
+        if route.config.observe {
+            return Ok(());
+        }
+        ensure_keys_are_known(route)?;
+        if !(may_use_index && route.config.is_purged_by_writes() && self.index.purge(route).await?)
+        {
+            self.scan.purge(route).await?;
+        }
+        route.metrics.purges.add(1);
+        Ok(())
+    }
 }

@@ -34,6 +34,8 @@ pub struct RouteFacts {
 #[derive(Clone)]
 pub enum PurgeStart {
     After(Duration),
+    /// The same, where its only reason is a changed row, so that Redis is as the leader has known it.
+    ForRows(Duration),
     /// The route's settings or tables have changed. Until the heartbeat that says so has spread,
     /// sidecars fill it the old way; and transactions that are open on `tables` may not be in the
     /// feed.
@@ -77,6 +79,10 @@ struct TrackedRoute {
     /// Why it was last purged, and when that was logged.
     cause: Option<(&'static str, Instant)>,
     obstacle: Option<String>,
+    /// Whether every reason for the purge that it owes is a changed row.
+    owes_only_for_rows: bool,
+    /// An earlier epoch, if the purges since then cannot have hidden a new key from the filters.
+    keys_epoch: Option<u32>,
 }
 
 pub struct PurgeTracker {
@@ -100,15 +106,23 @@ impl PurgeTracker {
             }
             // What the application has cached so far may be stale.
             None if route.config.strict && route.config.guards_fills() => RouteState::Unfollowed,
+            // The purge begins its index.
+            None if route.config.is_purged_by_writes() => RouteState::Unfollowed,
             None if !unfollowed.contains(&route.name) => RouteState::Untouched,
             _ => RouteState::Unfollowed,
         };
         let track = |route: &Arc<Route>| {
+            let state = state(route);
+            let keys_epoch = inherited.as_ref().and_then(|it| it.keys_epochs.get(&route.name));
             (
                 route.id,
                 TrackedRoute {
                     route: route.clone(),
-                    state: state(route),
+                    keys_epoch: keys_epoch
+                        .copied()
+                        .filter(|_| matches!(state, RouteState::Covered { .. })),
+                    owes_only_for_rows: false,
+                    state,
                     cause: None,
                     obstacle: None,
                 },
@@ -134,6 +148,20 @@ impl PurgeTracker {
         self.routes.get_mut(&route).is_some_and(|tracked| tracked.owe(cause, now))
     }
 
+    /// The same, for rows whose keys are unknown. If `keys_stand`, no key has appeared with them.
+    pub fn owe_for_rows(&mut self, route: RouteId, keys_stand: bool, now: Instant) -> bool {
+        let Some(tracked) = self.routes.get_mut(&route) else { return false };
+        let (owed_only_for_rows, keys_epoch) = match tracked.state {
+            RouteState::Covered { epoch, .. } => (true, tracked.keys_epoch.or(Some(epoch))),
+            _ => (tracked.owes_only_for_rows, tracked.keys_epoch),
+        };
+        let was_covered =
+            tracked.owe("a change touched every key, or one that cannot be told", now);
+        tracked.owes_only_for_rows = owed_only_for_rows;
+        tracked.keys_epoch = keys_epoch.filter(|_| keys_stand);
+        was_covered
+    }
+
     pub fn owe_everything(&mut self, cause: &'static str, now: Instant) {
         for tracked in self.routes.values_mut() {
             tracked.owe(cause, now);
@@ -145,6 +173,7 @@ impl PurgeTracker {
         for tracked in self.routes.values_mut() {
             if let RouteState::Uncovered { purge, .. } = &mut tracked.state {
                 purge.outdate();
+                tracked.owes_only_for_rows = false;
             }
         }
     }
@@ -154,7 +183,11 @@ impl PurgeTracker {
         let start = |tracked: &mut TrackedRoute| {
             let RouteState::Uncovered { purge, .. } = &mut tracked.state else { return None };
             let PurgeState::Owed(start) = purge else { return None };
-            let order = (tracked.route.clone(), start.clone());
+            let order = match start.clone() {
+                PurgeStart::After(rest) if tracked.owes_only_for_rows => PurgeStart::ForRows(rest),
+                start => start,
+            };
+            let order = (tracked.route.clone(), order);
             *purge = PurgeState::Running { began: now };
             Some(order)
         };
@@ -201,6 +234,13 @@ impl PurgeTracker {
             ))
         };
         self.routes.values().filter_map(epoch).collect()
+    }
+
+    pub fn keys_epochs(&self) -> BTreeMap<String, u32> {
+        self.routes
+            .values()
+            .filter_map(|it| Some((it.route.name.clone(), it.keys_epoch?)))
+            .collect()
     }
 
     /// Why each route that could be covered is not.
@@ -285,6 +325,7 @@ impl TrackedRoute {
     }
 
     fn note_cause(&mut self, cause: &'static str, now: Instant) {
+        (self.owes_only_for_rows, self.keys_epoch) = (false, None);
         if self.cause.is_none_or(|(last, at)| last != cause || now - at > LOG_EVERY) {
             tracing::info!(route = self.route.name, "purging the route, because {cause}");
             self.cause = Some((cause, now));

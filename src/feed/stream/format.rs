@@ -65,6 +65,10 @@ pub struct LeaderState {
     /// The routes, by name, that are followed and owe no purge.
     #[serde(rename = "covers")]
     pub epochs: BTreeMap<String, RouteEpoch>,
+    /// For a route that has been purged for its values alone, the last epoch before that. A filter
+    /// that was sound then still is. An older leader leaves it out.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub keys_epochs: BTreeMap<String, u32>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
     /// When Postgres last recovered from a crash.
@@ -79,6 +83,11 @@ impl LeaderState {
     /// The route's epoch, if the leader has the same settings for it.
     pub fn epoch(&self, route: &Route) -> Option<&RouteEpoch> {
         self.epochs.get(&route.name).filter(|it| it.fingerprint == route.fingerprint)
+    }
+
+    /// Changes whenever a key of the route may have appeared without being listed.
+    pub fn keys_epoch(&self, route: &Route) -> Option<u32> {
+        self.keys_epochs.get(&route.name).copied().or(self.epoch(route).map(|it| it.epoch))
     }
 
     pub fn timeline(&self) -> Option<u32> {

@@ -21,7 +21,7 @@ pub struct Definitions {
 
 #[derive(Deserialize, PartialEq)]
 pub struct TableRead {
-    oid: u32,
+    pub oid: u32,
     pub name: String,
     kind: char,
 }
@@ -61,6 +61,13 @@ impl Connection {
             "prepare snowshed_trial as {query}\n; deallocate snowshed_trial; {locked}"
         ))
         .await
+    }
+
+    /// The same, with those that the functions which it calls seem to read.
+    pub async fn tables_reached(&mut self, query: &str) -> Result<Vec<TableRead>, Error> {
+        let parameters = [query, "[]", "", "true"];
+        let found: Definitions = self.row(include_str!("sql/definitions.sql"), &parameters).await?;
+        Ok(self.tables_read(query).await?.into_iter().chain(found.tables_in_functions).collect())
     }
 }
 

@@ -89,15 +89,23 @@ impl Column {
         Ok(kind)
     }
 
+    /// What a placeholder is compared with, and so what an index must start with.
+    pub fn compared(&self, ignores_case: bool) -> String {
+        match ignores_case && self.base.kind() != Some(Kind::Citext) {
+            true => format!("lower({})", self.quoted()),
+            false => self.quoted(),
+        }
+    }
+
     /// The condition that it holds `text`, a placeholder's value.
     pub fn equals(&self, text: &str, ignores_case: bool) -> String {
-        let (column, value) = (self.quoted(), self.base.cast(text));
+        let (column, value) = (self.compared(ignores_case), self.base.cast(text));
         match self.base.kind() {
             // Off the search path, `=` would be that of text.
             Some(Kind::Citext) => {
                 format!("{column} operator({}.=) {value}", identifier(&self.base.schema))
             }
-            _ if ignores_case => format!("lower({column}::text) = lower({text})"),
+            _ if ignores_case => format!("{column} = lower({text})"),
             _ => format!("{column} = {value}"),
         }
     }

@@ -1,6 +1,7 @@
 //! Reading the catalog, and keeping the publication.
 
 pub mod definitions;
+pub mod foreign_keys;
 pub mod key_types;
 pub mod publication;
 pub mod relations;

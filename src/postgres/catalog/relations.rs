@@ -4,7 +4,7 @@
 use serde::Deserialize;
 
 use super::key_types::BaseType;
-use crate::postgres::connect::connection::Connection;
+use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
 
@@ -55,6 +55,8 @@ pub struct Relation {
     pub primary_key: Vec<String>,
     /// The first column of each index.
     pub indexed: Vec<String>,
+    /// Each column whose `lower()` an index starts with.
+    pub indexed_in_lower_case: Vec<String>,
     pub columns: Vec<Column>,
     pub ancestors: Vec<u32>,
     pub published: Option<Published>,
@@ -112,6 +114,13 @@ impl Relation {
         };
         let names = self.columns.iter().filter(|column| !self.primary_key.contains(&column.name));
         names.map(|column| &*column.name).filter(is_secret).collect()
+    }
+
+    /// `compared` is as `Column::compared` gives it.
+    pub fn has_index_on(&self, compared: &str) -> bool {
+        let lowered =
+            self.indexed_in_lower_case.iter().map(|it| format!("lower({})", identifier(it)));
+        self.indexed.iter().map(|it| identifier(it)).chain(lowered).any(|it| it == compared)
     }
 
     /// A column by its exact name, or as SQL would fold that name.

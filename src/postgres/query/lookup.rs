@@ -17,6 +17,8 @@ use crate::postgres::error::Error;
 pub struct LookupQuery {
     /// Takes an array of text for each column.
     pub sql: String,
+    /// The same for one row, whose columns are parameters of their own types.
+    pub for_one_row: String,
     pub(super) columns: KeyColumns,
 }
 
@@ -42,13 +44,16 @@ impl Connection {
             )));
         }
         let table = self.family(&dependency.table, names).await?.swap_remove(0);
-        let mut values = Vec::new();
-        for (name, n) in dependency.columns.iter().zip(1..) {
+        let mut types = Vec::new();
+        for name in &dependency.columns {
             let column = table.column(name)?;
-            values.push(
-                column.key_kind(false).map(|_| column.base.cast(&format!("changed.column_{n}")))?,
-            );
+            types.push(column.key_kind(false).map(|_| &column.base)?);
         }
+        let reading = |prefix: &str, suffix: &str| {
+            replace_parameters(lookup, |at| {
+                Some(types.get(at)?.cast(&format!("{prefix}{}{suffix}", at + 1)))
+            })
+        };
         let list =
             |item: fn(usize) -> String| (1..=wanted).map(item).collect::<Vec<_>>().join(", ");
         let changed = format!(
@@ -57,12 +62,12 @@ impl Connection {
             list(|n| format!("column_{n}"))
         );
         let columns = KeyColumns::new(route, "lookup", found.columns)?;
-        let lookup = replace_parameters(lookup, |at| values.get(at).cloned());
+        let lookup = reading("changed.column_", "");
         let (selection, most) =
             (columns.selection(&changed, &lookup), LookupQuery::most_rows(&columns));
         let sql = format!("select distinct {selection} limit {}", most + 1);
         self.describe(&sql).await?;
-        Ok(LookupQuery { sql, columns })
+        Ok(LookupQuery { sql, for_one_row: reading("$", "::text"), columns })
     }
 
     /// `columns` has a list for each of the lookup's parameters, with one value for each row.

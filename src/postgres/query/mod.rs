@@ -1,6 +1,7 @@
 //! A route's SQL: making it, loading with it, and listing its keys.
 
 mod describe;
+pub mod generic_plan;
 mod key_rows;
 pub mod load;
 mod lookup;

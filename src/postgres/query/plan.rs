@@ -3,9 +3,10 @@
 //! Invariant: nothing from a key is ever part of the SQL's text, and each query gives up to two
 //! rows for a key, so that an ambiguous key is an error and not a coin toss.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::key_rows::KeyColumns;
@@ -33,6 +34,8 @@ pub struct Plan {
 pub struct KeysQuery {
     pub sql: String,
     pub(super) columns: KeyColumns,
+    /// The tables that it reads, if that is known.
+    tables: Option<Vec<u32>>,
 }
 
 pub struct LoadQuery {
@@ -47,6 +50,12 @@ pub struct LoadQuery {
 impl Plan {
     pub fn sql(&self) -> Option<&str> {
         self.load.as_ref().map(|load| load.sql.as_str())
+    }
+
+    /// Whether a change to one of these tables can give the filter a key to learn.
+    pub fn keys_may_read(&self, relations: &HashSet<u32>) -> bool {
+        let reads_any = |tables: &Vec<u32>| tables.iter().any(|it| relations.contains(it));
+        self.keys.as_ref().is_some_and(|keys| keys.tables.as_ref().is_none_or(reads_any))
     }
 
     pub fn batches(&self) -> bool {
@@ -223,6 +232,17 @@ impl Connection {
             return Err(Error::unfit("`keys` must take no parameters; have it list every key"));
         }
         let columns = KeyColumns::new(route, "keys", found.columns)?;
-        Ok(KeysQuery { sql: format!("select {}", columns.selection("", keys)), columns })
+        let sql = format!("select {}", columns.selection("", keys));
+        let may_be_purged = route.is_purged_by_writes() || route.lookups().next().is_some();
+        let tables =
+            match OptionFuture::from(may_be_purged.then(|| self.tables_reached(&sql))).await {
+                Some(Err(error @ Error::Unreachable(_))) => return Err(error),
+                tables => tables.and_then(Result::ok),
+            };
+        Ok(KeysQuery {
+            sql,
+            columns,
+            tables: tables.map(|all| all.iter().map(|it| it.oid).collect()),
+        })
     }
 }

@@ -40,6 +40,12 @@ select
     ) as primary_key,
     array(select attname from index_columns where indrelid = c.oid and position = 1) as indexed,
     array(
+        select attname from pg_index
+        join pg_attribute on attrelid = indrelid and attnum = substring(indexprs::text from ':varattno ([0-9]+)')::int2
+        where indrelid = c.oid and indisvalid and indkey[0] = 0
+          and indexprs::text like '({FUNCEXPR :funcid ' || 'lower(text)'::regprocedure::oid || ' %'
+    ) as indexed_in_lower_case,
+    array(
         select json_build_object(
             'name', attname,
             'number', attnum,

@@ -1,0 +1,91 @@
+//! Purges routes by scanning Redis, with two passes for each database however many they are.
+//!
+//! Invariant: the pass that ends loads and builds is over before the pass that removes values.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::cache::lease::invalidator::Invalidator;
+use crate::cache::routes::route::{Route, RoutedKey};
+use crate::redis::{Companion, Failure, Outage, glob_of_any};
+
+/// What is kept beside a route's key while a value for it is being made.
+pub fn companion_of(route: &Route) -> Companion {
+    if route.config.guards_fills() { Companion::BuildRecord } else { Companion::Lease }
+}
+
+/// The application's own keys can be told from a guarded route's only by their types.
+pub fn ensure_keys_are_known(route: &Route) -> Result<(), Failure> {
+    match route.plan() {
+        Err(why) if route.config.guards_fills() => {
+            Err(Failure::Down(format!("its keys cannot be told yet: {why}").into()))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Invalidator {
+    /// Removes every value of these routes, but for those on a shard that is down.
+    pub async fn purge_by_scan(&self, routes: &[Arc<Route>]) -> Result<(), Failure> {
+        let (version, outage) = (self.redis.topology.version(), Outage::now(&self.redis.topology));
+        let mut routes = routes.to_vec();
+        routes.sort_by_key(|route| route.config.db);
+        for in_db in routes.chunk_by(|a, b| a.config.db == b.config.db) {
+            let companions: Vec<_> = in_db.iter().map(|route| companion_of(route)).collect();
+            let pattern = self.cache.keyspace.pattern(&companions, &prefixes(in_db));
+            let end_fills = async |page: Vec<Bytes>| {
+                let key_of = |name: &Bytes| Some(name.slice_ref(self.cache.keyspace.key_of(name)?));
+                let keys = page.iter().filter_map(key_of).filter_map(|key| self.routed(in_db, key));
+                self.end_fills(keys.collect()).await
+            };
+            self.redis.in_db(in_db[0].config.db).scan(&pattern, &outage, end_fills).await?;
+            self.scan_values(in_db, &outage, async |page| self.unlink(&page).await).await?;
+        }
+        if self.redis.topology.version() != version {
+            return Err(Failure::Lost(
+                "slots moved during the purge, and may have carried keys past it".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Hands `visit` each page of the keys that a load could have stored for these routes, which
+    /// share a database.
+    pub async fn scan_values<E: From<Failure>>(
+        &self,
+        routes: &[Arc<Route>],
+        outage: &Outage,
+        mut visit: impl AsyncFnMut(Vec<RoutedKey>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Some(first) = routes.first() else { return Ok(()) };
+        let pages = async |page: Vec<Bytes>| visit(self.values_among(routes, page)).await;
+        self.redis.in_db(first.config.db).scan(&glob_of_any(&prefixes(routes)), outage, pages).await
+    }
+
+    pub(super) fn values_among(
+        &self,
+        routes: &[Arc<Route>],
+        keys: impl IntoIterator<Item = Bytes>,
+    ) -> Vec<RoutedKey> {
+        let keys = keys.into_iter().filter_map(|key| self.routed(routes, key));
+        keys.filter(|it| !it.route.is_foreign(&it.key)).collect()
+    }
+
+    pub(super) fn routed(&self, routes: &[Arc<Route>], key: Bytes) -> Option<RoutedKey> {
+        let route = self.cache.routes.find(routes.first()?.config.db, &key)?;
+        routes.iter().any(|it| it.id == route.id).then(|| RoutedKey { route: route.clone(), key })
+    }
+
+    /// What is being loaded or built for these keys will not be stored.
+    pub(super) async fn end_fills(&self, keys: Vec<RoutedKey>) -> Result<(), Failure> {
+        let (built, loaded): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|it| it.route.config.guards_fills());
+        self.revoke_leases(&loaded).await?;
+        self.invalidate(&built).await
+    }
+}
+
+fn prefixes(routes: &[Arc<Route>]) -> Vec<&[u8]> {
+    routes.iter().map(|route| route.config.key.prefix()).collect()
+}

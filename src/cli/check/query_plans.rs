@@ -1,0 +1,107 @@
+//! What a route's plans show: a key that is compared loosely, and a lookup with no index.
+//!
+//! Invariant: a plan that cannot be had is no fault here, since the trial load reports its cause.
+
+use std::collections::BTreeSet;
+
+use super::report::Report;
+use crate::config::{RouteConfig, Source};
+use crate::key::Kind;
+use crate::postgres::{Connection, Error, Names, Plan};
+
+/// Filters and changes know a key by its columns. A query that also finds the row under other
+/// spellings would be denied them, or have them outlive a change.
+pub async fn check_comparisons(
+    route: &RouteConfig,
+    plan: &Plan,
+    control: &mut Connection,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let (Source::Query { query, .. }, name) = (&route.source, route.name()) else { return Ok(()) };
+    let Some(explained) = unless_refused(control.generic_plan(query).await)? else { return Ok(()) };
+    let is_keyed = |at: usize| {
+        plan.keys.is_some() && route.filter != Some(false)
+            || route
+                .dependencies()
+                .iter()
+                .any(|it| it.column_for(at).is_some() || it.lookup().is_some())
+    };
+    for (at, kind) in plan.codec.kinds().enumerate() {
+        let (placeholder, rule) = (&route.key.placeholders()[at].name, &route.rules[at]);
+        if !matches!(kind, Kind::Text | Kind::Char) || !is_keyed(at) || rule.values.is_some() {
+            continue;
+        }
+        let comparisons: Vec<_> =
+            explained.nodes.iter().flat_map(|it| it.comparisons(at + 1)).collect();
+        let loose = || comparisons.iter().filter(|it| it.column.is_none());
+        let setting = format!("params.{placeholder} = {{ case = \"insensitive\" }}");
+        match (loose().any(|it| it.ignores_case()), rule.ignores_case) {
+            (true, false) => report.fault(format_args!(
+                "route {name:?}: its query ignores the case of {{{placeholder}}}, so the filter could deny a row, and other spellings would outlive a change; set {setting}"
+            )),
+            (false, true) if comparisons.iter().any(|it| it.column.is_some()) => report.warning(format_args!(
+                "route {name:?}: its query gets {{{placeholder}}} in lower case and compares it exactly, so it finds no row with a capital; compare lower(column) = ${}",
+                at + 1
+            )),
+            _ => {}
+        }
+        if let Some(other) = loose().find(|it| !it.ignores_case()) {
+            report.warning(format_args!(
+                "route {name:?}: its query compares {{{placeholder}}} by {}, and only the spelling in the column is followed; if others can match, refuse them with `pattern` in params.{placeholder}, or set filter = false and leave `columns` out of `depends_on`",
+                other.text
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub async fn check_lookups(
+    route: &RouteConfig,
+    plan: &Plan,
+    control: &mut Connection,
+    names: &Names,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let (name, dependencies) = (route.name(), route.dependencies());
+    for (at, lookup) in &plan.lookups {
+        let (dependency, mut remedies) = (&dependencies[*at], BTreeSet::new());
+        let subject = format!("route {name:?}: the lookup for {}", dependency.table);
+        let explained = match control.generic_plan(&lookup.for_one_row).await {
+            Err(error) if error.is_permission_denied() => {
+                report.fault(format_args!("{subject}: {}", error.with_privilege_remedy()));
+                continue;
+            }
+            explained => unless_refused(explained)?,
+        };
+        for node in explained.iter().flat_map(|it| &it.nodes) {
+            let Some(table) = &node.table else { continue };
+            let table = control.family(table, names).await?.swap_remove(0);
+            let compared = (1..=dependency.columns.len()).flat_map(|n| node.comparisons(n));
+            let compared: Vec<_> =
+                compared.filter_map(|it| table.column(&it.column?).ok()).collect();
+            if compared.is_empty() && node.is_sequential {
+                remedies.insert(format!("index the columns by which it reads {}", table.name));
+            } else if !compared.is_empty()
+                && !compared.iter().any(|it| table.indexed.contains(&it.name))
+            {
+                let columns: Vec<_> = compared.iter().map(|it| it.quoted()).collect();
+                remedies.insert(format!(
+                    "run CREATE INDEX ON {} ({})",
+                    table.name,
+                    columns.join(", ")
+                ));
+            }
+        }
+        if let Some(remedy) = remedies.first() {
+            report.fault(format_args!("{subject} reads a whole table for each change; {remedy}"));
+        }
+    }
+    Ok(())
+}
+
+fn unless_refused<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+    match outcome {
+        Err(error @ Error::Unreachable(_)) => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
