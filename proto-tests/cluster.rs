@@ -379,3 +379,23 @@ fn an_applications_fills_are_guarded_on_every_shard_and_through_a_migration() {
     });
     assert_eq!(sidecar.problems("fills"), "");
 }
+
+#[test]
+fn hashes_and_indexed_purges_span_the_nodes() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    pg.sql("create table rate (id int primary key, n int); insert into rate values (1, 0)");
+    let route = "[[route]]\nkey = 'price:{id}'\ntype = 'hash'
+        query = 'select name, n from products, rate where products.id = $1'
+        depends_on = [{ table = 'products', columns = ['id'] }, { table = 'rate' }]";
+    let sidecar = cluster.settings().postgres(&pg.url(), route).start();
+    for rate in 0..3 {
+        for id in 1..=12 {
+            let read = || sidecar.call(&format!("HGET price:{id} n"));
+            let lasts = || sidecar.life(&format!("price:{id}")) > 100_000;
+            eventually(|| (read(), lasts()), (rate.to_string(), true));
+        }
+        assert!(cluster.nodes.iter().all(|node| node.call("KEYS price:*") != "[]"));
+        pg.sql("update rate set n = n + 1");
+    }
+    assert_eq!(sidecar.client().call("HSET price:99 n 7; HVALS price:99"), "0; [p99, 7]");
+}

@@ -31,6 +31,30 @@ fn init_prints_a_config_that_serves_and_holds_no_password() {
 }
 
 #[test]
+fn init_follows_a_table_with_its_children_and_what_they_refer_to() {
+    let world = World::new();
+    world.pg.sql(
+        "create table orders (id int primary key);
+        create table items (order_id int references orders, product bigint references products, primary key (order_id, product));
+        create index on items (product); insert into orders values (1), (2); insert into items values (1, 5)",
+    );
+    let (redis, postgres) = (world.redis.url(), world.pg.url());
+    let init = |table| {
+        snowshed(&["init", "--redis", &redis, "--postgres", &postgres, table, "--children"])
+    };
+    assert_has(init("items").1, "no foreign key refers to");
+    let config = init("orders").0;
+    let settings = Settings::new(&redis).routes(&config[config.find("[postgres]").unwrap()..]);
+    settings.succeed(&["check"]);
+    let sidecar = settings.start();
+    let order = r#"{"id":1,"items":[{"order_id":1,"product":5,"products":{"id":5,"name":"p5"}}]}"#;
+    sidecar.cache("orders:1", order);
+    assert_eq!(sidecar.call("GET orders:2"), r#"{"id":2,"items":[]}"#);
+    world.pg.sql("update products set name = 'new' where id = 5");
+    sidecar.soon("GET orders:1", &order.replace("p5", "new"));
+}
+
+#[test]
 fn check_passes_a_sound_setup_and_changes_nothing() {
     let world = World::new();
     let report = world.settings(PRODUCTS).succeed(&["check"]);

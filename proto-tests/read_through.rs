@@ -78,7 +78,7 @@ fn a_write_to_another_spelling_removes_the_stored_one() {
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
     assert_eq!(sidecar.call("GET product:007"), "p7");
     world.pg.sql("update products set name = 'new' where id = 7");
-    assert_eq!(sidecar.client().call("DEL product:007; GET product:007"), "0; new");
+    assert_eq!(sidecar.client().call("DEL product:007; GET product:007"), "1; new");
 }
 
 #[test]
@@ -279,7 +279,7 @@ fn it_starts_and_forwards_while_postgres_is_down() {
 #[test]
 fn bad_sql_is_refused_with_its_route_and_remedy() {
     let world = World::new();
-    world.pg.sql("create table odd (at date primary key, id int); create table hidden (id int primary key); alter table hidden enable row level security, force row level security");
+    world.pg.sql("create table odd (at timetz primary key, id int); create table hidden (id int primary key); alter table hidden enable row level security, force row level security");
     let routes = [
         ("table = 'nothing'", "there is no table \"nothing\""),
         (
@@ -289,7 +289,7 @@ fn bad_sql_is_refused_with_its_route_and_remedy() {
         ("table = 'hidden'", "BYPASSRLS"),
         ("query = 'select 1'", "the key has 1 placeholders but the query has 0"),
         ("query = 'select id, name from products where id = $1'", "must be one column"),
-        ("query = 'select 1 from odd where at = $1'", "$1 is date"),
+        ("query = 'select 1 from odd where at = $1'", "$1 is time"),
         ("query = 'delete from products where id = $1 returning name'", "correct the route's SQL"),
     ];
     let text: String = routes
@@ -308,7 +308,7 @@ fn bad_sql_is_refused_with_its_route_and_remedy() {
             remedy,
         );
     }
-    assert_has(refusal, "the column \"at\" is date");
+    assert_has(refusal, "the column \"at\" is time");
 }
 
 #[test]
@@ -317,7 +317,7 @@ fn a_pipelined_delete_of_another_spelling_keeps_its_place() {
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
     assert_eq!(
         sidecar.client().call("SET product:7 mine; DEL product:007; GET product:7"),
-        "OK; 0; p7"
+        "OK; 1; p7"
     );
 }
 

@@ -215,8 +215,14 @@ impl Postgres {
 
     /// How many queries have loaded products, by Postgres's own count.
     pub fn loads(&self) -> u64 {
-        let sql = r"select coalesce(sum(calls), 0) from pg_stat_statements where query ~ '\mproducts\M.*\mlimit\M'";
-        column(&mut self.connect_as("postgres", "postgres").unwrap(), sql)[0].parse().unwrap()
+        self.statements(r"query ~ '\mproducts\M.*\mlimit\M'")
+    }
+
+    /// How many statements have run that meet a condition on `pg_stat_statements`.
+    pub fn statements(&self, condition: &str) -> u64 {
+        let sql =
+            format!("select coalesce(sum(calls), 0) from pg_stat_statements where {condition}");
+        column(&mut self.connect_as("postgres", "postgres").unwrap(), &sql)[0].parse().unwrap()
     }
 
     /// Changes a product, and waits until the leader has deleted its key from `redis`.

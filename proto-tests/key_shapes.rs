@@ -1,0 +1,116 @@
+//! Keys of each type have one stored spelling, and no other outlives a change.
+
+use crate::rig::*;
+
+/// A column's type, its value in SQL, the stored spelling, another, and a key with no row.
+const TYPES: [[&str; 5]; 7] = [
+    ["size", "small", "small", "small", "huge"],
+    ["date", "2031-04-05", "2031-04-05", "2031-04-05", "2031-02-30"],
+    ["numeric(12)", "47", "47", "047", "47.5"],
+    ["numeric(6, 3)", "1.5", "1.5", "1.50", "1.5001"],
+    ["char(3)", "EU", "EU", "EU", "EURO"],
+    ["citext", "Kim", "kim", "KIM", "bo"],
+    ["day", "0099-01-02", "0099-01-02", "0099-01-02", "0000-01-02"],
+];
+const USERS: &str = "create table users (email text primary key, plan text);
+    create index on users (lower(email)); insert into users values ('Kim@x.test', 'free')";
+const IGNORES_CASE: &str = "params.email = { case = 'insensitive' }\n";
+
+#[test]
+fn each_type_is_followed_on_both_feeds_whatever_the_date_style() {
+    for changes in ["logical", "outbox"] {
+        let world = World::new();
+        world.pg.as_superuser("create extension citext");
+        world.pg.sql("create type size as enum ('small'); create domain day as date");
+        world.pg.sql("alter database shop set datestyle = 'German'");
+        let mut config = format!("changes = '{changes}'\n");
+        for (n, [column, value, ..]) in TYPES.iter().enumerate() {
+            world.pg.sql(&format!(
+                "create table t{n} (k {column} primary key, v text); insert into t{n} values ('{value}', 'old')"
+            ));
+            config += &format!("[[route]]\nkey = 't{n}:{{k}}'\ntable = 't{n}'\nvalue = 'v'\n");
+        }
+        world.setup(&config);
+        let sidecar = world.sidecar(&config);
+        let purges = sidecar.metric("purges_total");
+        for (n, [_, _, stored, other, absent]) in TYPES.iter().enumerate() {
+            sidecar.cache(&format!("t{n}:{stored}"), "old");
+            assert_eq!(sidecar.call(&format!("MGET t{n}:{other} t{n}:{absent}")), "[old, (nil)]");
+            assert_eq!(world.redis.list(&format!("KEYS t{n}:*")), [format!("t{n}:{stored}")]);
+            world.pg.sql(&format!("update t{n} set v = 'new'"));
+            sidecar.soon(&format!("GET t{n}:{other}"), "new");
+        }
+        assert_eq!(sidecar.metric("purges_total"), purges);
+    }
+}
+
+#[test]
+fn no_spelling_that_a_client_stored_outlives_a_change() {
+    let world = World::new();
+    world.pg.sql(USERS);
+    let route = |key: &str, source: &str| {
+        format!("[[route]]\nkey = '{key}:{{email}}'\ntable = 'users'\n{source}\n{IGNORES_CASE}")
+    };
+    let sidecar =
+        world.sidecar(&(route("loaded", "value = 'plan'") + &route("built", "loader = 'client'")));
+    assert_eq!(sidecar.call("GET built:KIM@x.test"), NIL);
+    for prefix in ["built", "loaded"] {
+        let calls = format!("SET {prefix}:KIM@x.test mine; GET {prefix}:kim@X.test");
+        assert_eq!(sidecar.client().call(&calls), "OK; mine");
+        assert_eq!(world.redis.list(&format!("KEYS {prefix}:*")), [format!("{prefix}:kim@x.test")]);
+    }
+    world.pg.sql("update users set plan = 'paid'; insert into users values ('Bo@X.test', 'new')");
+    sidecar.soon("MGET loaded:KIM@x.test loaded:bO@x.test", "[paid, new]");
+    assert_eq!(world.redis.call("KEYS built:*"), "[]");
+}
+
+#[test]
+fn check_names_the_setting_for_a_query_that_ignores_case() {
+    let world = World::new();
+    world.pg.sql(USERS);
+    let route = |condition: &str| {
+        format!(
+            "[[route]]\nkey = 'user:{{email}}'\nquery = 'select plan from users where {condition}'\n\
+             keys = 'select email from users'\ndepends_on = [{{ table = 'users', columns = ['email'] }}]\n"
+        )
+    };
+    for loose in ["lower(email) = lower($1)", "upper(email) = upper($1)", "email ilike $1"] {
+        assert_has(world.settings(&route(loose)).fail(&["check"]), "case = \"insensitive\"");
+    }
+    world.settings(&(route("lower(email) = lower($1)") + IGNORES_CASE)).succeed(&["check"]);
+    let exact = world.settings(&(route("email = $1") + IGNORES_CASE));
+    assert_has(exact.succeed(&["check"]), "finds no row with a capital");
+    assert_has(world.settings(&route("email = trim($1)")).succeed(&["check"]), "`pattern`");
+}
+
+const CARDS: &str = "[[route]]\nkey = 'card:{id}:{locale}:{page}'
+    query = 'select concat(name, $2::text, $3::int) from products where id = $1'
+    keys = 'select id from products'
+    depends_on = [{ table = 'products', columns = { id = 'id' } }]
+    params.locale = { values = ['en', 'de'] }\n";
+
+#[test]
+fn a_row_takes_every_value_of_the_placeholders_that_it_does_not_hold() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{CARDS}params.page = {{ min = 1, max = 3 }}"));
+    for (key, value) in [("1:en:1", "p1en1"), ("1:de:3", "p1de3"), ("2:de:2", "p2de2")] {
+        sidecar.cache(&format!("card:{key}"), value);
+    }
+    assert_eq!(sidecar.call("MGET card:1:fr:1 card:1:en:4 card:0:en:1"), "[(nil), (nil), (nil)]");
+    assert_eq!((sidecar.served("invalid"), sidecar.served("filter")), (2, 1));
+    world.pg.sql("update products set name = 'new' where id = 1");
+    eventually(|| world.redis.list("KEYS card:*"), ["card:2:de:2"]);
+    world.pg.sql("insert into products values (0, 'p0')");
+    sidecar.soon("GET card:0:de:2", "p0de2");
+}
+
+#[test]
+fn placeholders_that_cannot_be_enumerated_are_refused() {
+    let refusal = |page: &str| {
+        let settings = Settings::new("redis://127.0.0.1:1");
+        settings.postgres("postgres://app@127.0.0.1:1/shop", &format!("{CARDS}{page}")).refusal()
+    };
+    assert_has(refusal(""), "no column gives {page}");
+    assert_has(refusal("params.page = { min = 1, max = 501 }"), "1002 keys, and 1000 is the most");
+    assert_has(refusal("params.page = { values = [] }"), "expected a list");
+}
