@@ -17,11 +17,35 @@ from .postgres import Postgres
 from .process import output_of
 from .report import InvalidRunError, paragraph, progress
 from .resp import ReplyError
-from .scenarios import avalanche, cold, feed, filter, memory, proxy, scale, shapes, shortcuts, soak
+from .scenarios import (
+    avalanche,
+    cold,
+    feed,
+    filter,
+    memory,
+    proxy,
+    purge,
+    scale,
+    shapes,
+    shortcuts,
+    soak,
+)
 
 SCENARIOS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (proxy, shortcuts, shapes, cold, filter, feed, avalanche, scale, memory, soak)
+    for module in (
+        proxy,
+        shortcuts,
+        shapes,
+        cold,
+        filter,
+        feed,
+        purge,
+        avalanche,
+        scale,
+        memory,
+        soak,
+    )
 }
 DEFAULT = [name for name in SCENARIOS if name != "soak"]
 

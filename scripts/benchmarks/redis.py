@@ -24,6 +24,11 @@ class Redis(Server):
         assert isinstance(info, bytes)
         return int(info.partition(b"keyspace_hits:")[2].split()[0])
 
+    def calls(self, command: str) -> int:
+        info = ask(self.port, "INFO", "commandstats")
+        assert isinstance(info, bytes)
+        return int(info.partition(f"cmdstat_{command}:calls=".encode())[2].partition(b",")[0] or 0)
+
     def remove(self, prefix: str) -> int:
         """Unlike FLUSHALL, this spares snowshed's own keys, whose loss would restart the feed."""
         removed = ask(self.port, "EVAL", REMOVE, 0, f"{prefix}:*")

@@ -56,6 +56,9 @@ class Sidecar(Server):
 
     def start(self) -> None:
         super().start()
+        self.settle()
+
+    def settle(self) -> None:
         wait_until(self._is_ready, "a live feed and built filters", 180)
 
     def status(self) -> dict[str, Any]:
