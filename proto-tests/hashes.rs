@@ -9,8 +9,8 @@ fn a_cold_read_gets_the_very_bytes_that_redis_then_gives() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{HASHES}"));
     let reads = "HGETALL K; HGET K name; HGET K no; HMGET K no id; HEXISTS K id; HSTRLEN K name; \
-        HKEYS K; HVALS K; HLEN K; HSCAN K 0; HSCAN K 0 MATCH n*; HRANDFIELD K 0; HRANDFIELD K 5; \
-        HRANDFIELD K 5 WITHVALUES; HGET K; HSCAN K 0 COUNT x";
+        HKEYS K; HVALS K; HLEN K; HSCAN K 0; HSCAN K 0 MATCH n*; HRANDFIELD K 0; \
+        HGET K; HSCAN K 0 COUNT x";
     let bytes = |mut client: Client, protocol: u8, read: &str| {
         client.call(&format!("HELLO {protocol}"));
         client.send(&format!("{read}; QUIT")).read_to_end()

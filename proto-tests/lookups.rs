@@ -54,7 +54,7 @@ fn only_the_joined_keys_go_even_as_rows_leave_the_join() {
 fn a_lookup_that_fails_is_slow_or_finds_too_much_purges_and_says_so() {
     for (lookup, cause) in [
         ("select order_id / (product - 2)::int from items where product = $1", "division by zero"),
-        ("select order_id from items where product = $1 and gated('') = ''", "timeout"),
+        ("select order_id from items where product = $1 and gated('') = ''", "took too long"),
         ("select generate_series(1, 60000) from items where product = $1", "more than 50000 keys"),
     ] {
         let world = shop();

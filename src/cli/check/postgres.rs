@@ -124,7 +124,9 @@ impl Check<'_> {
         for (_, text) in
             self.findings.unfollowed_reads.iter().filter(|(route, _)| *route == state.id)
         {
-            if route.strict { self.report.fault(text) } else { self.report.warning(text) }
+            // A row that leaves a join is found only through the table that it leaves by.
+            let is_needed = route.strict || !plan.lookups.is_empty();
+            if is_needed { self.report.fault(text) } else { self.report.warning(text) }
         }
         let Some(sql) = plan.sql() else { return Ok(()) };
         let (read, definitions) = match (
