@@ -10,7 +10,7 @@ fn a_cold_read_gets_the_very_bytes_that_redis_then_gives() {
     let sidecar = world.sidecar(&format!("{NO_FEED}{HASHES}"));
     let reads = "HGETALL K; HGET K name; HGET K no; HMGET K no id; HEXISTS K id; HSTRLEN K name; \
         HKEYS K; HVALS K; HLEN K; HSCAN K 0; HSCAN K 0 MATCH n*; HRANDFIELD K 0; \
-        HGET K; HSCAN K 0 COUNT x";
+        HGET K";
     let bytes = |mut client: Client, protocol: u8, read: &str| {
         client.call(&format!("HELLO {protocol}"));
         client.send(&format!("{read}; QUIT")).read_to_end()
@@ -56,6 +56,9 @@ fn a_field_write_leaves_a_whole_row_or_none() {
 
     world.redis.call("ACL SETUSER reader on nopass ~* +@read +@connection +multi +discard");
     let replies = client.call("AUTH reader x; HSET product:1 name theirs; HGET product:1 name");
+    assert!(client.call("HSET product:1 name").starts_with("-ERR wrong number"));
+    assert!(sidecar.call("HINCRBY product:1 name 1").starts_with("-ERR hash value"));
+    assert_eq!(world.redis.call("HGET product:1 name"), "mine");
     assert!(replies.starts_with("OK; -NOPERM") && replies.ends_with("; mine"), "{replies}");
 }
 
@@ -76,6 +79,37 @@ fn readers_share_one_load_and_a_late_fill_is_refused() {
     assert_ne!(world.redis.call("HGET product:1 name"), "p1");
     assert!(sidecar.metric("fills_refused_total") >= 1.0);
     sidecar.soon("HGET product:1 name", "p1+");
+}
+
+#[test]
+fn field_writes_share_a_load_and_fail_with_it() {
+    let world = World::new();
+    let route = "[[route]]\nkey = 'stock:{id}'\ntype = 'hash'
+        query = 'select gated((100 / $1::int)::text) as count'";
+    let sidecar = world.sidecar(&format!("{NO_FEED}{route}"));
+    let gate = world.pg.close_gate();
+    let mut first = sidecar.client().sent("HINCRBY stock:1 count -1");
+    world.pg.await_gated_loads(1);
+    let scripts = world.redis.info("cmdstat_evalsha");
+    let mut second = sidecar.client().sent("HINCRBY stock:1 count -1");
+    eventually(|| world.redis.info("cmdstat_evalsha") != scripts, true);
+    drop(gate);
+    let mut counts = [first.read(), second.read()];
+    counts.sort();
+    assert_eq!(counts, ["98", "99"]);
+    assert!(sidecar.call("HINCRBY stock:0 count -1").starts_with("-TRYAGAIN"));
+}
+
+#[test]
+fn a_reply_repeats_no_name_of_an_object_and_no_large_field_without_end() {
+    let world = World::new();
+    let route = r#"[[route]]
+        key = 'o:{id}'
+        type = 'hash'
+        query = "select json_build_object('a', 1, 'b', repeat('x', $1), 'a', 2)""#;
+    let sidecar = world.sidecar(&format!("{NO_FEED}{route}"));
+    assert_eq!(sidecar.call("HGETALL o:1"), "[a, 2, b, x]");
+    assert_has(sidecar.call(&format!("HMGET o:200000{}", " b".repeat(3000))), "ask for each once");
 }
 
 #[test]

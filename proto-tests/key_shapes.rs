@@ -83,6 +83,43 @@ fn check_names_the_setting_for_a_query_that_ignores_case() {
     assert_has(world.settings(&route("email = trim($1)")).succeed(&["check"]), "`pattern`");
 }
 
+#[test]
+fn check_warns_of_any_comparison_that_it_cannot_show_to_be_exact() {
+    let world = World::new();
+    world.pg.sql(
+        "create collation blind (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+        create table t (id int, price numeric(8, 2), email text, code varchar(9), name text collate blind);
+        create function same(a text) returns int language plpgsql as 'begin return 1; end'",
+    );
+    for (query, rules, is_exact) in [
+        ("select 1 from t where email = $1", "", true),
+        ("select 1 from t where code = $1", "", true),
+        ("select 1 from t where price = $1", "", true),
+        ("select 1 from t where lower(email) = lower($1)", IGNORES_CASE, true),
+        ("select 1 from t where lower(code) = $1", IGNORES_CASE, true),
+        ("select 1 from t where id = $1::text::int", "params.email.pattern = '[1-9][0-9]*'", true),
+        ("select 1 from t where id = $1::text::int", "", false),
+        ("select 1 from t where price = $1::numeric(8, 2)", "", false),
+        ("select 1 from t where id = $1::numeric::int", "", false),
+        ("select 1 from t where email = $1 collate blind", "", false),
+        ("select 1 from t where name = $1", "", false),
+        ("select same($1)", "", false),
+        ("select 1 from t where lower(email) = lower(trim($1))", IGNORES_CASE, false),
+        ("select 1 from t where email ilike $1", IGNORES_CASE, false),
+        ("select 1 from t where upper(email) = upper($1)", IGNORES_CASE, false),
+    ] {
+        let route = format!(
+            "[[route]]\nkey = 'k:{{email}}'\nquery = '{query}'\nkeys = 'select email from t'\nfilter = true\n{rules}"
+        );
+        let report = world.settings(&route).command(&["check"]).1;
+        assert_eq!(
+            report.contains("only the spelling in the column"),
+            !is_exact,
+            "{query}: {report}"
+        );
+    }
+}
+
 const CARDS: &str = "[[route]]\nkey = 'card:{id}:{locale}:{page}'
     query = 'select concat(name, $2::text, $3::int) from products where id = $1'
     keys = 'select id from products'

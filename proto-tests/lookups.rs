@@ -51,6 +51,26 @@ fn only_the_joined_keys_go_even_as_rows_leave_the_join() {
 }
 
 #[test]
+fn a_null_column_reaches_the_lookup() {
+    for changes in ["logical", "outbox"] {
+        let world = World::new();
+        world.pg.sql("create table mail (id int primary key, sender int, reader int); alter table mail replica identity full");
+        let config = format!(
+            "changes = '{changes}'\n[[route]]\nkey = 'mail:{{id}}'
+            query = 'select count(*) from mail where $1 in (sender, reader)'
+            depends_on = [{{ table = 'mail', columns = ['sender', 'reader'], lookup = 'select unnest(array[$1::int, $2::int])' }}]"
+        );
+        world.setup(&config);
+        let sidecar = world.sidecar(&config);
+        sidecar.cache("mail:7", "0");
+        sidecar.cache("mail:8", "0");
+        world.pg.sql("insert into mail values (1, 7, null)");
+        sidecar.soon("GET mail:7", "1");
+        assert_eq!(world.redis.call("GET mail:8"), "0");
+    }
+}
+
+#[test]
 fn a_lookup_that_fails_is_slow_or_finds_too_much_purges_and_says_so() {
     for (lookup, cause) in [
         ("select order_id / (product - 2)::int from items where product = $1", "division by zero"),

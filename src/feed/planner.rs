@@ -131,7 +131,7 @@ pub fn left_out(route: &RouteConfig, table: &TableRead) -> String {
             "{name}, whose changes are not followed; make it a query route, with both tables in `depends_on`"
         ),
         _ => format!(
-            "{name}, whose changes are not followed; add {{ table = {entry} }} to `depends_on`"
+            "{name}, whose changes are not followed; add {{ table = {entry} }} to `depends_on`, with `columns` if a change should not purge the route"
         ),
     }
 }

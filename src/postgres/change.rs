@@ -31,8 +31,8 @@ pub struct Watch {
 pub struct RowChange {
     pub route: RouteId,
     pub dependency: usize,
-    /// Nothing if they cannot be told.
-    pub columns: Option<Vec<Vec<u8>>>,
+    /// Nothing if they cannot be told, and nothing within for a NULL.
+    pub columns: Option<Vec<Option<Vec<u8>>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -54,25 +54,18 @@ pub enum ColumnValue<'a> {
 }
 
 impl Watch {
-    /// A row with a NULL in one of the columns leads to no key.
-    pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> Option<RowChange> {
-        let mut values = Vec::with_capacity(self.columns.len());
-        for column in &self.columns {
-            match cell(column) {
-                ColumnValue::Text(text) => values.push(text.to_vec()),
-                ColumnValue::Null => return None,
-                ColumnValue::Unchanged | ColumnValue::Unknown => return Some(self.seen(None)),
-            }
-        }
-        Some(self.seen(Some(values)))
-    }
-
-    pub fn truncation(&self) -> Option<RowChange> {
-        self.change(|_| ColumnValue::Unknown)
-    }
-
-    fn seen(&self, columns: Option<Vec<Vec<u8>>>) -> RowChange {
+    pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> RowChange {
+        let value = |column: &String| match cell(column) {
+            ColumnValue::Text(text) => Some(Some(text.to_vec())),
+            ColumnValue::Null => Some(None),
+            ColumnValue::Unchanged | ColumnValue::Unknown => None,
+        };
+        let columns = self.columns.iter().map(value).collect();
         RowChange { route: self.route, dependency: self.dependency, columns }
+    }
+
+    pub fn truncation(&self) -> RowChange {
+        self.change(|_| ColumnValue::Unknown)
     }
 }
 

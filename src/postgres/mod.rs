@@ -26,5 +26,6 @@ pub use connect::names::Names;
 pub use connect::server_identity::STRICT_AGE;
 pub use connect::session::{DATE_STYLE, Purpose, UTC};
 pub use error::Error;
+pub use query::generic_plan::{Comparison, PlanNode};
 pub use query::load::Row;
 pub use query::plan::{LoadQuery, Plan};

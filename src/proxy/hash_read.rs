@@ -14,6 +14,8 @@ use crate::resp::{self, Protocol, Request};
 
 /// A negative count repeats fields, and so could make a reply of any size.
 const MOST_REPEATS: i64 = 1024;
+/// How much larger than its row a reply may grow by repeating fields.
+const MOST_REPEATED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HashRead {
@@ -79,8 +81,9 @@ impl HashRead {
             Self::Get => or_nil(content(request.word(2))),
             Self::Mget => {
                 let by_name: HashMap<_, _> = fields.iter().copied().collect();
-                let asked = request.words().skip(2).map(|name| or_nil(by_name.get(name).copied()));
-                resp::array(&asked.collect::<Vec<_>>())
+                let asked = || request.words().skip(2).map(|name| by_name.get(name).copied());
+                refusal(asked().flatten(), row)
+                    .unwrap_or_else(|| resp::array(&asked().map(or_nil).collect::<Vec<_>>()))
             }
             Self::Exists => number(content(request.word(2)).iter().count()),
             Self::Strlen => number(content(request.word(2)).map_or(0, <[u8]>::len)),
@@ -89,28 +92,35 @@ impl HashRead {
             Self::Len => number(fields.len()),
             Self::Random => match resp::integer(request.word(2)) {
                 None => or_nil(fastrand::choice(&fields).map(|(name, _)| *name)),
-                Some(count) => random_fields(fields, count, request.word_count() == 4, protocol),
+                Some(count) => random_fields(row, count, request.word_count() == 4, protocol),
             },
             Self::Scan => ScanOptions::of(request).unwrap_or_default().only_page(fields),
         }
     }
 }
 
+fn refusal<'a>(parts: impl Iterator<Item = &'a [u8]>, row: &[u8]) -> Option<Bytes> {
+    let is_too_large = parts.map(<[u8]>::len).sum::<usize>() > row.len() + MOST_REPEATED_BYTES;
+    is_too_large.then(|| {
+        resp::error("ERR", "the reply would repeat over 16 MiB of fields; ask for each once")
+    })
+}
+
 fn names(fields: &[Field<'_>]) -> Bytes {
     resp::command(&fields.iter().map(|(name, _)| name).collect::<Vec<_>>())
 }
 
-fn random_fields(
-    mut fields: Vec<Field<'_>>,
-    count: i64,
-    with_values: bool,
-    protocol: Protocol,
-) -> Bytes {
+fn random_fields(row: &[u8], count: i64, with_values: bool, protocol: Protocol) -> Bytes {
+    let mut fields = hash_fields(row);
     fastrand::shuffle(&mut fields);
     let chosen: Vec<_> = match usize::try_from(count) {
         Ok(count) => fields.into_iter().take(count).collect(),
         Err(_) => (count..0).filter_map(|_| fastrand::choice(&fields).copied()).collect(),
     };
+    let contents = chosen.iter().filter(|_| with_values).map(|(_, content)| *content);
+    if let Some(refusal) = refusal(contents.chain(chosen.iter().map(|(name, _)| *name)), row) {
+        return refusal;
+    }
     match protocol {
         _ if !with_values => names(&chosen),
         Protocol::Resp2 => protocol.map(&chosen),

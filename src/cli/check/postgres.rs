@@ -90,7 +90,8 @@ impl Check<'_> {
             }
             Ok(()) => {}
         }
-        check_comparisons(route, &plan, &mut self.control, self.report).await?;
+        check_comparisons(route, &plan, &mut self.control, &self.database.names, self.report)
+            .await?;
         check_lookups(route, &plan, &mut self.control, &self.database.names, self.report).await?;
         let is_followed =
             self.findings.survey.as_ref().is_some_and(|survey| survey.can_follow(state.id));

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use super::report::Report;
 use crate::config::{RouteConfig, Source};
 use crate::key::Kind;
-use crate::postgres::{Connection, Error, Names, Plan};
+use crate::postgres::{Comparison, Connection, Error, Names, Plan, PlanNode};
 
 /// Filters and changes know a key by its columns. A query that also finds the row under other
 /// spellings would be denied them, or have them outlive a change.
@@ -15,6 +15,7 @@ pub async fn check_comparisons(
     route: &RouteConfig,
     plan: &Plan,
     control: &mut Connection,
+    names: &Names,
     report: &mut Report,
 ) -> Result<(), Error> {
     let (Source::Query { query, .. }, name) = (&route.source, route.name()) else { return Ok(()) };
@@ -28,7 +29,10 @@ pub async fn check_comparisons(
     };
     for (at, kind) in plan.codec.kinds().enumerate() {
         let (placeholder, rule) = (&route.key.placeholders()[at].name, &route.rules[at]);
-        if !matches!(kind, Kind::Text | Kind::Char) || !is_keyed(at) || rule.values.is_some() {
+        if !matches!(kind, Kind::Text | Kind::Char | Kind::Numeric)
+            || !is_keyed(at)
+            || rule.values.is_some()
+        {
             continue;
         }
         let comparisons: Vec<_> =
@@ -45,14 +49,48 @@ pub async fn check_comparisons(
             )),
             _ => {}
         }
-        if let Some(other) = loose().find(|it| !it.ignores_case()) {
+        let is_followed = |it: &&Comparison<'_>| {
+            it.is_exact(kind == Kind::Numeric)
+                || if rule.ignores_case { it.is_lowered } else { it.ignores_case() }
+        };
+        let doubt = match comparisons.iter().find(|it| !is_followed(it)) {
+            Some(other) => Some(format!("compares {{{placeholder}}} by {}", other.text)),
+            // A plan does not show the collation of a comparison.
+            None if query.to_lowercase().contains("collate ") => Some("names a collation".into()),
+            None if comparisons.is_empty() => Some(format!(
+                "compares {{{placeholder}}} where its plan does not show it, as in a function"
+            )),
+            None => loose_column(&explained.nodes, at + 1, control, names).await?.map(|column| {
+                format!(
+                    "compares {{{placeholder}}} with {column}, whose collation is nondeterministic"
+                )
+            }),
+        };
+        if let Some(doubt) = doubt.filter(|_| rule.pattern.is_none()) {
             report.warning(format_args!(
-                "route {name:?}: its query compares {{{placeholder}}} by {}, and only the spelling in the column is followed; if others can match, refuse them with `pattern` in params.{placeholder}, or set filter = false and leave `columns` out of `depends_on`",
-                other.text
+                "route {name:?}: its query {doubt}, and only the spelling in the column is followed; if others can match, refuse them with `pattern` in params.{placeholder}, or set filter = false and leave `columns` out of `depends_on`"
             ));
         }
     }
     Ok(())
+}
+
+async fn loose_column(
+    nodes: &[PlanNode],
+    parameter: usize,
+    control: &mut Connection,
+    names: &Names,
+) -> Result<Option<String>, Error> {
+    for node in nodes {
+        let Some(table) = &node.table else { continue };
+        let table = control.family(table, names).await?.swap_remove(0);
+        let mut columns =
+            node.comparisons(parameter).into_iter().filter_map(|it| table.column(&it.column?).ok());
+        if let Some(column) = columns.find(|it| !it.deterministic) {
+            return Ok(Some(column.quoted()));
+        }
+    }
+    Ok(None)
 }
 
 pub async fn check_lookups(

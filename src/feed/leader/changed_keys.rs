@@ -23,7 +23,7 @@ const LONGEST_LOOKUPS: Duration = Duration::from_secs(2);
 const SLOW: Duration = Duration::from_millis(500);
 const REST_AFTER_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Row = Vec<Vec<u8>>;
+type Row = Vec<Option<Vec<u8>>>;
 
 pub struct ChangedKeys<'a> {
     cache: &'a Cache,
@@ -109,7 +109,7 @@ impl<'a> ChangedKeys<'a> {
         let error = match timeout_at(deadline.into(), looking).await {
             Ok(Ok(keys)) => return Some(keys),
             Ok(Err(error)) => error,
-            Err(elapsed) => elapsed.into(),
+            Err(_) => Error::unfit("the lookups for one batch of changes took over 2 s together"),
         };
         if began.elapsed() > SLOW {
             self.timed_out_at.insert(lookup, Instant::now());
@@ -131,7 +131,9 @@ impl<'a> ChangedKeys<'a> {
     ) -> Result<Vec<Bytes>, Error> {
         let plan = route.plan().map_err(|why| Error::unfit(&*why))?;
         let lookup = plan.lookups.get(&dependency).ok_or_else(|| Error::unfit("it has no plan"))?;
-        let column = |at: usize| rows.iter().map(|row| str::from_utf8(&row[at])).collect();
+        let column = |at: usize| {
+            rows.iter().map(|row| row[at].as_deref().map(str::from_utf8).transpose()).collect()
+        };
         let columns = (0..rows.first().map_or(0, Vec::len)).map(column);
         let columns: Vec<Vec<_>> =
             columns.collect::<Result<_, _>>().map_err(|_| Error::unfit("a column is not UTF-8"))?;
@@ -148,17 +150,20 @@ impl<'a> ChangedKeys<'a> {
 /// The keys of rows whose columns hold the placeholders at the positions `held`.
 fn held_keys(route: &Route, held: &[usize], rows: &[Row], spells_key: bool) -> Option<Vec<Bytes>> {
     let mut keys = Vec::with_capacity(rows.len());
+    // A row with a NULL in one of them has no key.
+    let rows =
+        rows.iter().filter_map(|row| row.iter().map(Option::as_deref).collect::<Option<Vec<_>>>());
     let Ok(plan) = route.plan() else {
-        let spelt = |row: &Row| {
+        let spelt = |row: Vec<&[u8]>| {
             let mut key = Vec::new();
-            route.config.key.render(row, &mut key);
+            route.config.key.render(&row, &mut key);
             key.into()
         };
-        return spells_key.then(|| rows.iter().map(spelt).collect());
+        return spells_key.then(|| rows.map(spelt).collect());
     };
     let mut placeholders = vec![None; route.config.rules.len()];
     for row in rows {
-        held.iter().zip(row).for_each(|(at, value)| placeholders[*at] = Some(&value[..]));
+        held.iter().zip(row).for_each(|(at, value)| placeholders[*at] = Some(value));
         plan.codec.keys_of(&placeholders, |key| keys.push(Bytes::copy_from_slice(key))).ok()?;
         if keys.len() > MOST_KEYS_PER_BATCH {
             return None;

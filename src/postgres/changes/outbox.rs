@@ -199,7 +199,7 @@ impl Outbox {
                     None => ColumnValue::Unknown,
                 };
             let watching = watches.iter().filter(|watch| watch.relations.contains(&entry.relation));
-            batch.changes.extend(watching.filter_map(|watch| watch.change(cell)));
+            batch.changes.extend(watching.map(|watch| watch.change(cell)));
         }
         self.unconfirmed = entries.iter().map(|entry| entry.id).collect();
         Ok(batch)

@@ -54,7 +54,7 @@ impl Decoder {
                 let count = body.try_get_u32()?;
                 skip(body, 1)?;
                 for _ in 0..count {
-                    changes.extend(watching(body.try_get_u32()?).filter_map(Watch::truncation));
+                    changes.extend(watching(body.try_get_u32()?).map(Watch::truncation));
                 }
                 return Ok(Event::Touched);
             }
@@ -77,7 +77,7 @@ impl Decoder {
                         let at = names.iter().position(|each| each == name);
                         at.and_then(|at| cells.get(at)).copied().unwrap_or(ColumnValue::Unknown)
                     };
-                    changes.extend(watching(relation).filter_map(|watch| watch.change(cell)));
+                    changes.extend(watching(relation).map(|watch| watch.change(cell)));
                     earlier = cells;
                 }
                 return Ok(if earlier.is_empty() { Event::Nothing } else { Event::Touched });
@@ -135,7 +135,7 @@ mod tests {
     }
 
     fn row(id: Option<&str>) -> RowChange {
-        RowChange { route: route(), dependency: 0, columns: id.map(|id| vec![id.into()]) }
+        RowChange { route: route(), dependency: 0, columns: id.map(|id| vec![Some(id.into())]) }
     }
 
     fn changes(column: &str, message: &[u8]) -> Result<HashSet<RowChange>, Error> {

@@ -26,9 +26,20 @@ pub struct Comparison<'a> {
     pub text: &'a str,
     /// The column that it must equal, if that is all.
     pub column: Option<String>,
+    /// Whether it is the lower case of a column that it must equal.
+    pub is_lowered: bool,
 }
 
 impl Comparison<'_> {
+    /// Whether it finds only what is spelt as the parameter is. A cast may round, trim or parse.
+    pub fn is_exact(&self, is_number: bool) -> bool {
+        let casts = self.text.split(" = ").filter(|side| side.contains('$'));
+        let kept: &[_] =
+            if is_number { &["numeric"] } else { &["text", "character varying", "bpchar"] };
+        let mut casts = casts.flat_map(|side| side.split("::").skip(1));
+        self.column.is_some() && casts.all(|name| kept.contains(&name.trim_end_matches(')')))
+    }
+
     pub fn ignores_case(&self) -> bool {
         ["lower(", "upper(", "casefold(", "~~*", "~*", "citext"]
             .iter()
@@ -41,14 +52,19 @@ impl PlanNode {
     pub fn comparisons(&self, parameter: usize) -> Vec<Comparison<'_>> {
         let column = r#"\(*(?:(?:\w+|"[^"]+")\.)?(\w+|"[^"]+")\)?(?:::[\w ]+)?"#;
         let value = format!(r"\(*\${parameter}(?:\)?::[\w ]+)*");
-        let [uses, equals] = [
+        let [uses, equals, lowered] = [
             format!(r"\${parameter}\b"),
             format!(r"^(?:{column} = {value}|{value} = {column})\)*$"),
+            format!(r"^\(*lower\({column}\) = (?:lower\()?\(?\${parameter}(?:\)::text)?\)*$"),
         ]
         .map(|pattern| Regex::new(&pattern).expect("only a number varies"));
         let compare = |text| {
             let name = equals.captures(text).and_then(|found| found.get(1).or(found.get(2)));
-            Comparison { text, column: name.map(|name| name.as_str().trim_matches('"').to_owned()) }
+            Comparison {
+                text,
+                is_lowered: lowered.is_match(text),
+                column: name.map(|name| name.as_str().trim_matches('"').to_owned()),
+            }
         };
         self.conditions
             .iter()

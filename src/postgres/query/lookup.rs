@@ -75,7 +75,7 @@ impl Connection {
         &mut self,
         lookup: &LookupQuery,
         codec: &KeyCodec,
-        columns: &[Vec<&str>],
+        columns: &[Vec<Option<&str>>],
     ) -> Result<Vec<Bytes>, Error> {
         let query = sqlx::query(AssertSqlSafe(&*lookup.sql));
         let query = columns.iter().fold(query, |query, values| query.bind(values));

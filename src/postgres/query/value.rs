@@ -2,6 +2,8 @@
 //!
 //! Invariant: a hash comes out as Redis's own reply to `HGETALL` in RESP2, and never empty.
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 
 use super::describe::Description;
@@ -55,7 +57,14 @@ pub fn stored_value(value_type: ValueType, selected: &[u8]) -> Result<Bytes, Err
     match value_type {
         ValueType::String => Ok(Bytes::copy_from_slice(selected)),
         ValueType::Hash => serde_json::from_slice::<Vec<String>>(selected)
-            .map(|parts| resp::command(&parts))
+            .map(|parts| resp::command(&distinct_fields(&parts)))
             .map_err(|error| Error::unfit(format!("a row is no hash: {error}")).blamed_on_data()),
     }
+}
+
+/// A `json` object may repeat a name. As in `HSET`, it keeps its first place and its last content.
+fn distinct_fields(parts: &[String]) -> Vec<&String> {
+    let pairs = || parts.as_chunks().0.iter().map(|[name, content]| (name, content));
+    let mut last: HashMap<_, _> = pairs().collect();
+    pairs().filter_map(|(name, _)| Some([name, last.remove(name)?])).flatten().collect()
 }

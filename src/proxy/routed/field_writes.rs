@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::cache::{Miss, MissedRequest, OwedBuilds, RoutedKey};
+use crate::cache::{Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey};
 use crate::proxy::verb::{NameBuffer, lowered};
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, Profile, Reply, Script};
@@ -15,6 +15,7 @@ use crate::resp::{self, Request, Value};
 
 /// Lua passes only some thousands of arguments.
 const MOST_WORDS: usize = 4000;
+const MOST_LOADS: usize = 8;
 
 pub struct FieldWrites {
     worker: Rc<Worker>,
@@ -48,11 +49,22 @@ impl FieldWrites {
             return None;
         }
         let mut outcome = self.write(routed, request, b"if there").await;
-        if let Ok(Value::Nil) = outcome {
+        for attempt in 0.. {
+            let Ok(Value::Nil) = outcome else { break };
             let builds = Rc::<OwedBuilds>::default();
             let missed = MissedRequest::new(&builds, &|| true, 1);
-            own.read_through.read(route, key, Miss::Fill, &missed).await.ok();
-            outcome = self.write(routed, request, b"even if missing").await;
+            let when: &[u8] = match own.read_through.read(route, key, Miss::Fill, &missed).await {
+                Ok(ReadReply::TryAgain(refusal)) => {
+                    return Some(Ok(resp::error("TRYAGAIN", refusal)));
+                }
+                Ok(ReadReply::Value(_)) if attempt == MOST_LOADS => {
+                    let why = "its row changes faster than it loads, or Redis will not store it";
+                    return Some(Ok(resp::error("TRYAGAIN", why)));
+                }
+                Ok(ReadReply::Value(_)) => b"if there",
+                _ => b"even if missing",
+            };
+            outcome = self.write(routed, request, when).await;
         }
         let is_sum = request.word(0).eq_ignore_ascii_case(b"hincrby");
         Some(match outcome.as_ref().map(Value::items) {

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use tokio::sync::SetOnce;
 
+use super::field_writes::is_field_write;
 use crate::cache::{Effect, RoutedKey};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
@@ -103,14 +104,23 @@ impl Recipient for PendingWrite {
             Err(failure) => !matches!(failure, Failure::Down(_)),
         };
         let built: Vec<_> = built.iter().filter(may_have_written).cloned().collect();
+        // Redis counts a command's words before it looks at permissions.
+        let is_field_write = is_field_write(&request);
+        let has_not_run = |frame: &Bytes| {
+            is_field_write
+                || frame.starts_with(b"-ERR wrong number")
+                || frame.starts_with(b"-NOSCRIPT")
+        };
+        let partial = if refusal.is_some_and(has_not_run) { &[][..] } else { partial };
         let is_awaited =
             built.iter().any(|(it, _)| it.route.config.guards_fills()) || !partial.is_empty();
         let follow_up = (!built.is_empty() || !partial.is_empty()).then(|| {
             let (guard, invalidator, partial) =
-                (own.fill_guard.clone(), own.invalidator.clone(), partial.clone());
+                (own.fill_guard.clone(), own.invalidator.clone(), partial.to_vec());
             tokio::task::spawn_local(async move {
                 guard.follow_up(&built).await;
-                let removed = invalidator.invalidate(&partial).await;
+                let remove = async || invalidator.invalidate(&partial).await;
+                let removed = invalidator.redis.topology.outlasting_stalls(remove).await;
                 removed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();
             })
         });

@@ -22,7 +22,7 @@ use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::verb::Verb;
 use crate::proxy::worker::Worker;
-use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Spec};
+use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Reply, Spec};
 use crate::resp::{self, Request};
 
 /// The most that is remembered of one transaction's routed writes: about half a million keys.
@@ -139,6 +139,19 @@ impl RoutedWrites {
         if !touched.aliases.is_empty() {
             upstream.drain(client).await?;
         }
+        let may_write_field = !touched.partial.is_empty()
+            && verb == Verb::Other
+            && upstream.reads_get_values()
+            && !upstream.holds_state();
+        // It lands on a stored row, so it removes no lease: writers would undo each other's loads.
+        if may_write_field
+            && let Some(reply) = self.write_field(client, upstream, &touched, request).await?
+        {
+            touched.partial.clear();
+            let write = Rc::new(PendingWrite::new(&self.worker, client, touched));
+            write.deliver(client.replies.reserve(request.frame().len()), request.clone(), reply);
+            return Ok(Ok(Prepared::Done));
+        }
         if (self.prepared == 0 || verb == Verb::Exec)
             && let Err(failure) = self.prepare_pipeline(client, upstream, &touched).await
         {
@@ -147,29 +160,25 @@ impl RoutedWrites {
         for (RoutedKey { route, key }, effect) in &touched.built {
             client.in_flight.builds.note_write(route, key, *effect, Instant::now());
         }
-        let has_partial = !touched.partial.is_empty();
-        if has_partial
-            && verb == Verb::Other
-            && upstream.reads_get_values()
-            && !upstream.holds_state()
-        {
-            upstream.drain(client).await?;
-            let field_writes = FieldWrites::new(&self.worker);
-            if let Some(reply) =
-                field_writes.run(&touched.partial[0], request, upstream.profile()).await
-            {
-                upstream.note_write_elsewhere();
-                touched.partial.clear();
-                let write = Rc::new(PendingWrite::new(&self.worker, client, touched));
-                write.deliver(
-                    client.replies.reserve(request.frame().len()),
-                    request.clone(),
-                    reply,
-                );
-                return Ok(Ok(Prepared::Done));
-            }
-        }
         Ok(Ok(Prepared::Send(Rc::new(PendingWrite::new(&self.worker, client, touched)))))
+    }
+
+    /// None if the client must send it itself.
+    async fn write_field(
+        &self,
+        client: &mut ClientConnection,
+        upstream: &Upstream,
+        touched: &Touched,
+        request: &Request,
+    ) -> Result<Option<Reply>, Closed> {
+        upstream.drain(client).await?;
+        if !touched.aliases.is_empty() {
+            let aliases = Touched { aliases: touched.aliases.clone(), ..Touched::default() };
+            self.revoke_leases(upstream, aliases).await.ok();
+        }
+        let writes = FieldWrites::new(&self.worker);
+        let reply = writes.run(&touched.partial[0], request, upstream.profile()).await;
+        Ok(reply.inspect(|_| upstream.note_write_elsewhere()))
     }
 
     fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
