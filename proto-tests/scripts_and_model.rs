@@ -48,7 +48,7 @@ fn against_redis(steps: impl AsyncFnOnce(&Arc<Cache>, &Client, &Redis)) {
 fn leases_and_fills() {
     against_redis(async |cache, redis, _| {
         let (store, invalidator) = (LeaseStore::new(cache, redis), Invalidator::new(cache, redis));
-        let (route, key) = (cache.routes.iter().next().unwrap(), Bytes::from("k:1"));
+        let (route, key) = (&cache.routes().iter().next().unwrap().clone(), Bytes::from("k:1"));
         let (routed, now) =
             ([RoutedKey { route: route.clone(), key: key.clone() }], Instant::now());
         let (mut model, mut held, mut fills) = (RedisModel::default(), Vec::<Lease>::new(), 0);
@@ -135,7 +135,7 @@ async fn shift_record(cache: &Cache, redis: &Client, key: &[u8], milliseconds: i
 fn build_records() {
     against_redis(async |cache, redis, server| {
         let (store, route) =
-            (RecordStore::new(cache, redis), cache.routes.guarded().next().unwrap());
+            (RecordStore::new(cache, redis), &cache.routes().guarded().next().unwrap().clone());
         let (key, mut now, mut own) = (Bytes::from("b:1"), Instant::now(), OwnMisses::default());
         let (mut model, mut verdicts) = (RedisModel::default(), [0; 3]);
         for step in 0..3000 {
@@ -195,7 +195,7 @@ fn build_records() {
 fn terms_and_the_stream() {
     against_redis(async |cache, redis, server| {
         let (stream, route) =
-            (ChangeStream::new(cache, redis), cache.routes.iter().next().unwrap());
+            (ChangeStream::new(cache, redis), &cache.routes().iter().next().unwrap().clone());
         let (mut model, mut ids, mut outcomes) = (RedisModel::default(), vec![None], Vec::new());
         let lineage = |state: Option<LeaderState>| state.map(|it| it.lineage);
         for step in 0..1000_u64 {

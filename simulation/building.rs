@@ -76,7 +76,7 @@ pub async fn keep_taking_fills(sidecar: Rc<Sidecar>) {
 
 async fn store(sidecar: Rc<Sidecar>, Fill { route, row, version, built_from }: Fill) {
     let (world, sent_at) = (&sidecar.world, sidecar.now());
-    let route = sidecar.feed.cache.routes.get(route).unwrap();
+    let route = sidecar.table.get(route).unwrap();
     let (key, misses) = (world.settings.key(route, row), &route.builds.misses);
     let history = route.history(key, sent_at);
     let own = misses.begin_call(key, sidecar.feed.topology.era(), sent_at);

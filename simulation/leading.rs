@@ -116,7 +116,7 @@ impl Term {
             recovery: None,
         };
         let mut leader =
-            Leader::new(feed.cache.routes.clone(), feed.topology.clone(), takeover, sidecar.now());
+            Leader::new(feed.cache.routes(), feed.topology.clone(), takeover, sidecar.now());
         let (mut event, mut appends) = (LeaderEvent::Done, 0);
         loop {
             for (route, _) in self.purges.extract_if(.., |_, task| task.is_finished()) {

@@ -40,7 +40,7 @@ impl Loader {
             arrivals: Notify::new(),
             paid_at: Cell::new(now),
         });
-        for _ in 0..sidecar.world.settings.database.settings.max_connections {
+        for _ in 0..sidecar.world.settings.database.settings.limits.max_connections {
             sidecar.world.spawn(loader.clone().keep_querying());
         }
         loader
@@ -194,7 +194,7 @@ impl Loader {
             let outcome = if has_failed {
                 QueryOutcome::Failed("simulated".into())
             } else {
-                QueryOutcome::Done { was_heavy: false }
+                QueryOutcome::Done { bytes: 0, was_slow: false }
             };
             self.schedule(|scheduler, now| scheduler.finish(query.slot, outcome, now));
         }

@@ -33,9 +33,9 @@ fn a_flooded_or_slow_route_does_not_starve_another() {
                 scheduler.enqueue(quiet, Priority::Normal, job(), now);
             }
             for (slot, _) in running.extract_if(.., |(_, until)| *until <= now) {
-                scheduler.finish(slot, QueryOutcome::Done { was_heavy: false }, now);
+                scheduler.finish(slot, QueryOutcome::Done { bytes: 0, was_slow: false }, now);
             }
-            while running.len() < settings.database.settings.max_connections
+            while running.len() < settings.database.settings.limits.max_connections
                 && let NextQuery::Run(query) = scheduler.next(now)
             {
                 let is_quiet = query.slot.route == quiet;
@@ -65,7 +65,11 @@ fn an_applications_misses_share_the_budget_and_need_no_connection() {
             assert!(!scheduler.admit_at_once(Priority::Normal, now));
             match scheduler.next(now) {
                 NextQuery::Run(query) if queries_finish => {
-                    scheduler.finish(query.slot, QueryOutcome::Done { was_heavy: false }, now);
+                    scheduler.finish(
+                        query.slot,
+                        QueryOutcome::Done { bytes: 0, was_slow: false },
+                        now,
+                    );
                     started[0] += 1;
                 }
                 NextQuery::Run(_) => started[0] += 1,

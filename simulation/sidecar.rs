@@ -20,6 +20,7 @@ pub struct Sidecar {
     pub id: u64,
     pub world: Rc<World>,
     pub feed: Arc<Feed>,
+    pub table: Arc<RouteTable>,
     pub is_dead: Cell<bool>,
     pub is_stopping: Cell<bool>,
     pub frozen_until: Cell<Instant>,
@@ -40,6 +41,7 @@ impl Sidecar {
         Rc::new(Self {
             id: world.issue(),
             world: world.clone(),
+            table: cache.routes(),
             feed: Feed::new(cache, Topology::new(&config.redis, metrics), Some(database.clone())),
             is_dead: Cell::new(false),
             is_stopping: Cell::new(false),
@@ -59,7 +61,7 @@ impl Sidecar {
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.feed.cache.routes.iter()
+        self.table.iter()
     }
 
     pub async fn wait<T>(&self, event: impl Future<Output = T>) -> T {

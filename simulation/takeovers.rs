@@ -40,7 +40,8 @@ impl Fleet {
     /// From a leader that had every route covered.
     fn takeover(&self, marks: Vec<StoredMark>) -> Takeover {
         let basis = Basis { catalog: String::new(), definitions: None };
-        let epochs = self.cache.routes.iter().map(|route| {
+        let routes = self.cache.routes();
+        let epochs = routes.iter().map(|route| {
             (
                 route.name.clone(),
                 RouteEpoch {
@@ -83,8 +84,7 @@ impl Fleet {
         meanwhile: fn(&Topology),
     ) -> (u64, LeaderAction) {
         let (takeover, began) = (self.takeover(mark_at(inherited)), Instant::now());
-        let mut leader =
-            Leader::new(self.cache.routes.clone(), self.topology.clone(), takeover, began);
+        let mut leader = Leader::new(self.cache.routes(), self.topology.clone(), takeover, began);
         let (mut event, now) = (LeaderEvent::Done, began + Duration::from_secs(1));
         loop {
             event = match leader.handle(event, now) {

@@ -8,6 +8,7 @@ pub mod cache;
 pub mod cli;
 pub mod config;
 pub mod feed;
+mod fleet;
 pub mod key;
 pub mod metrics;
 pub mod net;

@@ -35,6 +35,10 @@ impl Gauge {
         self.0.fetch_add(1, Relaxed);
     }
 
+    pub fn set(&self, amount: usize) {
+        self.0.store(amount as u64, Relaxed);
+    }
+
     pub fn lower(&self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -144,6 +148,8 @@ pub struct RouteMetrics {
     pub queries: Counter,
     pub query_errors: Counter,
     pub query_time: Histogram,
+    /// Of the reads that were not hits.
+    pub read_time: Histogram,
     pub loads_shed: Counter,
     pub fills_refused: Counter,
     pub refreshes: Counter,
@@ -183,11 +189,16 @@ pub struct Metrics {
     pub clients: Gauge,
     pub clients_refused: Counter,
     pub clients_dropped: Counter,
+    pub buffer_bytes: Gauge,
+    pub tls_failures: Counter,
     pub protocol_errors: Counter,
     pub commands: Counter,
     pub redis_connections: Gauge,
     pub feed_gaps: Counter,
     pub strict_probes: Counter,
     pub strict_bypasses: Counter,
+    pub reloads: Counter,
+    pub filter_scans: Counter,
+    pub filter_copies: Counter,
     pub problems: Problems,
 }

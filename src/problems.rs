@@ -32,10 +32,12 @@ pub enum Problem {
     Fills,
     /// One has failed, so its route was purged.
     Lookup,
+    /// The file is not the one in force.
+    Config,
 }
 
 impl Problem {
-    pub const ALL: [(Self, &str); 10] = [
+    pub const ALL: [(Self, &str); 11] = [
         (Self::Postgres, "postgres"),
         (Self::Catalog, "catalog"),
         (Self::Loads, "loads"),
@@ -46,6 +48,7 @@ impl Problem {
         (Self::Rollout, "rollout"),
         (Self::Fills, "fills"),
         (Self::Lookup, "lookup"),
+        (Self::Config, "config"),
     ];
 
     pub fn name(self) -> &'static str {

@@ -10,13 +10,15 @@ use std::time::{Duration, Instant};
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Response, StatusCode};
+use hyper::{Method, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Semaphore;
 
+use super::key_status::KeyStatus;
 use super::prometheus::render_metrics;
 use super::status::Status;
 use crate::feed::Feed;
+use crate::fleet::Membership;
 use crate::metrics::Counter;
 use crate::net::Listener;
 use crate::proxy::WorkerHeartbeats;
@@ -36,6 +38,7 @@ pub enum Phase {
 
 pub struct Admin {
     pub feed: Arc<Feed>,
+    pub membership: Rc<Membership>,
     pub started_at: Instant,
     pub phase: Cell<Phase>,
     pub workers: OnceCell<WorkerHeartbeats>,
@@ -51,11 +54,12 @@ impl Admin {
             let Ok(stream) = accepted.into_stream() else { continue };
             tokio::task::spawn_local(async move {
                 let service = service_fn(|request: hyper::Request<_>| {
-                    std::future::ready(Ok::<_, Infallible>(admin.answer(
-                        request.method(),
-                        request.uri().path(),
-                        is_local,
-                    )))
+                    let admin = admin.clone();
+                    async move {
+                        Ok::<_, Infallible>(
+                            admin.answer(request.method(), request.uri(), is_local).await,
+                        )
+                    }
                 });
                 let connection = http1::Builder::new()
                     .keep_alive(false)
@@ -67,8 +71,8 @@ impl Admin {
         }
     }
 
-    fn answer(&self, method: &Method, path: &str, is_local: bool) -> Response<String> {
-        let (status, kind, body) = match (path, self.phase.get()) {
+    async fn answer(&self, method: &Method, uri: &Uri, is_local: bool) -> Response<String> {
+        let (status, kind, body) = match (uri.path(), self.phase.get()) {
             _ if method != Method::GET && method != Method::HEAD => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
             }
@@ -87,16 +91,22 @@ impl Admin {
             ("/metrics", _) => (
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                render_metrics(&self.feed, self.dropped_log_lines.get()),
+                render_metrics(&self.feed, &self.membership, self.dropped_log_lines.get()),
             ),
             ("/status", _) => {
+                let fleet = self.membership.list().await;
                 let json = serde_json::to_string_pretty(&Status::of(
                     &self.feed,
+                    fleet,
                     self.started_at.elapsed(),
                     is_local,
                 ))
                 .unwrap_or_default();
                 (StatusCode::OK, "application/json", json + "\n")
+            }
+            ("/explain", _) if is_local => {
+                let status = KeyStatus::of(&self.feed.cache, uri.query().unwrap_or_default());
+                (StatusCode::OK, "application/json", serde_json::json!(status).to_string() + "\n")
             }
             _ => (StatusCode::NOT_FOUND, TEXT, "try /livez, /readyz, /status or /metrics\n".into()),
         };

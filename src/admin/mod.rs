@@ -1,8 +1,10 @@
 //! The admin port: probes, status and metrics, all read-only.
 
 mod http;
+mod key_status;
 mod prometheus;
 mod status;
 
 pub use http::{Admin, Phase};
-pub use status::{ObservedStatus, RouteStatus, Status};
+pub use key_status::KeyStatus;
+pub use status::{ObservedStatus, RouteStatus, SlowReadStatus, Status};

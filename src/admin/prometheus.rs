@@ -4,6 +4,7 @@ use std::fmt::{Display, Write};
 
 use crate::cache::{Coverage, Route, RouteTable};
 use crate::feed::{Feed, FeedState};
+use crate::fleet::Membership;
 use crate::metrics::{Counter, Finding, Histogram, RouteMetrics, Served, Verdict};
 use crate::problems::Problem;
 
@@ -39,16 +40,31 @@ impl Page {
         self.sample("", &[], value);
     }
 
+    fn histograms(&mut self, routes: &RouteTable, of: fn(&RouteMetrics) -> &Histogram) {
+        for route in routes.iter() {
+            let (name, histogram) = (&*route.name, of(&route.metrics));
+            let (bounds, mut count) =
+                (Histogram::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]), 0);
+            for (bound, bucket) in bounds.zip(&histogram.buckets) {
+                count += bucket.get();
+                self.sample("_bucket", &[("route", name), ("le", &bound)], count);
+            }
+            self.sample("_sum", &[("route", name)], histogram.microseconds.get() as f64 / 1e6);
+            self.sample("_count", &[("route", name)], count);
+        }
+    }
+
     fn by_route<V: Display>(&mut self, routes: &RouteTable, value: impl Fn(&Route) -> V) {
         routes.iter().for_each(|route| self.sample("", &[("route", &route.name)], value(route)));
     }
 }
 
-pub fn render_metrics(feed: &Feed, dropped_log_lines: u64) -> String {
+pub fn render_metrics(feed: &Feed, membership: &Membership, dropped_log_lines: u64) -> String {
     let mut page = Page::default();
     sidecar(&mut page, feed);
     page.family("log_lines_dropped_total", "Log lines lost because nobody was reading them.")
         .only(dropped_log_lines);
+    fleet(&mut page, feed, membership);
     changes(&mut page, feed);
     routes(&mut page, feed);
     page.text
@@ -64,8 +80,16 @@ fn sidecar(page: &mut Page, feed: &Feed) {
     page.family("clients", "Connected clients.").only(metrics.clients.get());
     page.family("clients_refused_total", "Clients turned away at max_clients.")
         .only(metrics.clients_refused.get());
-    page.family("clients_dropped_total", "Clients closed at max_output_buffer.")
-        .only(metrics.clients_dropped.get());
+    page.family(
+        "clients_dropped_total",
+        "Clients closed at max_output_buffer or max_buffer_memory.",
+    )
+    .only(metrics.clients_dropped.get());
+    page.family("buffer_bytes", "What counts against max_buffer_memory.")
+        .only(metrics.buffer_bytes.get());
+    page.family("tls_failures_total", "Clients whose TLS handshake failed.")
+        .only(metrics.tls_failures.get());
+    page.family("reloads_total", "Reloads that took effect.").only(metrics.reloads.get());
     page.family("protocol_errors_total", "Clients closed for malformed input.")
         .only(metrics.protocol_errors.get());
     page.family("commands_total", "Requests from clients.").only(metrics.commands.get());
@@ -85,8 +109,20 @@ fn sidecar(page: &mut Page, feed: &Feed) {
         );
     }
     let budget =
-        feed.database.as_ref().map_or(0, |database| database.settings.max_queries_per_second);
+        feed.database.as_ref().map_or(0, |_| feed.cache.loads.limits().max_queries_per_second);
     page.family("query_budget", "The setting max_queries_per_second.").only(budget);
+}
+
+fn fleet(page: &mut Page, feed: &Feed, membership: &Membership) {
+    let metrics = &feed.cache.metrics;
+    page.family("fleet_members", "Members of the fleet, as last known.")
+        .only(membership.size.get());
+    page.family("fleet_share", "This sidecar's part of fleet_queries_per_second.")
+        .only(membership.granted.get().unwrap_or(f64::NAN));
+    page.family("filter_scans_total", "Scans of a table for a filter.")
+        .only(metrics.filter_scans.get());
+    page.family("filter_copies_total", "Filters copied from a peer.")
+        .only(metrics.filter_copies.get());
 }
 
 fn changes(page: &mut Page, feed: &Feed) {
@@ -111,7 +147,7 @@ fn changes(page: &mut Page, feed: &Feed) {
 }
 
 fn routes(page: &mut Page, feed: &Feed) {
-    let (cache, routes) = (&feed.cache, &feed.cache.routes);
+    let (cache, routes) = (&feed.cache, &feed.cache.routes());
     page.family("reads_total", "Routed reads, by how they were served.");
     for route in routes.iter() {
         Served::ALL.iter().for_each(|(how, served)| {
@@ -167,16 +203,8 @@ fn routes(page: &mut Page, feed: &Feed) {
         .by_route(routes, |route| u8::from(route.filter_state() == "ready"));
     page.family("filter_bytes", "The size of the filter.")
         .by_route(routes, |route| route.filter.bytes());
-    page.family("query_duration_seconds", "How long queries for loads took.");
-    for route in routes.iter() {
-        let (name, query_time) = (&*route.name, &route.metrics.query_time);
-        let (bounds, mut count) =
-            (Histogram::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]), 0);
-        for (bound, bucket) in bounds.zip(&query_time.buckets) {
-            count += bucket.get();
-            page.sample("_bucket", &[("route", name), ("le", &bound)], count);
-        }
-        page.sample("_sum", &[("route", name)], query_time.microseconds.get() as f64 / 1e6);
-        page.sample("_count", &[("route", name)], count);
-    }
+    page.family("query_duration_seconds", "How long queries for loads took.")
+        .histograms(routes, |it| &it.query_time);
+    page.family("read_duration_seconds", "How long the reads took that were not hits.")
+        .histograms(routes, |it| &it.read_time);
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Route;
+use crate::cache::{Route, SlowRead, Waits};
 use crate::feed::Feed;
+use crate::fleet::MemberStatus;
 use crate::metrics::{Finding, Served, Verdict};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -20,7 +21,9 @@ pub struct Status {
     pub redis: RedisSection,
     pub feed: FeedSection,
     pub max_queries_per_second: Option<u32>,
+    pub fleet: Vec<MemberStatus>,
     pub memory_bytes: u64,
+    pub slow_reads: Vec<SlowReadStatus>,
     pub routes: Vec<RouteStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hottest: Option<Vec<HotKey>>,
@@ -78,6 +81,22 @@ pub struct ObservedStatus {
     pub examples: BTreeMap<String, Vec<String>>,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlowReadStatus {
+    pub route: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    pub seconds_ago: u64,
+    pub seconds: f64,
+    pub barrier_seconds: f64,
+    pub lease_seconds: f64,
+    pub queue_seconds: f64,
+    pub query_seconds: f64,
+    /// The rest, which is spent on Redis or behind the client's earlier requests.
+    pub redis_seconds: f64,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct ProblemStatus {
     pub kind: String,
@@ -91,9 +110,10 @@ pub struct HotKey {
 }
 
 impl Status {
-    pub fn of(feed: &Feed, uptime: Duration, shows_keys: bool) -> Self {
+    pub fn of(feed: &Feed, fleet: Vec<MemberStatus>, uptime: Duration, shows_keys: bool) -> Self {
         let (cache, status, trouble) = (&feed.cache, feed.status(), feed.topology.check().err());
-        let routes = cache.routes.iter().map(|route| RouteStatus {
+        let table = cache.routes();
+        let routes = table.iter().map(|route| RouteStatus {
             key: route.config.key.to_string(),
             db: route.config.db,
             coverage: route.coverage().name().into(),
@@ -145,7 +165,14 @@ impl Status {
             max_queries_per_second: feed
                 .database
                 .as_ref()
-                .map(|database| database.settings.max_queries_per_second),
+                .map(|_| cache.loads.limits().max_queries_per_second),
+            fleet,
+            slow_reads: cache
+                .slow_reads
+                .list()
+                .into_iter()
+                .map(|it| SlowReadStatus::of(it, shows_keys))
+                .collect(),
             memory_bytes: cache.local.bytes(),
             routes: routes.collect(),
             hottest: shows_keys.then(|| cache.top_keys.top().into_iter().map(hot_key).collect()),
@@ -166,5 +193,41 @@ impl ObservedStatus {
             has_absent: route.config.absent.is_some(),
             examples: if shows_keys { Finding::ALL.map(examples).into() } else { BTreeMap::new() },
         }
+    }
+}
+
+impl SlowReadStatus {
+    pub fn of(SlowRead { route, key, ended_at, took, waits }: SlowRead, shows_key: bool) -> Self {
+        let Waits { barrier, lease, queue, query } = waits;
+        let seconds = |span: Duration| span.as_micros() as f64 / 1e6;
+        Self {
+            route,
+            key: shows_key.then_some(key),
+            seconds_ago: ended_at.elapsed().as_secs(),
+            seconds: seconds(took),
+            barrier_seconds: seconds(barrier),
+            lease_seconds: seconds(lease),
+            queue_seconds: seconds(queue),
+            query_seconds: seconds(query),
+            redis_seconds: seconds(took.saturating_sub(barrier + lease + queue + query)),
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        let waits = [
+            ("the query", self.query_seconds),
+            ("the budget or a connection", self.queue_seconds),
+            ("another's load or build", self.lease_seconds),
+            ("the feed", self.barrier_seconds),
+            ("Redis", self.redis_seconds),
+        ];
+        let (cause, wait) =
+            waits.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+        format!(
+            "took {:.0} ms, {} s ago; {:.0} ms were for {cause}",
+            self.seconds * 1e3,
+            self.seconds_ago,
+            wait * 1e3
+        )
     }
 }

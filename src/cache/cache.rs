@@ -3,28 +3,30 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::cache::access::read_access::AcceptedLogins;
 use crate::cache::build::owed_deletes::OwedDeletes;
 use crate::cache::build::shared_look::SharedLook;
 use crate::cache::build::suspects::Suspects;
 use crate::cache::hot_keys::top_keys::TopKeys;
+use crate::cache::lease::waiters::LeaseWaiters;
 use crate::cache::load::queue::LoadQueue;
 use crate::cache::local::local_cache::LocalCache;
 use crate::cache::read::answer::LoadResult;
 use crate::cache::read::singleflight::Singleflight;
+use crate::cache::read::slow_reads::SlowReads;
 use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::Route;
 use crate::cache::routes::table::RouteTable;
-use crate::config::{Config, RouteId};
+use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::postgres::Database;
 use crate::problems::Problem;
 use crate::redis::{Failure, Keyspace};
 
 pub struct Cache {
-    pub routes: Arc<RouteTable>,
+    routes: watch::Sender<Arc<RouteTable>>,
     pub keyspace: Keyspace,
     pub metrics: Arc<Metrics>,
     pub logins: AcceptedLogins,
@@ -35,16 +37,19 @@ pub struct Cache {
     pub suspects: Suspects,
     pub local: LocalCache,
     pub top_keys: TopKeys,
+    pub slow_reads: SlowReads,
+    pub lease_waiters: LeaseWaiters,
     /// Asks for the routes to be planned again, as the schema may have changed.
     pub replan: Notify,
 }
 
 impl Cache {
     pub fn new(config: &Config, database: Option<&Database>, metrics: Arc<Metrics>) -> Arc<Self> {
-        let routes = RouteId::sequence().zip(&config.routes);
-        let routes = routes.map(|(id, route)| Arc::new(Route::new(id, route, database)));
+        let routes = RouteTable::new(&config.namespace, &config.routes, database);
+        let slow_reads = SlowReads::default();
+        slow_reads.set_threshold(config.slow_read);
         Arc::new(Self {
-            routes: Arc::new(RouteTable::new(&config.namespace, routes.collect())),
+            routes: watch::Sender::new(Arc::new(routes)),
             keyspace: Keyspace::new(&config.namespace),
             logins: AcceptedLogins::default(),
             loads: LoadQueue::new(config),
@@ -54,9 +59,33 @@ impl Cache {
             suspects: Suspects::default(),
             local: LocalCache::new(config.memory),
             top_keys: TopKeys::default(),
+            slow_reads,
+            lease_waiters: LeaseWaiters::default(),
             replan: Notify::new(),
             metrics,
         })
+    }
+
+    /// The present table. A reload may replace it at any `await`.
+    pub fn routes(&self) -> Arc<RouteTable> {
+        self.routes.borrow().clone()
+    }
+
+    pub fn watch_routes(&self) -> watch::Receiver<Arc<RouteTable>> {
+        self.routes.subscribe()
+    }
+
+    /// Returns once some route meets the condition.
+    pub async fn wait_for_route(&self, is_wanted: impl Fn(&Route) -> bool) {
+        self.watch_routes().wait_for(|table| table.iter().any(|it| is_wanted(it))).await.ok();
+    }
+
+    pub fn replace_routes(&self, table: Arc<RouteTable>) {
+        if table.local_prefixes() != self.routes().local_prefixes() {
+            self.local.restart_tracking(false);
+        }
+        let old = self.routes.send_replace(table.clone());
+        old.iter().filter(|it| table.get(it.id).is_none()).for_each(|it| it.retire());
     }
 
     /// A key's row may have changed or appeared.

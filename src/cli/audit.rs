@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::terminal::{preview, say};
 use super::wiring::Parts;
-use crate::cache::{Coverage, Priority, Route, RoutedKey, cached_value, is_same_value};
+use crate::cache::{Coverage, KeyScanner, Priority, Route, RoutedKey, cached_value, is_same_value};
 use crate::config::Config;
 use crate::feed::{Announcer, LONGEST_BARRIER_WAIT, follow_feed};
 use crate::postgres::{Method, Purpose};
@@ -36,6 +36,7 @@ struct Audit<'a> {
 
 pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<ExitCode> {
     let parts = Parts::connected(config).await?;
+    parts.share_budget().await;
     follow_feed(&parts.feed).await;
     let mut remaining = 0;
     for route in parts.routes(name)? {
@@ -50,9 +51,7 @@ pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<
                 Ok(())
             }
         };
-        parts
-            .own
-            .invalidator
+        KeyScanner { invalidator: parts.own.invalidator.clone(), table: parts.table.clone() }
             .scan_values(std::slice::from_ref(route), &Outage::default(), visit)
             .await?;
         audit.judge(suspects).await?;
@@ -130,7 +129,8 @@ impl Audit<'_> {
 
     async fn differing(&self, keys: Vec<Bytes>) -> Result<Vec<Suspect>> {
         let batches = self.route.plan().is_ok_and(|plan| plan.batches());
-        let at_once = if batches { 128 } else { self.parts.database()?.settings.max_connections };
+        let at_once =
+            if batches { 128 } else { self.parts.database()?.settings.limits.max_connections };
         let compared =
             futures_util::stream::iter(keys).map(|key| self.compare(key)).buffer_unordered(at_once);
         compared.try_filter_map(async |suspect| Ok(suspect)).try_collect().await
@@ -138,7 +138,7 @@ impl Audit<'_> {
 
     async fn compare(&self, key: Bytes) -> Result<Option<Suspect>> {
         let cache = &self.parts.feed.cache;
-        if !cache.routes.is_loadable(self.route, &key) {
+        if !cache.routes().is_loadable(self.route, &key) {
             return Ok(None);
         }
         let (value_type, redis) =

@@ -8,6 +8,7 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::encoding::Encoding;
+use super::status_client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
 use crate::cache::{Priority, Route, Spelling, cached_value, hash_fields, is_same_value};
@@ -40,7 +41,7 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     start_discovery(&parts.feed.topology).await;
     let redis = parts.redis.in_db(db);
     row("key", shown(key));
-    let Some(route) = parts.feed.cache.routes.find(db, key) else {
+    let Some(route) = parts.table.find(db, key) else {
         let templates: Vec<_> = config.routes.iter().map(RouteConfig::name).collect();
         row("route", "none, so snowshed only forwards it");
         row(
@@ -63,12 +64,42 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
         return Ok(());
     };
     row("route", &route.name);
+    let is_ruled_out = show_sidecar(config, route, key).await;
     if route.config.is_loaded_by_sql() {
-        explain_load(&parts, &redis, route, key).await
+        explain_load(&parts, &redis, route, key, is_ruled_out).await
     } else {
         explain_build(&parts, &redis, route, key).await;
         Ok(())
     }
+}
+
+/// Gives whether the running sidecar takes the key for absent, if there is one with this route.
+async fn show_sidecar(config: &Config, route: &Route, key: &[u8]) -> Option<bool> {
+    let status = fetch_key_status(&config.admin, route.config.db, key).await.ok()?;
+    let Some(status) =
+        status.filter(|it| it.route == route.name && it.fingerprint == route.fingerprint)
+    else {
+        row(
+            "sidecar",
+            format_args!(
+                "the one at {} has another route for it, or none; reload it",
+                config.admin
+            ),
+        );
+        return None;
+    };
+    let breaker = if status.is_breaker_open { "open" } else { "closed" };
+    row(
+        "sidecar",
+        harmless(&format!(
+            "at {}: the route is {}, its breaker is {breaker}, and {} loads are queued",
+            config.admin, status.coverage, status.queued
+        )),
+    );
+    row("filter", harmless(&status.filter));
+    row("memory", harmless(status.memory.as_deref().unwrap_or("nothing")));
+    status.slow_read.inspect(|it| row("slow read", it.summary()));
+    Some(status.is_ruled_out)
 }
 
 async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8]) {
@@ -78,7 +109,10 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
     }
     show_lease(parts, redis, key).await;
     if let Some(database) = parts.feed.database.as_ref().filter(|_| route.config.has_tables()) {
-        show_changes(route, inspect(&parts.feed, database).await.ok().and_then(|it| it.survey));
+        show_changes(
+            route,
+            inspect(&parts.feed, &parts.table, database).await.ok().and_then(|it| it.survey),
+        );
         let name = parts.feed.cache.keyspace.beside(Companion::BuildRecord, key);
         if let Ok(Value::Text(record)) = redis.call(&[b"GET", &name]).await {
             let record: serde_json::Value = serde_json::from_slice(&record).unwrap_or_default();
@@ -92,7 +126,7 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
             );
         }
     }
-    row("answer", match parts.feed.cache.routes.spelling(route, key) {
+    row("answer", match parts.table.spelling(route, key) {
         _ if route.config.observe => "the route only observes, so GET gives what Redis holds".into(),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => format!("{invalid}, so a miss gets an error"),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Absent => format!("{invalid}, so a miss gets {}", absence(&route.config)),
@@ -116,10 +150,19 @@ fn show_changes(route: &Route, survey: Option<Survey>) {
     row("changes", lines.join("\n"));
 }
 
-async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[u8]) -> Result<()> {
+async fn explain_load(
+    parts: &Parts,
+    redis: &Client,
+    route: &Arc<Route>,
+    key: &[u8],
+    is_ruled_out: Option<bool>,
+) -> Result<()> {
     let (cache, database) = (&parts.feed.cache, parts.database()?);
     let settings = &route.config;
-    let survey = inspect(&parts.feed, database).await.ok().and_then(|findings| findings.survey);
+    let survey = inspect(&parts.feed, &parts.table, database)
+        .await
+        .ok()
+        .and_then(|findings| findings.survey);
     let mut cached = show_redis(redis, settings.value_type, key).await;
     let plan = match route.plan() {
         Ok(plan) => plan,
@@ -147,7 +190,7 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
         .zip(&params)
         .map(|(it, param)| format!("{} = {}", it.name, shown(param.text().as_bytes())));
     row("params", named.collect::<Vec<_>>().join(", "));
-    let canonical = cache.routes.canonical_spelling(route, key);
+    let canonical = cache.routes().canonical_spelling(route, key);
     if let Some(canonical) = &canonical {
         row("stored as", shown(canonical));
         cached = cached.or(show_redis(redis, settings.value_type, canonical).await);
@@ -177,6 +220,8 @@ async fn explain_load(parts: &Parts, redis: &Client, route: &Arc<Route>, key: &[
             " gives Redis's value, which DIFFERS from Postgres's: a client wrote it, or it is stale; `snowshed audit --repair` removes it".into()
         }
         (Some(_), Err(_)) => " gives Redis's value, which could not be checked".into(),
+        (None, Ok(Some(_))) if is_ruled_out == Some(true) => format!(" gives {}, because this sidecar has yet to hear of the row", absence(settings)),
+        (None, Ok(Some(_))) if is_ruled_out.is_some() => " loads Postgres's value and stores it".into(),
         (None, Ok(Some(_))) => " loads Postgres's value and stores it, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
         (None, Ok(None)) => format!(" gives {}", absence(settings)),
         (None, Err(_)) => " gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".to_owned(),

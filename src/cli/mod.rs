@@ -9,12 +9,14 @@ mod explain;
 mod init;
 mod log;
 mod options;
+mod reload;
 mod report;
 mod run;
 mod setup;
 mod status_client;
 mod terminal;
 mod top;
+mod top_fleet;
 mod top_view;
 mod warm;
 mod wiring;
@@ -45,7 +47,7 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
     match command {
-        Command::Run { options } => run::run(options.load()?, log).await?,
+        Command::Run { options } => run::run(&options, log).await?,
         Command::Check { options } => return check::command::check(&options).await,
         Command::Init { tables, children, from_redis, servers } => {
             init::command::init(&servers, &tables, children, from_redis).await?

@@ -80,6 +80,10 @@ impl Servers {
 }
 
 impl Options {
+    pub fn file_contents(&self) -> Option<Vec<u8>> {
+        std::fs::read(self.config.as_ref()?).ok()
+    }
+
     pub fn load(&self) -> Result<Config, Faults> {
         let overrides = Overrides {
             listen: self.listen.clone(),

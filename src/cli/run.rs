@@ -13,11 +13,14 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::log::Log;
+use super::options::Options;
+use super::reload::Reloader;
 use super::wiring::Parts;
 use crate::admin::{Admin, Phase};
-use crate::cache::{keep_filters, keep_tracking};
-use crate::config::{Config, Deployment, Faults};
+use crate::cache::keep_tracking;
+use crate::config::{Deployment, Faults};
 use crate::feed::{inspect, publish_findings, start_feed};
+use crate::fleet::keep_filters;
 use crate::net::{Address, Listener};
 use crate::postgres;
 use crate::proxy::Server;
@@ -25,8 +28,9 @@ use crate::redis::start_discovery;
 
 const HAND_OVER: Duration = Duration::from_secs(3);
 
-pub async fn run(config: Config, log: &Log) -> Result<()> {
-    let config = Arc::new(config);
+pub async fn run(options: &Options, log: &Log) -> Result<()> {
+    let mut hangup = signal(SignalKind::hangup())?;
+    let (text, config) = (options.file_contents(), Arc::new(options.load()?));
     if config.redis.url.deployment == Deployment::Single(config.listen.clone()) {
         bail!(
             "the Redis URL is snowshed's own address, {}; point it at the real Redis",
@@ -44,6 +48,7 @@ pub async fn run(config: Config, log: &Log) -> Result<()> {
     let parts = Parts::new(&config)?;
     let admin = Rc::new(Admin {
         feed: parts.feed.clone(),
+        membership: parts.membership.clone(),
         started_at: Instant::now(),
         phase: Cell::new(Phase::Starting),
         workers: OnceCell::new(),
@@ -68,7 +73,9 @@ pub async fn run(config: Config, log: &Log) -> Result<()> {
         admin.phase.set(Phase::Draining);
         timeout(config.shutdown_delay, signalled()).await.ok();
     };
+    let reloader = Reloader { options, started_with: &config, feed: &parts.feed, server: &server };
     tokio::select! {
+        never = reloader.keep_reloading(&mut hangup, text) => never,
         () = shutdown => drop(listener),
         () = server.accept(&mut listener) => bail!("a worker has died"),
     }
@@ -78,6 +85,7 @@ pub async fn run(config: Config, log: &Log) -> Result<()> {
         () = signalled() => tracing::warn!("stopping at once, on a second signal"),
     }
     stop.send_replace(true);
+    parts.membership.leave().await;
     if let Some(election) = election {
         timeout(HAND_OVER, election).await.ok();
     }
@@ -93,25 +101,26 @@ async fn bind(address: &Address, setting: &str) -> Result<Listener> {
 }
 
 async fn start(
-    Parts { feed, redis, .. }: &Parts,
+    Parts { feed, redis, membership, .. }: &Parts,
     stopped: watch::Receiver<bool>,
 ) -> Result<Option<tokio::task::JoinHandle<()>>> {
     start_discovery(&feed.topology).await;
     if let Some(database) = &feed.database {
-        match inspect(feed, database).await {
+        match inspect(feed, &feed.cache.routes(), database).await {
             Ok(findings) if !findings.faults.is_empty() => bail!(Faults(findings.faults)),
             Err(error @ postgres::Error::Unfit(_)) => bail!(error),
             Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
             outcome => publish_findings(feed, outcome),
         }
     }
-    if feed.cache.routes.is_empty() {
+    if feed.cache.routes().is_empty() {
         return Ok(None);
     }
+    membership.join().await;
     let election = start_feed(feed, redis, stopped).await;
     spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
     if let Some(database) = &feed.database {
-        spawn_local(keep_filters(feed.cache.clone(), database.clone()));
+        spawn_local(keep_filters(feed.clone(), database.clone(), membership.clone()));
     }
     Ok(election)
 }

@@ -16,8 +16,8 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
     let database = parts.database()?;
     let method = parts.feed.method.context("changes = \"off\" needs no setup")?;
     let mut connection = database.connect(Purpose::Setup).await?;
-    let survey = connection.survey(database, method, parts.feed.cache.routes.configs()).await?;
-    let of_routes = parts.feed.cache.routes.iter().flat_map(|route| {
+    let survey = connection.survey(database, method, parts.table.configs()).await?;
+    let of_routes = parts.table.iter().flat_map(|route| {
         survey.routes[&route.id]
             .obstacles
             .iter()

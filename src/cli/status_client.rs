@@ -1,20 +1,29 @@
-//! Asks a running sidecar for its `/status`. Invariant: the answer is bounded in size and time.
+//! Asks a running sidecar what it knows. Invariant: the answer is bounded in size and time.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::admin::Status;
+use crate::admin::{KeyStatus, Status};
 use crate::net::Address;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const LARGEST_STATUS: u64 = 16 << 20;
 
 pub async fn fetch_status(admin: &Address) -> Result<Status> {
+    fetch(admin, "/status").await
+}
+
+/// Nothing if it has no route for the key.
+pub async fn fetch_key_status(admin: &Address, db: u32, key: &[u8]) -> Result<Option<KeyStatus>> {
+    fetch(admin, &format!("/explain?db={db}&key={}", hex::encode(key))).await
+}
+
+async fn fetch<T: serde::de::DeserializeOwned>(admin: &Address, path: &str) -> Result<T> {
     let fetching = async {
         let (mut stream, mut response) = (admin.dial().await?, String::new());
-        stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").await?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         stream.take(LARGEST_STATUS).read_to_string(&mut response).await?;
         let (_, body) = response.split_once("\r\n\r\n").context("it does not speak HTTP")?;
         anyhow::Ok(serde_json::from_str(body)?)

@@ -7,7 +7,8 @@ use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
 use super::terminal::harmless;
-use crate::admin::{RouteStatus, Status};
+use super::top_fleet::fleet_lines;
+use crate::admin::{RouteStatus, SlowReadStatus, Status};
 use crate::metrics::Verdict;
 
 /// Each column's title, and the ways of being served that it adds up.
@@ -163,7 +164,14 @@ impl View {
                 Line::from(harmless(trouble)),
             ];
         }
-        let parts = [self.summary(), self.routes(width), self.builds(), self.hottest()];
+        let parts = [
+            self.summary(),
+            self.routes(width),
+            self.builds(),
+            fleet_lines(&self.now.fleet),
+            self.slow_reads(),
+            self.hottest(),
+        ];
         Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&Line::default())
     }
 
@@ -184,6 +192,19 @@ impl View {
         };
         let lines: Vec<_> = self.now.routes.iter().filter_map(line).collect();
         let title = Line::from("client-loaded routes, since the start").bold();
+        (!lines.is_empty()).then_some(title).into_iter().chain(lines).collect()
+    }
+
+    fn slow_reads(&self) -> Vec<Line<'static>> {
+        let line = |it: &SlowReadStatus| {
+            Line::from(format!(
+                "{}  {}",
+                harmless(it.key.as_ref().unwrap_or(&it.route)),
+                it.summary()
+            ))
+        };
+        let lines: Vec<_> = self.now.slow_reads.iter().take(3).map(line).collect();
+        let title = Line::from("slow reads").bold();
         (!lines.is_empty()).then_some(title).into_iter().chain(lines).collect()
     }
 

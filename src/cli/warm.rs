@@ -32,6 +32,7 @@ struct Counts {
 
 pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     let parts = Parts::connected(config).await?;
+    parts.share_budget().await;
     let mut routes = parts.routes(name)?;
     routes.retain(|route| route.config.can_list_keys());
     if routes.is_empty() {
@@ -78,10 +79,10 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
         .with_message(name.clone());
 
     // No more at once than the budget can serve well inside the timeout.
-    let queries = f64::from(database.settings.max_queries_per_second)
+    let queries = f64::from(database.settings.limits.max_queries_per_second)
         * database.settings.timeout.as_secs_f64()
         / 4.0;
-    let at_once = (queries as usize).clamp(1, database.settings.max_connections * 4)
+    let at_once = (queries as usize).clamp(1, database.settings.limits.max_connections * 4)
         * if plan.batches() { 64 } else { 1 };
     let at_once = at_once.min(MOST_AT_ONCE);
     let (turns, counts) = (Arc::new(Semaphore::new(at_once)), Rc::new(Counts::default()));

@@ -1,21 +1,26 @@
 //! Puts the parts together, for whichever subcommand needs them.
 //! Invariant: building them starts nothing that writes to Redis or Postgres.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use crate::cache::{Cache, Route, WorkerCache, run_loaders};
+use crate::cache::{Cache, Route, RouteTable, WorkerCache, run_loaders};
 use crate::config::{Config, Faults};
 use crate::feed::{Feed, inspect};
+use crate::fleet::Membership;
 use crate::metrics::Metrics;
 use crate::postgres::Database;
 use crate::redis::{Client, Topology, start_discovery};
 
 pub struct Parts {
     pub feed: Arc<Feed>,
+    /// As they were at the start.
+    pub table: Arc<RouteTable>,
     pub redis: Client,
     pub own: WorkerCache,
+    pub membership: Rc<Membership>,
 }
 
 impl Parts {
@@ -35,9 +40,12 @@ impl Parts {
             run_loaders(&cache, database);
         }
         let redis = Client::new(topology.clone());
+        let feed = Feed::new(cache.clone(), topology, database);
         Ok(Self {
+            table: cache.routes(),
             own: WorkerCache::new(&cache, &redis),
-            feed: Feed::new(cache, topology, database),
+            membership: Membership::new(&feed, &redis),
+            feed,
             redis,
         })
     }
@@ -47,11 +55,18 @@ impl Parts {
         let parts = Self::new(config)?;
         start_discovery(&parts.feed.topology).await;
         parts.redis.call(&[b"PING"]).await?;
-        let findings = inspect(&parts.feed, parts.database()?).await?;
+        let findings = inspect(&parts.feed, &parts.table, parts.database()?).await?;
         if !findings.faults.is_empty() {
             bail!(Faults(findings.faults));
         }
         Ok(parts)
+    }
+
+    /// For a command that makes many loads, which count against the fleet's budget if there is one.
+    pub async fn share_budget(&self) {
+        if self.feed.cache.loads.limits().fleet_queries_per_second.is_some() {
+            self.membership.join().await;
+        }
     }
 
     pub fn database(&self) -> Result<&Arc<Database>> {
@@ -63,8 +78,7 @@ impl Parts {
 
     /// The routes with SQL that `name` picks: by template, or all of them.
     pub fn routes(&self, name: Option<&str>) -> Result<Vec<&Arc<Route>>> {
-        let routes =
-            || self.feed.cache.routes.iter().filter(|route| route.config.is_loaded_by_sql());
+        let routes = || self.table.iter().filter(|route| route.config.is_loaded_by_sql());
         let picked = routes().filter(|route| {
             name.is_none_or(|name| name == route.config.key.to_string() || name == route.name)
         });

@@ -9,7 +9,7 @@ use super::value::{names, parsed, sql, text};
 use crate::key::{Rule, Template};
 
 /// A table whose changes invalidate a route.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Dependency {
     pub table: String,
     /// What is read from a changed row.

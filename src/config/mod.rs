@@ -3,12 +3,14 @@
 //! Invariant: a `Config` exists only if every setting in it was understood.
 
 mod changes;
+mod client_tls;
 mod dependency;
 mod libpq;
 mod overrides;
 mod params;
 mod postgres_url;
 mod redis_url;
+mod restart;
 mod route;
 mod route_id;
 mod secret;
@@ -30,12 +32,12 @@ pub use route::{Expiry, Jitter, OnInvalid, RouteConfig};
 pub use route_id::RouteId;
 pub use secret::Secret;
 use section::{Document, Section};
-pub use servers::{Pooling, Postgres, Redis, TimeZone};
+pub use servers::{LoadLimits, Pooling, Postgres, Redis, TimeZone};
 pub use source::{ClientLoader, Source};
-use value::{duration, integer, parsed, size};
+use value::{boolean, duration, integer, nonzero_duration, parsed, size};
 pub use value_type::{AlsoLoad, ValueType};
 
-use crate::net::Address;
+use crate::net::{Address, TlsAcceptor};
 
 pub const MAX_WORKERS: i64 = 256;
 const MIB: usize = 1 << 20;
@@ -50,6 +52,9 @@ pub struct Config {
     pub shutdown_delay: Duration,
     pub drain_timeout: Duration,
     pub limits: Limits,
+    pub slow_read: Duration,
+    pub watch_config: bool,
+    pub tls: Option<TlsAcceptor>,
     pub redis: Redis,
     /// Present if any route needs it.
     pub postgres: Option<Postgres>,
@@ -62,6 +67,7 @@ pub struct Limits {
     pub max_request_size: usize,
     pub max_pending_replies: usize,
     pub max_output_buffer: usize,
+    pub max_buffer_memory: Option<usize>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -129,7 +135,13 @@ impl Config {
                 max_pending_replies: (root.get("max_pending_replies", integer(1..=65_536)))
                     .unwrap_or(256),
                 max_output_buffer: root.get("max_output_buffer", size).unwrap_or(256 * MIB),
+                max_buffer_memory: root.get("max_buffer_memory", size),
             },
+            slow_read: root
+                .get("slow_read", nonzero_duration)
+                .unwrap_or(Duration::from_millis(250)),
+            watch_config: root.get("watch_config", boolean).unwrap_or(false),
+            tls: client_tls::read_client_tls(&mut root),
             routes,
         }
     }

@@ -5,7 +5,7 @@ use toml::de::DeValue;
 
 use super::section::Section;
 use super::value::{integer, one_of, parsed, text};
-use crate::key::{Rule, Template};
+use crate::key::{Pattern, Rule, Template};
 
 pub fn read_rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
     let mut params = section.section("params", "`params`, which names the key's placeholders");
@@ -15,7 +15,7 @@ pub fn read_rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
         let rule = Rule {
             min: param.get("min", integer(i64::MIN..=i64::MAX)),
             max: param.get("max", integer(i64::MIN..=i64::MAX)),
-            pattern: param.get("pattern", parsed(whole_pattern)),
+            pattern: param.get("pattern", parsed(whole_pattern)).map(Pattern),
             max_length: param.get("max_length", integer(1..=65_536)),
             values: param.get("values", values),
             ignores_case: param.get("case", case).unwrap_or(false),

@@ -17,7 +17,7 @@ const EXPECTED: &str = "expected a URL such as postgres://app@127.0.0.1/shop";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const ESCAPED_IN_QUERY: &AsciiSet = &ESCAPED.remove(b'/').remove(b',').remove(b':');
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PostgresUrl {
     parameters: BTreeMap<&'static str, String>,
     pub password: Option<Secret>,

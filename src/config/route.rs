@@ -14,7 +14,7 @@ use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, 
 use super::value_type::{AlsoLoad, ValueType};
 use crate::key::{Rule, Template};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RouteConfig {
     pub key: Template,
     pub db: u32,
@@ -53,7 +53,7 @@ pub enum OnInvalid {
 }
 
 /// The most that is added to a TTL which a client sets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Jitter {
     Fixed(Duration),
     FifthOfTtl,

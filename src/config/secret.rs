@@ -1,9 +1,13 @@
 //! A password. Invariant: it never prints, and it is bytes, as the servers take it.
 
 use std::fmt;
+use std::sync::Arc;
 
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(Vec<u8>);
+#[derive(Clone)]
+pub struct Secret {
+    bytes: Vec<u8>,
+    file: Option<Arc<str>>,
+}
 
 impl Secret {
     /// Reads a file as editors and secret stores write it, with or without a last line end.
@@ -13,21 +17,37 @@ impl Secret {
         while let [rest @ .., b'\r' | b'\n'] = bytes {
             bytes = rest;
         }
-        Ok(Self(bytes.to_vec()))
+        Ok(Self { bytes: bytes.to_vec(), file: Some(path.into()) })
     }
 
     pub fn from_variable(name: &str) -> Option<Self> {
-        std::env::var_os(name).filter(|it| !it.is_empty()).map(|it| Self(it.into_encoded_bytes()))
+        std::env::var_os(name).filter(|it| !it.is_empty()).map(|it| it.into_encoded_bytes().into())
     }
 
     pub fn expose(&self) -> &[u8] {
-        &self.0
+        &self.bytes
+    }
+
+    pub fn file(&self) -> Option<&Arc<str>> {
+        self.file.as_ref()
+    }
+
+    /// What its file holds now, for a new connection.
+    pub fn current(&self) -> Self {
+        self.file().and_then(|path| Self::from_file(path).ok()).unwrap_or_else(|| self.clone())
+    }
+}
+
+/// A file names the same secret, whatever it holds.
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.file == other.file && (self.file.is_some() || self.bytes == other.bytes)
     }
 }
 
 impl From<Vec<u8>> for Secret {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes)
+        Self { bytes, file: None }
     }
 }
 

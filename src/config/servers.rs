@@ -36,12 +36,39 @@ pub struct Postgres {
     pub url: PostgresUrl,
     /// Set where `url` leads through a transaction pooler: the way around it.
     pub direct_url: Option<PostgresUrl>,
-    pub max_connections: usize,
-    pub max_queries_per_second: u32,
+    /// As at the start. The queue of loads has the present ones.
+    pub limits: LoadLimits,
     pub timeout: Duration,
     pub changes: Changes,
     pub max_lag: Duration,
     pub time_zone: Option<TimeZone>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LoadLimits {
+    pub max_connections: usize,
+    pub max_queries_per_second: u32,
+    pub fleet_queries_per_second: Option<u32>,
+}
+
+impl Default for LoadLimits {
+    fn default() -> Self {
+        Self { max_connections: 4, max_queries_per_second: 2000, fleet_queries_per_second: None }
+    }
+}
+
+impl LoadLimits {
+    fn read(section: &mut Section<'_>) -> Self {
+        let [own, fleet] = ["max_queries_per_second", "fleet_queries_per_second"]
+            .map(|key| section.get(key, integer(1..=10_000_000)));
+        let defaults = Self::default();
+        Self {
+            max_connections: (section.get("max_connections", integer(1..=1000)))
+                .unwrap_or(defaults.max_connections),
+            max_queries_per_second: own.or(fleet).unwrap_or(defaults.max_queries_per_second),
+            fleet_queries_per_second: fleet,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,8 +158,7 @@ impl Postgres {
         Self {
             url,
             direct_url: None,
-            max_connections: 4,
-            max_queries_per_second: 2000,
+            limits: LoadLimits::default(),
             timeout: Duration::from_secs(2),
             changes: Changes::Auto,
             max_lag: Duration::from_secs(5),
@@ -149,8 +175,7 @@ impl Postgres {
         let url = overrides.postgres.clone().or(section.get("url", parsed(PostgresUrl::parse)));
         let direct = section.get("direct_url", parsed(PostgresUrl::parse));
         let from_file = section.get("password_file", parsed(Secret::from_file));
-        let max_connections = section.get("max_connections", integer(1..=1000));
-        let max_queries_per_second = section.get("max_queries_per_second", integer(1..=10_000_000));
+        let limits = LoadLimits::read(&mut section);
         let timeout = section.get("timeout", nonzero_duration);
         if timeout.is_some_and(|timeout| timeout > Duration::from_secs(3600)) {
             section.fault("timeout", "`timeout` can be \"1h\" at most");
@@ -171,9 +196,7 @@ impl Postgres {
         let defaults = Self::at(with_password(url?));
         Some(Self {
             direct_url: overrides.postgres_direct.clone().or(direct).map(with_password),
-            max_connections: max_connections.unwrap_or(defaults.max_connections),
-            max_queries_per_second: max_queries_per_second
-                .unwrap_or(defaults.max_queries_per_second),
+            limits,
             timeout: timeout.unwrap_or(defaults.timeout),
             max_lag: max_lag.unwrap_or(defaults.max_lag),
             changes,

@@ -9,7 +9,7 @@ use super::section::Section;
 use super::value::{nonzero_duration, one_of, parsed, sql};
 use crate::key::{Rule, Template};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Table { table: String, value: Option<String>, condition: Option<String> },
     Query { query: String, keys: Option<String>, depends_on: Vec<Dependency> },
@@ -17,7 +17,7 @@ pub enum Source {
 }
 
 /// The application builds the values.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ClientLoader {
     /// It has one row for each key.
     pub table: Option<String>,

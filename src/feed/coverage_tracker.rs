@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::status::FeedState;
 use super::view::FeedView;
-use crate::cache::{Cache, Coverage, Route};
+use crate::cache::{Cache, Coverage, Route, RouteTable};
 use crate::config::RouteId;
 use crate::feed::stream::format::{Basis, RouteEpoch};
 use crate::postgres::Database;
@@ -39,8 +39,12 @@ pub struct CoverageTracker {
 }
 
 impl CoverageTracker {
-    pub fn new(view: &FeedView) -> Self {
-        let state = if view.followable.is_empty() { FeedState::Off } else { FeedState::Starting };
+    pub fn new(routes: &RouteTable) -> Self {
+        let state = if routes.iter().any(|it| it.expects_feed) {
+            FeedState::Starting
+        } else {
+            FeedState::Off
+        };
         Self { records: BTreeMap::new(), doubted_since: None, state }
     }
 
@@ -63,8 +67,10 @@ impl CoverageTracker {
             && (view.server.as_ref().zip(database.current_server.latest()))
                 .is_some_and(|((id, since), ours)| ours.identity.id != *id && ours.at > *since);
         let (mut doubt, mut foreign, mut has_lost_one) = (None, Vec::new(), false);
-        for route in cache.routes.iter() {
-            let is_followable = view.followable.contains(&route.id);
+        let routes = cache.routes();
+        self.records.retain(|id, _| routes.get(*id).is_some());
+        for route in routes.iter() {
+            let is_followable = route.is_followable();
             let epoch = view.epoch(route).filter(|_| is_recent || is_followable);
             let coverage = match epoch {
                 Some(_) if is_elsewhere => Coverage::Uncovered,
@@ -92,7 +98,7 @@ impl CoverageTracker {
             }
         }
         let is_live =
-            !foreign.is_empty() || cache.routes.iter().any(|it| it.coverage() == Coverage::Live);
+            !foreign.is_empty() || routes.iter().any(|it| it.coverage() == Coverage::Live);
         let state = match self.state {
             FeedState::Off | FeedState::Starting if doubt.is_some() => FeedState::Starting,
             _ if doubt.is_some() || has_lost_one => FeedState::Stale,

@@ -25,6 +25,8 @@ pub struct Feed {
     pub coverage: Mutex<CoverageTracker>,
     /// Says that there may be no leader.
     pub vacancy: Notify,
+    /// Says that a sidecar has asked for a filter.
+    pub filter_wanted: Notify,
 }
 
 impl Feed {
@@ -33,13 +35,13 @@ impl Feed {
         topology: Arc<Topology>,
         database: Option<Arc<Database>>,
     ) -> Arc<Self> {
-        let view = FeedView::new(&cache.routes);
         Arc::new(Self {
             method: database.as_ref().and_then(|database| Method::of(database.settings.changes)),
-            coverage: Mutex::new(CoverageTracker::new(&view)),
-            view: Mutex::new(view),
+            coverage: Mutex::new(CoverageTracker::new(&cache.routes())),
+            view: Mutex::default(),
             strict_reads: StrictReads::default(),
             vacancy: Notify::new(),
+            filter_wanted: Notify::new(),
             cache,
             topology,
             database,

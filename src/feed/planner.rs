@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::feed::Feed;
-use crate::cache::{Coverage, Route};
+use crate::cache::{Coverage, Route, RouteTable};
 use crate::config::{Changes, RouteConfig, RouteId, Source};
 use crate::feed::stream::change_stream::ChangeStream;
 use crate::postgres::{Connection, Database, Error, Plan, Purpose, Survey, TableRead};
@@ -29,16 +29,23 @@ pub struct Findings {
 }
 
 /// Plans every route, and surveys its tables if a feed is wanted.
-pub async fn inspect(feed: &Feed, database: &Database) -> Result<Findings, Error> {
-    let outcome = try_inspect(feed, database).await;
+pub async fn inspect(
+    feed: &Feed,
+    routes: &RouteTable,
+    database: &Database,
+) -> Result<Findings, Error> {
+    let outcome = try_inspect(feed, routes, database).await;
     if let Err(error) = &outcome {
-        feed.cache.routes.iter().for_each(|route| route.set_plan(Err(error.to_string().into())));
+        routes.iter().for_each(|route| route.set_plan(Err(error.to_string().into())));
     }
     outcome
 }
 
-async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error> {
-    let routes = &feed.cache.routes;
+async fn try_inspect(
+    feed: &Feed,
+    routes: &RouteTable,
+    database: &Database,
+) -> Result<Findings, Error> {
     let mut connection = database.connect(Purpose::Control).await?;
     connection.identity.ensure_primary()?;
     let (mut findings, mut broken) = (Findings::default(), HashMap::new());
@@ -86,7 +93,7 @@ async fn try_inspect(feed: &Feed, database: &Database) -> Result<Findings, Error
                 spots.into_iter().map(|text| (route.id, format!("route {:?}: {text}", route.name))),
             );
         }
-        feed.view.lock().followable = survey.followable().collect();
+        routes.iter().for_each(|route| route.set_followable(survey.can_follow(route.id)));
         feed.view.lock().retained_wal = survey.retained_wal;
         feed.reassess(Instant::now());
         findings.survey = Some(survey);
@@ -157,23 +164,26 @@ pub fn publish_findings(feed: &Feed, outcome: Result<Findings, Error>) {
 pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, stream: ChangeStream) {
     let mut has_failed = false;
     loop {
-        let routes =
-            feed.cache.routes.iter().filter(|route| !route.config.dependencies().is_empty());
-        for route in routes.filter(|route| route.coverage() == Coverage::Unfollowed) {
+        let routes = feed.cache.routes();
+        let is_unfollowed = |route: &&Arc<Route>| route.coverage() == Coverage::Unfollowed;
+        for route in routes.iter().filter(is_unfollowed).filter(|it| it.config.has_tables()) {
             stream.note_unfollowed(&route.name).await.ok();
         }
-        let lacks_a_plan = feed
-            .cache
-            .routes
-            .iter()
-            .any(|route| route.config.needs_postgres() && route.plan().is_err());
+        let planned = || routes.iter().filter(|route| route.config.needs_postgres());
+        let lacks_a_plan = planned().any(|route| route.plan().is_err());
         let pause = if has_failed || lacks_a_plan {
             WHILE_FAILING
         } else {
             WHILE_WELL.mul_f64(0.8 + fastrand::f64() * 0.4)
         };
-        tokio::time::timeout(pause, feed.cache.replan.notified()).await.ok();
-        let outcome = inspect(&feed, &database).await;
+        let is_asked = tokio::time::timeout(pause, feed.cache.replan.notified()).await.is_ok();
+        // The leader watches the catalog for the routes that it covers, and a change ends their epoch.
+        let is_watched = planned().all(|route| route.coverage() == Coverage::Live)
+            && feed.view.lock().warnings.is_empty();
+        if is_watched && !is_asked && !has_failed && !lacks_a_plan {
+            continue;
+        }
+        let outcome = inspect(&feed, &feed.cache.routes(), &database).await;
         has_failed = outcome.is_err();
         publish_findings(&feed, outcome);
         tokio::time::sleep(SHORTEST_REST).await;

@@ -2,15 +2,15 @@
 //!
 //! Invariant: a heartbeat that was read from a backlog does not count as a sign of life.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::cache::{Route, RouteTable};
-use crate::config::RouteId;
-use crate::feed::stream::format::{Heartbeat, RouteEpoch};
+use crate::cache::Route;
+use crate::feed::stream::format::{EntryId, Heartbeat, RouteEpoch};
 
 /// After this long with no heartbeat, there may be no leader.
 pub const SILENCE: Duration = Duration::from_secs(1);
+const MOST_WANTED_FILTERS: usize = 1024;
 
 #[derive(Default)]
 pub struct FeedView {
@@ -21,25 +21,18 @@ pub struct FeedView {
     pub is_leader: bool,
     /// Why this sidecar last failed to lead.
     pub trouble: Option<String>,
-    /// The routes whose changes could be followed.
-    pub followable: BTreeSet<RouteId>,
+    /// The last entry that has been applied.
+    pub cursor: Option<EntryId>,
+    /// The latest request for the lead, and when it was heard.
+    pub bid: Option<(BTreeMap<String, String>, Instant)>,
+    /// The filters that have lately been asked for, and when.
+    pub wanted_filters: BTreeMap<String, Instant>,
     pub retained_wal: Option<u64>,
     /// What the last look at the catalog found wrong.
     pub warnings: Vec<String>,
 }
 
 impl FeedView {
-    pub fn new(routes: &RouteTable) -> Self {
-        Self {
-            followable: routes
-                .iter()
-                .filter(|route| route.expects_feed)
-                .map(|route| route.id)
-                .collect(),
-            ..Self::default()
-        }
-    }
-
     /// `is_recent` is false for one that was read from a backlog.
     pub fn hear(&mut self, beat: Heartbeat, is_recent: bool, now: Instant) {
         if self.server.as_ref().map(|(id, _)| id) != beat.server.as_ref() {
@@ -51,6 +44,13 @@ impl FeedView {
             self.trouble.take_if(|_| !self.is_leader && beat.lag_ms.is_some());
         }
         self.beat = Some(beat);
+    }
+
+    pub fn hear_filter_request(&mut self, name: String, now: Instant) {
+        self.wanted_filters.retain(|_, at| now - *at < SILENCE * 5);
+        if self.wanted_filters.len() < MOST_WANTED_FILTERS && name.len() <= 64 {
+            self.wanted_filters.insert(name, now);
+        }
     }
 
     pub fn is_beating(&self, now: Instant) -> bool {

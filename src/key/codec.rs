@@ -235,7 +235,7 @@ impl KeyCodec {
                 return Err("is above its max");
             }
         }
-        if rule.pattern.as_ref().is_some_and(|pattern| !pattern.is_match(&param.text())) {
+        if rule.pattern.as_ref().is_some_and(|pattern| !pattern.0.is_match(&param.text())) {
             return Err("does not match its pattern");
         }
         if rule.values.is_some() && part.choices.binary_search(&param.text()).is_err() {

@@ -10,5 +10,5 @@ mod template;
 pub use case_fold::CaseFold;
 pub use codec::{Invalid, KeyCodec, Unreadable};
 pub use param::{Kind, Param};
-pub use rule::{MOST_KEYS_PER_ROW, Rule};
+pub use rule::{MOST_KEYS_PER_ROW, Pattern, Rule};
 pub use template::Template;

@@ -7,14 +7,23 @@ use regex::Regex;
 /// How many keys one row may have, over all the placeholders that no column holds.
 pub const MOST_KEYS_PER_ROW: u64 = 1000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {
     pub min: Option<i64>,
     pub max: Option<i64>,
-    pub pattern: Option<Regex>,
+    pub pattern: Option<Pattern>,
     pub max_length: Option<usize>,
     pub values: Option<Vec<String>>,
     pub ignores_case: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pattern(pub Regex);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
 }
 
 impl Rule {

@@ -9,17 +9,19 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 use super::address::{Address, Keepalive, tune};
-use super::socket::{Reader, Writer};
+use super::halves::{Reader, Writer};
+use super::socket::Socket;
+use super::tls_acceptor::TlsAcceptor;
 
 const BACKLOG: u32 = 4096;
 const RETRY: Duration = Duration::from_millis(100);
 
 pub struct Listener {
-    socket: Socket,
+    socket: Listening,
     failing: bool,
 }
 
-enum Socket {
+enum Listening {
     Tcp(TcpListener),
     Unix(UnixListener, PathBuf),
 }
@@ -40,7 +42,7 @@ impl Listener {
                     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 socket.set_reuseaddr(true)?;
                 socket.bind(address)?;
-                Socket::Tcp(socket.listen(BACKLOG)?)
+                Listening::Tcp(socket.listen(BACKLOG)?)
             }
             Address::Unix(path) => {
                 // A killed process leaves its socket file behind.
@@ -49,7 +51,7 @@ impl Listener {
                 if is_socket && UnixStream::connect(path).await.is_err_and(refused) {
                     std::fs::remove_file(path)?;
                 }
-                Socket::Unix(UnixListener::bind(path)?, path.clone())
+                Listening::Unix(UnixListener::bind(path)?, path.clone())
             }
         };
         Ok(Self { socket, failing: false })
@@ -58,19 +60,19 @@ impl Listener {
     /// The address, with the port that the system chose if it was 0.
     pub fn address(&self) -> io::Result<Address> {
         Ok(match &self.socket {
-            Socket::Tcp(listener) => Address::Tcp(listener.local_addr()?.to_string()),
-            Socket::Unix(_, path) => Address::Unix(path.clone()),
+            Listening::Tcp(listener) => Address::Tcp(listener.local_addr()?.to_string()),
+            Listening::Unix(_, path) => Address::Unix(path.clone()),
         })
     }
 
     pub async fn accept(&mut self) -> Accepted {
         loop {
             let accepted = match &self.socket {
-                Socket::Tcp(listener) => listener
+                Listening::Tcp(listener) => listener
                     .accept()
                     .await
                     .and_then(|(stream, _)| stream.into_std().map(Accepted::Tcp)),
-                Socket::Unix(listener, _) => listener
+                Listening::Unix(listener, _) => listener
                     .accept()
                     .await
                     .and_then(|(stream, _)| stream.into_std().map(Accepted::Unix)),
@@ -90,7 +92,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Socket::Unix(_, path) = &self.socket {
+        if let Listening::Unix(_, path) = &self.socket {
             std::fs::remove_file(path).ok();
         }
     }
@@ -116,16 +118,23 @@ impl Accepted {
     }
 
     /// Registers the connection with the calling thread's runtime.
-    pub fn split(self) -> io::Result<(Reader, Writer)> {
+    pub async fn split(self, tls: Option<&TlsAcceptor>) -> io::Result<(Reader, Writer)> {
         Ok(match self {
             Self::Tcp(stream) => {
                 let stream = TcpStream::from_std(stream)?;
                 tune(&stream, Some(Keepalive::TO_CLIENTS))?;
+                if let Some(tls) = tls {
+                    return tls.accept(Socket::Tcp(stream.into())).await;
+                }
                 let (reader, writer) = stream.into_split();
                 (Box::new(reader), Writer::Tcp(writer))
             }
             Self::Unix(stream) => {
-                let (reader, writer) = UnixStream::from_std(stream)?.into_split();
+                let stream = UnixStream::from_std(stream)?;
+                if let Some(tls) = tls {
+                    return tls.accept(Socket::Unix(stream.into())).await;
+                }
+                let (reader, writer) = stream.into_split();
                 (Box::new(reader), Writer::Unix(writer))
             }
         })

@@ -2,11 +2,16 @@
 
 mod address;
 mod certificate;
+mod halves;
 mod listener;
+mod renewed_context;
 mod socket;
 mod tls;
+mod tls_acceptor;
+mod tls_socket;
 
 pub use address::{Address, Keepalive, Stream};
+pub use halves::{Reader, Writer};
 pub use listener::{Accepted, Listener};
-pub use socket::{Reader, Writer};
 pub use tls::{Secured, Tls, TlsSettings, TlsVersions, Verify};
+pub use tls_acceptor::{TlsAcceptor, TlsFiles};

@@ -1,40 +1,60 @@
-//! The halves of an accepted connection. Invariant: writing needs no task of its own, so whoever
-//! has a reply can send it.
+//! An accepted connection of either kind, for TLS to run over. Invariant: reading and writing
+//! never wait.
 
 use std::io;
 use std::net::Shutdown;
+use std::rc::Rc;
+use std::task::{Context, Poll};
 
 use socket2::SockRef;
-use tokio::io::AsyncRead;
-use tokio::net::{tcp, unix};
+use tokio::net::{TcpStream, UnixStream};
 
-pub type Reader = Box<dyn AsyncRead + Unpin>;
-
-pub enum Writer {
-    Tcp(tcp::OwnedWriteHalf),
-    Unix(unix::OwnedWriteHalf),
+#[derive(Clone)]
+pub enum Socket {
+    Tcp(Rc<TcpStream>),
+    Unix(Rc<UnixStream>),
 }
 
-impl Writer {
-    pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Tcp(half) => half.try_write(bytes),
-            Self::Unix(half) => half.try_write(bytes),
+/// The two kinds of stream have the same methods, and no trait for them.
+macro_rules! either {
+    ($socket:expr, $stream:ident => $call:expr) => {
+        match $socket {
+            Socket::Tcp($stream) => $call,
+            Socket::Unix($stream) => $call,
         }
+    };
+}
+
+impl Socket {
+    pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, stream => stream.poll_read_ready(context))
+    }
+
+    pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, stream => stream.poll_write_ready(context))
     }
 
     pub async fn writable(&self) -> io::Result<()> {
-        match self {
-            Self::Tcp(half) => half.writable().await,
-            Self::Unix(half) => half.writable().await,
-        }
+        either!(self, stream => stream.writable().await)
     }
 
     pub fn shutdown(&self, how: Shutdown) {
-        let socket = match self {
-            Self::Tcp(half) => SockRef::from(half.as_ref()),
-            Self::Unix(half) => SockRef::from(half.as_ref()),
-        };
-        socket.shutdown(how).ok();
+        either!(self, stream => SockRef::from(&**stream).shutdown(how)).ok();
+    }
+}
+
+impl io::Read for Socket {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        either!(self, stream => stream.try_read(room))
+    }
+}
+
+impl io::Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        either!(self, stream => stream.try_write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

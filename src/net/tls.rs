@@ -1,10 +1,11 @@
 //! TLS to a server, through OpenSSL, so that a certificate counts here as it does for `psql` and
 //! `redis-cli`. Invariant: less than full verification happens only where a setting asks for it.
 
-use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::{fmt, io};
 
 use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
@@ -20,6 +21,7 @@ use tokio_openssl::SslStream;
 
 use super::address::Stream;
 use super::certificate::is_for_host;
+use super::renewed_context::RenewedContext;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Verify {
@@ -37,7 +39,7 @@ pub enum TlsVersions {
     Only13,
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct TlsSettings {
     pub verify: Verify,
     pub ca_file: Option<PathBuf>,
@@ -58,14 +60,23 @@ pub struct TlsSettings {
     pub name_remedy: &'static str,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Tls {
-    context: SslContext,
-    verify: Verify,
-    server_name: Option<String>,
-    omits_sni: bool,
-    ca_remedy: &'static str,
-    name_remedy: &'static str,
+    settings: Arc<TlsSettings>,
+    context: Arc<RenewedContext>,
+}
+
+impl PartialEq for Tls {
+    fn eq(&self, other: &Self) -> bool {
+        self.settings == other.settings
+    }
+}
+
+/// Its settings can hold a key's password.
+impl fmt::Debug for Tls {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.context.fmt(out)
+    }
 }
 
 pub struct Secured {
@@ -76,25 +87,19 @@ pub struct Secured {
 
 impl Tls {
     pub fn new(settings: TlsSettings) -> Result<Self, String> {
-        let mut builder = builder(&settings).map_err(|error| reason(&error))?;
-        if settings.verify != Verify::Nothing {
-            trust(&mut builder, &settings)?;
-        }
-        match (&settings.cert_file, &settings.key_file) {
-            (None, None) => {}
-            (Some(cert), Some(key)) => identify(&mut builder, cert, key, &settings.key_password)?,
-            _ => return Err("a client certificate and its key go together; name both".into()),
-        }
-        let TlsSettings { verify, server_name, omits_sni, ca_remedy, name_remedy, .. } = settings;
-        let context = builder.build();
-        Ok(Self { context, verify, server_name, omits_sni, ca_remedy, name_remedy })
+        let files =
+            [&settings.ca_file, &settings.crl_file, &settings.cert_file, &settings.key_file];
+        let files = files.into_iter().flatten().cloned().collect();
+        let context = Arc::new(RenewedContext::new(files, || context(&settings))?);
+        Ok(Self { settings: Arc::new(settings), context })
     }
 
     /// A certificate that is refused gives an error of the kind `InvalidData`.
     pub async fn wrap(&self, host: &str, stream: Stream) -> io::Result<Secured> {
-        let name = self.server_name.as_deref().unwrap_or(host);
-        let mut ssl = Ssl::new(&self.context)?;
-        if !self.omits_sni && name.parse::<IpAddr>().is_err() {
+        let settings = &*self.settings;
+        let name = settings.server_name.as_deref().unwrap_or(host);
+        let mut ssl = Ssl::new(&self.context.get(|| context(settings)))?;
+        if !settings.omits_sni && name.parse::<IpAddr>().is_err() {
             ssl.set_hostname(name)?;
         }
         let mut stream = SslStream::new(ssl, stream)?;
@@ -104,28 +109,41 @@ impl Tls {
         };
         if let Err(error) = Pin::new(&mut stream).connect().await {
             let verdict = stream.ssl().verify_result();
-            if self.verify != Verify::Nothing && verdict != X509VerifyResult::OK {
+            if settings.verify != Verify::Nothing && verdict != X509VerifyResult::OK {
                 let why = verdict.error_string();
                 let is_spent = why.contains("expired") || why.contains("revoked");
                 return Err(refused(
                     why,
-                    if is_spent { "have it renewed" } else { self.ca_remedy },
+                    if is_spent { "have it renewed" } else { settings.ca_remedy },
                 ));
             }
             let why = error.ssl_error().map_or_else(|| error.to_string(), reason);
             return Err(io::Error::other(format!("the TLS handshake failed: {why}")));
         }
         let certificate = stream.ssl().peer_certificate();
-        if self.verify == Verify::Full
+        if settings.verify == Verify::Full
             && !certificate.as_ref().is_some_and(|certificate| is_for_host(certificate, name))
         {
-            return Err(refused(&format!("it is not for the name {name:?}"), self.name_remedy));
+            return Err(refused(&format!("it is not for the name {name:?}"), settings.name_remedy));
         }
         Ok(Secured {
             end_point: certificate.as_ref().and_then(end_point),
             stream: Box::new(stream),
         })
     }
+}
+
+fn context(settings: &TlsSettings) -> Result<SslContext, String> {
+    let mut builder = builder(settings).map_err(|error| reason(&error))?;
+    if settings.verify != Verify::Nothing {
+        trust(&mut builder, settings)?;
+    }
+    match (&settings.cert_file, &settings.key_file) {
+        (None, None) => {}
+        (Some(cert), Some(key)) => identify(&mut builder, cert, key, &settings.key_password)?,
+        _ => return Err("a client certificate and its key go together; name both".into()),
+    }
+    Ok(builder.build())
 }
 
 fn builder(settings: &TlsSettings) -> Result<SslContextBuilder, ErrorStack> {
@@ -147,7 +165,7 @@ fn builder(settings: &TlsSettings) -> Result<SslContextBuilder, ErrorStack> {
     Ok(builder)
 }
 
-fn trust(builder: &mut SslContextBuilder, settings: &TlsSettings) -> Result<(), String> {
+pub(super) fn trust(builder: &mut SslContextBuilder, settings: &TlsSettings) -> Result<(), String> {
     builder.set_verify(SslVerifyMode::PEER);
     // An intermediate CA may be named without its root.
     let mut flags = X509VerifyFlags::PARTIAL_CHAIN;
@@ -178,7 +196,7 @@ fn trust(builder: &mut SslContextBuilder, settings: &TlsSettings) -> Result<(), 
     store.set_flags(flags).map_err(|error| reason(&error))
 }
 
-fn identify(
+pub(super) fn identify(
     builder: &mut SslContextBuilder,
     cert: &Path,
     key: &Path,
@@ -202,7 +220,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
     std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))
 }
 
-fn reason(error: &ErrorStack) -> String {
+pub(super) fn reason(error: &ErrorStack) -> String {
     error.errors().iter().find_map(|error| error.reason()).unwrap_or("no reason given").to_owned()
 }
 

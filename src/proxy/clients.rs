@@ -4,36 +4,56 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc};
+use tokio::sync::{Notify, mpsc, watch};
 
 use super::session::Session;
 use super::worker::Worker;
+use crate::config::Limits;
 use crate::net::Accepted;
+use crate::proxy::client::buffer_memory::{BufferMemory, BufferShare};
 use crate::proxy::client::replies::Replies;
 
+/// It is already counted among the clients.
 pub struct NewClient {
     pub connection: Accepted,
-    pub permit: OwnedSemaphorePermit,
+    /// No other has it, on any worker.
+    pub number: u64,
 }
 
 pub struct Clients {
     worker: Rc<Worker>,
+    limits: watch::Receiver<Limits>,
+    memory: Arc<BufferMemory>,
     clients: RefCell<HashMap<u64, Rc<Replies>>>,
     departure: Notify,
 }
 
 impl Clients {
-    pub fn new(worker: Rc<Worker>) -> Rc<Self> {
-        Rc::new(Self { worker, clients: RefCell::default(), departure: Notify::new() })
+    pub fn new(
+        worker: Rc<Worker>,
+        limits: watch::Receiver<Limits>,
+        memory: Arc<BufferMemory>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            worker,
+            limits,
+            memory,
+            clients: RefCell::default(),
+            departure: Notify::new(),
+        })
     }
 
     pub async fn run(self: Rc<Self>, mut incoming: mpsc::Receiver<NewClient>) {
-        let mut number = 0;
+        let (closer, to_close) = mpsc::unbounded_channel();
+        tokio::task::spawn_local(self.clone().keep_to_limits(to_close));
         while let Some(client) = incoming.recv().await {
-            number += 1;
-            self.admit(number, client);
+            let share = BufferShare::new(&self.memory, client.number, &closer);
+            tokio::task::spawn_local(self.clone().serve(client, share));
         }
+        // Lets those that have just arrived be listed.
+        tokio::task::yield_now().await;
         self.worker.draining.set(true);
         self.clients.borrow().values().for_each(|replies| replies.wake());
         let emptied = async {
@@ -49,20 +69,42 @@ impl Clients {
         }
     }
 
-    fn admit(self: &Rc<Self>, number: u64, NewClient { connection, permit }: NewClient) {
-        let Ok((reader, writer)) = connection.split() else { return };
-        let replies =
-            Replies::new(writer, self.worker.config.limits, self.worker.cache.metrics.clone());
-        self.clients.borrow_mut().insert(number, replies.clone());
-        self.worker.cache.metrics.clients.raise();
-        let (this, mut session) =
-            (self.clone(), Box::new(Session::new(self.worker.clone(), reader, replies)));
-        tokio::task::spawn_local(async move {
-            session.run().await;
-            this.clients.borrow_mut().remove(&number);
-            this.worker.cache.metrics.clients.lower();
-            this.departure.notify_one();
-            drop(permit);
-        });
+    async fn keep_to_limits(self: Rc<Self>, mut to_close: mpsc::UnboundedReceiver<u64>) {
+        let mut limits = self.limits.clone();
+        loop {
+            tokio::select! {
+                Some(number) = to_close.recv() => {
+                    self.clients.borrow().get(&number).inspect(|replies| replies.abort());
+                }
+                Ok(()) = limits.changed() => {
+                    self.clients.borrow().values().for_each(|it| it.limits.set(*limits.borrow()));
+                }
+                else => return,
+            }
+        }
+    }
+
+    async fn serve(
+        self: Rc<Self>,
+        NewClient { connection, number }: NewClient,
+        share: BufferShare,
+    ) {
+        let (metrics, tls) = (&self.worker.cache.metrics, self.worker.config.tls.as_ref());
+        match Box::pin(connection.split(tls)).await {
+            Ok((reader, writer)) => {
+                let replies = Replies::new(writer, *self.limits.borrow(), share, metrics.clone());
+                self.clients.borrow_mut().insert(number, replies.clone());
+                let mut session = Box::new(Session::new(self.worker.clone(), reader, replies));
+                session.run().await;
+                self.clients.borrow_mut().remove(&number);
+            }
+            Err(error) if tls.is_some() => {
+                metrics.tls_failures.add(1);
+                tracing::debug!("a client's TLS handshake failed: {error}");
+            }
+            Err(_) => {}
+        }
+        metrics.clients.lower();
+        self.departure.notify_one();
     }
 }

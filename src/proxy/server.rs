@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::runtime::LocalRuntime;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{mpsc, watch};
 
 use super::clients::{Clients, NewClient};
 use super::worker::Worker;
-use crate::config::Config;
+use crate::config::{Config, Limits};
 use crate::feed::Feed;
 use crate::metrics::Metrics;
 use crate::net::Listener;
+use crate::proxy::client::buffer_memory::BufferMemory;
 use crate::proxy::login::login_checker::HandshakeCache;
 
 const HANDOFF_QUEUE: usize = 1024;
@@ -44,7 +45,8 @@ impl WorkerHeartbeats {
 pub struct Server {
     pub heartbeats: WorkerHeartbeats,
     workers: Vec<mpsc::Sender<NewClient>>,
-    permits: Arc<Semaphore>,
+    limits: watch::Sender<Limits>,
+    memory: Arc<BufferMemory>,
     metrics: Arc<Metrics>,
     /// Closes when the last worker has ended.
     ended: mpsc::Receiver<()>,
@@ -55,7 +57,10 @@ impl Server {
         let ((alive, ended), handshakes) = (mpsc::channel(1), Arc::new(HandshakeCache::default()));
         let heartbeats =
             WorkerHeartbeats((0..config.workers).map(|_| Mutex::new(Instant::now())).collect());
+        let (limits, metrics) = (watch::Sender::new(config.limits), feed.cache.metrics.clone());
+        let memory = Arc::new(BufferMemory::new(config.limits.max_buffer_memory, metrics.clone()));
         let spawn = |number: usize| {
+            let (limits, memory) = (limits.subscribe(), memory.clone());
             let heartbeat = heartbeats.clone().keep_beating(number);
             let (sender, incoming) = mpsc::channel(HANDOFF_QUEUE);
             let (config, feed, handshakes, alive) =
@@ -65,7 +70,8 @@ impl Server {
                     Ok(runtime) => {
                         runtime.block_on(async {
                             tokio::task::spawn_local(heartbeat);
-                            Clients::new(Worker::new(config, feed, handshakes)).run(incoming).await
+                            let worker = Worker::new(config, feed, handshakes);
+                            Clients::new(worker, limits, memory).run(incoming).await
                         });
                         runtime.shutdown_background();
                     }
@@ -77,23 +83,31 @@ impl Server {
         };
         Ok(Self {
             workers: (0..config.workers).map(spawn).collect::<io::Result<_>>()?,
-            permits: Arc::new(Semaphore::new(config.limits.max_clients)),
-            metrics: feed.cache.metrics.clone(),
+            limits,
+            memory,
+            metrics,
             heartbeats,
             ended,
         })
     }
 
+    /// Clients past a lower `max_clients` stay.
+    pub fn set_limits(&self, limits: Limits) {
+        self.limits.send_replace(limits);
+        self.memory.set_limit(limits.max_buffer_memory);
+    }
+
     /// Returns only if a worker has died.
     pub async fn accept(&self, listener: &mut Listener) {
-        for worker in self.workers.iter().cycle() {
+        for (worker, number) in self.workers.iter().cycle().zip(0..) {
             let connection = listener.accept().await;
-            let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+            if self.metrics.clients.get() >= self.limits.borrow().max_clients as u64 {
                 self.metrics.clients_refused.add(1);
                 connection.refuse(b"-ERR max number of clients reached\r\n");
                 continue;
-            };
-            if worker.send(NewClient { connection, permit }).await.is_err() {
+            }
+            self.metrics.clients.raise();
+            if worker.send(NewClient { connection, number }).await.is_err() {
                 return;
             }
         }

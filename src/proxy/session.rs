@@ -5,15 +5,18 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::read_op::ReadOp;
 use super::verb::Verb;
 use super::worker::Worker;
+use crate::cache::RouteTable;
 use crate::net::Reader;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
@@ -35,6 +38,7 @@ const LAST_WRITE: Duration = Duration::from_secs(30);
 
 pub struct Session {
     worker: Rc<Worker>,
+    later_routes: watch::Receiver<Arc<RouteTable>>,
     client: ClientConnection,
     upstream: Upstream,
     login: Login,
@@ -46,19 +50,22 @@ pub struct Session {
 impl Session {
     pub fn new(worker: Rc<Worker>, reader: Reader, replies: Rc<Replies>) -> Self {
         let limits =
-            RequestLimits { max_bytes: worker.config.limits.max_request_size, authenticated: true };
+            RequestLimits { max_bytes: replies.limits.get().max_request_size, authenticated: true };
+        let later_routes = worker.cache.watch_routes();
+        let routes = later_routes.borrow().clone();
         Self {
+            later_routes,
             upstream: Upstream::new(&worker, &replies),
             client: ClientConnection {
-                requests: Requests::new(reader, limits),
+                requests: Requests::new(reader, limits, replies.share.clone()),
                 replies,
                 in_flight: Rc::default(),
                 has_dispatched_all: false,
             },
             login: Login::new(&worker),
-            reads: RoutedReads::new(&worker),
-            writes: RoutedWrites::new(&worker),
-            fills: RoutedFills::new(&worker),
+            reads: RoutedReads::new(&worker, &routes),
+            writes: RoutedWrites::new(&worker, &routes),
+            fills: RoutedFills::new(&worker, &routes),
             worker,
         }
     }
@@ -107,7 +114,10 @@ impl Session {
     #[inline]
     async fn dispatch(&mut self, mut request: Request) -> Step {
         let verb = Verb::of(&request);
-        let Self { worker, client, upstream, login, reads, writes, fills } = self;
+        if self.later_routes.has_changed().unwrap_or(false) {
+            self.adopt_routes();
+        }
+        let Self { client, upstream, login, reads, writes, fills, .. } = self;
         client.replies.muted.set(login.reply_mode.next());
         writes.advance();
         client.in_flight.builds.wake();
@@ -132,7 +142,7 @@ impl Session {
         }
         let op = match verb {
             Verb::Read(op) => Some(op),
-            Verb::Other if worker.cache.routes.loads_beyond_get() => ReadOp::beyond_get(&request),
+            Verb::Other if reads.routes.loads_beyond_get() => ReadOp::beyond_get(&request),
             _ => None,
         };
         if let (Some(op), Some(access)) = (op, &login.access)
@@ -152,6 +162,17 @@ impl Session {
                 self.command(verb, request).await
             }
             _ => Box::pin(self.dispatch_rare(verb, request)).await,
+        }
+    }
+
+    /// A transaction ends under the routes that it began with.
+    #[cold]
+    fn adopt_routes(&mut self) {
+        if !self.upstream.is_in_transaction() && self.fills.is_idle() {
+            let routes = self.later_routes.borrow_and_update().clone();
+            self.reads = RoutedReads::new(&self.worker, &routes);
+            self.fills = RoutedFills::new(&self.worker, &routes);
+            self.writes.routes = routes;
         }
     }
 
@@ -189,7 +210,7 @@ impl Session {
     /// Any command that is not read through and does not change the client's profile or mode.
     async fn command(&mut self, verb: Verb, mut request: Request) -> Step {
         let Self { worker, client, upstream, writes, .. } = self;
-        let (mut commands, has_routes) = (worker.commands(), !worker.cache.routes.is_empty());
+        let (mut commands, has_routes) = (worker.commands(), !writes.routes.is_empty());
         // On a dedicated connection, with no routes, an unknown command needs no looking up.
         let matters = has_routes || upstream.dedicated().is_none();
         if commands.is_empty() || matters && commands.find(&request).is_none() {
@@ -256,6 +277,7 @@ impl Session {
                 return Poll::Ready(Ok(false));
             }
             replies.listen(context, may_leave);
+            requests.limits.max_bytes = replies.limits.get().max_request_size;
             requests.poll_read(context).map(|()| Ok(true))
         })
         .await

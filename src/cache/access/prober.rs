@@ -35,9 +35,9 @@ impl AccessProber {
 
     #[inline]
     pub fn probe_if_due(self: &Rc<Self>, access: &Arc<ReadAccess>, now: Instant) {
-        if !access.probe_at.is_after(now) && !self.cache.routes.is_empty() {
+        if !access.probe_at.is_after(now) && !self.cache.routes().is_empty() {
             let has_shortcuts =
-                self.cache.routes.iter().any(|it| it.config.local || it.config.filter_first);
+                self.cache.routes().iter().any(|it| it.config.local || it.config.filter_first);
             access.probe_at.set(now + if has_shortcuts { FOR_SHORTCUTS } else { FOR_OUTAGES });
             tokio::task::spawn_local(self.clone().probe_all(access.clone(), now));
         }
@@ -45,11 +45,9 @@ impl AccessProber {
 
     async fn probe_all(self: Rc<Self>, access: Arc<ReadAccess>, now: Instant) {
         let everything = !access.probe_unused_at.is_after(now);
-        let due = self
-            .cache
-            .routes
-            .iter()
-            .filter(|route| access.proof(route.id).take_use() || everything);
+        let routes = self.cache.routes();
+        access.keep_proofs(|id| routes.get(id).is_some());
+        let due = routes.iter().filter(|route| access.proof(route.id).take_use() || everything);
         let answered = join_all(due.map(|route| self.probe(&access, route, now))).await;
         if answered.contains(&false) {
             access.probe_at.set(now + FOR_SHORTCUTS);

@@ -102,6 +102,10 @@ impl AcceptedLogins {
 }
 
 impl ReadAccess {
+    pub fn keep_proofs(&self, is_kept: impl Fn(RouteId) -> bool) {
+        self.proofs.lock().retain(|route, _| is_kept(*route));
+    }
+
     pub fn proof(&self, route: RouteId) -> Arc<Proof> {
         let unproven = || Proof {
             login: self.id,

@@ -44,7 +44,10 @@ impl WriteChecker {
 
     /// Whether Redis would check a write that snowshed makes just as it would this login's.
     pub fn is_own(&self, credentials: &Option<Credentials>) -> bool {
-        *credentials == self.own
+        match (credentials, &self.own) {
+            (Some(theirs), Some(own)) => theirs.is_same_login(own),
+            (theirs, own) => theirs == own,
+        }
     }
 
     /// `request` writes only `key`. A login that may not run `MULTI` cannot show that it may.

@@ -127,7 +127,7 @@ impl BuildWaiter {
     ) -> Result<StoredValue, MissKind> {
         let (RoutedKey { route, key }, builds) = (routed, request.builds);
         let (holds, deadline) = (&route.builds.holds, request.asked_at + route.builds.hold);
-        let (mut pause, mut has_waited) = (FIRST_PAUSE, false);
+        let (mut pause, mut has_waited, mut waiter) = (FIRST_PAUSE, false, None);
         while !holds.is_passed(key, Instant::now()) {
             let mut news = pin!(builds.news.notified());
             let (cache, records, owned) =
@@ -162,7 +162,14 @@ impl BuildWaiter {
             }
             has_waited = true;
             builds.waiting.update(|count| count + 1);
-            tokio::time::timeout_at(until.min(now + pause).into(), &mut news).await.ok();
+            let waiter = waiter.get_or_insert_with(|| self.cache.lease_waiters.join());
+            // The last looks before `until` come as often as usual, so that no value is missed.
+            let paced = waiter.pause(
+                pause,
+                (now - request.asked_at).min(until.saturating_duration_since(now) / 2),
+            );
+            let next_look = until.min(now + paced);
+            tokio::time::timeout_at(next_look.into(), &mut news).await.ok();
             builds.waiting.update(|count| count - 1);
             pause = (pause * 2).min(LONGEST_PAUSE);
             let now = Instant::now();

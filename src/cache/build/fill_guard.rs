@@ -69,7 +69,7 @@ impl FillGuard {
     }
 
     fn history(&self, route: &Route, key: &[u8], now: Instant) -> KeyHistory {
-        match self.cache.routes.spelling(route, key) {
+        match self.cache.routes().spelling(route, key) {
             // It may be the application's own counter or lock. Its record still shows a late fill.
             Spelling::Unknown(_) => KeyHistory::Unchanged,
             Spelling::Alias(_) if route.expects_feed => {

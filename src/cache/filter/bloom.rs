@@ -3,13 +3,15 @@
 //! Invariant: a new filter takes additions before its scan begins, and counts as sound only if
 //! it has not been doubted since.
 
+use std::hash::BuildHasher;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use fastbloom::AtomicBloomFilter;
-use foldhash::quality::RandomState;
+use foldhash::quality::{FixedState, RandomState};
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
 const SMALLEST: u64 = 1024;
 const MOST_WRITTEN: u64 = 1 << 16;
@@ -25,16 +27,61 @@ struct Generations {
 }
 
 pub struct Bloom {
-    bits: AtomicBloomFilter<RandomState>,
+    bits: AtomicBloomFilter<FixedState>,
+    seed: u64,
     capacity: u64,
     added: AtomicU64,
     doubts_before: u64,
     /// The keys that clients have written, kept apart so that they cannot fill `bits`.
-    written: OnceLock<AtomicBloomFilter<RandomState>>,
+    written: OnceLock<AtomicBloomFilter<FixedState>>,
     written_count: AtomicU64,
 }
 
+/// All that a copy needs besides the bits. It is stored.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BloomShape {
+    pub seed: u64,
+    pub words: usize,
+    pub hashes: u32,
+    pub capacity: u64,
+    pub added: u64,
+    /// Two builds that set other bits for a key give other samples.
+    pub sample: Vec<u64>,
+}
+
+impl BloomShape {
+    /// Whether this build would find keys where the one that made the filter put them.
+    pub fn is_readable(&self) -> bool {
+        self.words > 0 && (1..=64).contains(&self.hashes) && self.sample == sample(self.seed)
+    }
+}
+
+fn sample(seed: u64) -> Vec<u64> {
+    let bits = AtomicBloomFilter::with_num_bits(512).hasher(FixedState::with_seed(seed)).hashes(7);
+    let text: Vec<_> = (0..=u8::MAX).cycle().take(700).collect();
+    for length in [0, 3, 7, 12, 20, 40, 100, 200, 700] {
+        bits.insert(&text[..length]);
+    }
+    bits.iter().collect()
+}
+
 impl Bloom {
+    pub fn shape(&self) -> BloomShape {
+        BloomShape {
+            seed: self.seed,
+            words: self.bits.as_slice().len(),
+            hashes: self.bits.num_hashes(),
+            capacity: self.capacity,
+            added: self.added.load(Relaxed),
+            sample: sample(self.seed),
+        }
+    }
+
+    /// Bits are only ever set, so a slow reader sees every key that was there when it began.
+    pub fn words(&self) -> impl Iterator<Item = u64> {
+        self.bits.iter()
+    }
+
     pub fn add(&self, key: &[u8]) {
         if !self.bits.insert(key) {
             self.added.fetch_add(1, Relaxed);
@@ -45,7 +92,7 @@ impl Bloom {
         if self.contains(key) {
             return;
         }
-        let written = self.written.get_or_init(|| sized(MOST_WRITTEN, 0.001));
+        let written = self.written.get_or_init(|| sized(MOST_WRITTEN, 0.001, self.seed));
         if self.written_count.fetch_add(1, Relaxed) >= MOST_WRITTEN {
             if is_needed_for_long {
                 return self.add(key);
@@ -61,9 +108,9 @@ impl Bloom {
     }
 }
 
-fn sized(capacity: u64, false_positive_rate: f64) -> AtomicBloomFilter<RandomState> {
+fn sized(capacity: u64, false_positive_rate: f64, seed: u64) -> AtomicBloomFilter<FixedState> {
     AtomicBloomFilter::with_false_pos(false_positive_rate)
-        .hasher(RandomState::default())
+        .hasher(FixedState::with_seed(seed))
         .expected_items(capacity as usize)
 }
 
@@ -125,12 +172,37 @@ impl Filter {
     /// Starts a filter beside the current one, with room for a quarter more rows.
     pub fn begin(&self, rows: u64, false_positive_rate: f64) -> Arc<Bloom> {
         let capacity = SMALLEST.max(rows + rows / 4);
-        let bits = sized(capacity, false_positive_rate);
+        let seed = RandomState::default().hash_one(0);
+        self.begin_with(sized(capacity, false_positive_rate, seed), seed, capacity, 0)
+    }
+
+    /// Starts one from another sidecar's bits. The shape must be readable.
+    pub fn begin_copy(&self, shape: &BloomShape, words: Vec<u64>) -> Arc<Bloom> {
+        let bits = AtomicBloomFilter::from_vec(words).hasher(FixedState::with_seed(shape.seed));
+        self.begin_with(bits.hashes(shape.hashes), shape.seed, shape.capacity, shape.added)
+    }
+
+    /// The current one, if it is worth a copy.
+    pub fn sound_bloom(&self) -> Option<Arc<Bloom>> {
+        let all = self.0.read();
+        all.current
+            .clone()
+            .filter(|it| it.doubts_before == all.doubts && it.added.load(Relaxed) <= it.capacity)
+    }
+
+    fn begin_with(
+        &self,
+        bits: AtomicBloomFilter<FixedState>,
+        seed: u64,
+        capacity: u64,
+        added: u64,
+    ) -> Arc<Bloom> {
         let mut all = self.0.write();
         let bloom = Arc::new(Bloom {
             bits,
+            seed,
             capacity,
-            added: AtomicU64::new(0),
+            added: AtomicU64::new(added),
             doubts_before: all.doubts,
             written: OnceLock::new(),
             written_count: AtomicU64::new(0),

@@ -67,7 +67,8 @@ impl Invalidator {
     /// Makes the deletes that were acknowledged while Redis was down.
     pub async fn keep_making_owed_deletes(self) {
         let (owed, topology) = (&self.cache.owed_deletes, &self.redis.topology);
-        while self.cache.routes.guarded().next().is_some() {
+        self.cache.wait_for_route(|route| route.config.guards_fills()).await;
+        loop {
             let outage = Outage::now(topology);
             let keys = owed.some(KEYS_PER_COMMAND, |it| !outage.has_key(&it.key));
             if !keys.is_empty() && self.unlink(&keys).await.is_ok() {

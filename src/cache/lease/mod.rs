@@ -4,3 +4,4 @@ pub mod invalidator;
 pub mod lease;
 pub mod script_batch;
 pub mod store;
+pub mod waiters;

@@ -98,7 +98,7 @@ impl LeaseStore {
 
     /// Takes and gives up a lease in each route's database, on a key of snowshed's own.
     pub async fn try_leases(&self) -> Result<(), Failure> {
-        for route in self.cache.routes.iter() {
+        for route in self.cache.routes().iter() {
             let key = self.cache.keyspace.feed("trial").into();
             if let Claim::Granted(lease) = self.acquire(route, &key, Duration::from_secs(1)).await?
             {

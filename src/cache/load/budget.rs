@@ -4,6 +4,8 @@
 use std::time::{Duration, Instant};
 
 const BURST: Duration = Duration::from_millis(100);
+const SLOWEST: f64 = 0.001;
+const FASTEST: f64 = 1e8;
 
 pub struct Budget {
     interval: Duration,
@@ -14,6 +16,13 @@ pub struct Budget {
 impl Budget {
     pub fn new(per_second: u32, now: Instant) -> Self {
         Self { interval: Duration::from_secs(1) / per_second, paid_at: now }
+    }
+
+    /// What has not been paid for yet is paid for at the new rate.
+    pub fn set_rate(&mut self, per_second: f64, now: Instant) {
+        let owed = self.paid_at.saturating_duration_since(now).div_duration_f64(self.interval);
+        self.interval = Duration::from_secs_f64(1.0 / per_second.clamp(SLOWEST, FASTEST));
+        self.paid_at = now + self.interval.mul_f64(owed);
     }
 
     /// How long until a query may start. One that can wait leaves the burst to the others.

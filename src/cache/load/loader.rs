@@ -15,8 +15,6 @@ use crate::cache::cache::Cache;
 use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, Row, STRICT_AGE};
 use crate::problems::Problem;
 
-/// A query that returns more than this, or takes a quarter of the timeout, gets fewer keys next.
-const HEAVY_BYTES: usize = 4 << 20;
 const MOMENT: Duration = Duration::from_millis(500);
 
 pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
@@ -25,14 +23,14 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
         database: database.clone(),
         idle: RefCell::default(),
     });
-    // One more, to admit applications' queries while every connection is busy.
-    for loaders in std::iter::repeat_n(loaders.clone(), database.settings.max_connections + 1) {
-        tokio::task::spawn_local(async move {
-            loop {
-                loaders.serve(loaders.cache.loads.take().await).await;
-            }
-        });
-    }
+    let taker = loaders.clone();
+    // The scheduler gives out no more queries than there may be connections.
+    tokio::task::spawn_local(async move {
+        loop {
+            let (query, loaders) = (taker.cache.loads.take().await, taker.clone());
+            tokio::task::spawn_local(async move { loaders.serve(query).await });
+        }
+    });
     tokio::task::spawn_local(async move {
         loop {
             tokio::time::sleep(MOMENT).await;
@@ -53,6 +51,7 @@ impl Loaders {
         let (cache, began, size) = (&self.cache, Instant::now(), jobs.len());
         let route = jobs[0].waiter.route.clone();
         let (config, had_one) = (&route.config, !self.idle.borrow().is_empty());
+        jobs.iter().for_each(|job| job.waiter.cost.begin_query(began));
         let mut outcome = self.query(&jobs, config.strict).await;
         let may_have_aged =
             |error: &Error| matches!(error, Error::Unreachable(_)) || error.is_outdated_statement();
@@ -73,9 +72,7 @@ impl Loaders {
                     .map(|row| if let Row::Value(value) = row { value.len() } else { 0 })
                     .sum();
                 jobs.into_iter().zip(rows).for_each(|(job, row)| answer(job, row));
-                QueryOutcome::Done {
-                    was_heavy: bytes > HEAVY_BYTES || began.elapsed() > cache.loads.timeout / 4,
-                }
+                QueryOutcome::Done { bytes, was_slow: began.elapsed() > cache.loads.timeout / 4 }
             }
             Err(error) if error.is_about_data() && size > 1 => QueryOutcome::Split(jobs),
             Err(error) => {
@@ -91,7 +88,7 @@ impl Loaders {
                     drop(job.waiter.reply.send(Err(Refusal::Failed(cause.clone()))))
                 });
                 if error.is_about_data() {
-                    QueryOutcome::Done { was_heavy: false }
+                    QueryOutcome::Done { bytes: 0, was_slow: false }
                 } else {
                     QueryOutcome::Failed(cause)
                 }
@@ -160,7 +157,10 @@ impl Loaders {
 
 fn answer(job: Job<LoadRequest>, row: Row) {
     let loaded = match row {
-        Row::Value(value) => Ok(Some(value)),
+        Row::Value(value) => {
+            job.waiter.cost.hold(value.len());
+            Ok(Some(value))
+        }
         Row::Absent => Ok(None),
         Row::Ambiguous => Err(Refusal::Failed(
             "several rows match the key; make it unique, or aggregate them in a query route".into(),

@@ -2,6 +2,7 @@
 
 pub mod breaker;
 pub mod budget;
+pub mod load_cost;
 pub mod loader;
 pub mod queue;
 pub mod scheduler;

@@ -10,10 +10,13 @@ use std::time::{Duration, Instant};
 
 use super::breaker::Breaker;
 use super::budget::Budget;
-use crate::config::{Config, RouteId};
+use crate::config::{Config, LoadLimits, RouteId};
 
 const FIRST_BATCH: usize = 32;
 pub const LARGEST_BATCH: usize = 256;
+/// What a query should return at most, by the size of its route's last rows.
+const BATCH_BYTES: usize = 4 << 20;
+const LARGE_ROW: usize = 16 * 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
@@ -72,7 +75,8 @@ pub enum NextQuery<T> {
 
 pub enum QueryOutcome<T> {
     Done {
-        was_heavy: bool,
+        bytes: usize,
+        was_slow: bool,
     },
     /// Some key in it is at fault, so each half is tried again by itself.
     Split(Vec<Job<T>>),
@@ -83,7 +87,16 @@ struct Queue<T> {
     by_priority: [VecDeque<Job<T>>; 2],
     running: usize,
     batch: usize,
+    has_large_rows: bool,
     breaker: Breaker,
+}
+
+/// What the budget has seen since it was last asked.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub queries: u32,
+    /// Whether it has held one back.
+    pub was_short: bool,
 }
 
 pub struct LoadScheduler<T> {
@@ -91,7 +104,11 @@ pub struct LoadScheduler<T> {
     last_served: Option<RouteId>,
     budget: Budget,
     is_low_running: bool,
-    free_connections: usize,
+    running: usize,
+    pub limits: LoadLimits,
+    /// Whether loaded values hold as much memory as they may.
+    pub is_memory_full: bool,
+    usage: Usage,
     /// The most connections that one route may use, and that failing routes may between them.
     share: usize,
     failing_share: usize,
@@ -100,22 +117,59 @@ pub struct LoadScheduler<T> {
 
 impl<T> LoadScheduler<T> {
     pub fn new(config: &Config, now: Instant) -> Self {
-        let (connections, rate) = config
-            .postgres
-            .as_ref()
-            .map_or((1, 1), |it| (it.max_connections, it.max_queries_per_second));
-        let has_several_routes =
-            config.routes.iter().filter(|route| route.is_loaded_by_sql()).count() > 1;
-        Self {
+        let mut scheduler = Self {
             queues: BTreeMap::new(),
             last_served: None,
-            budget: Budget::new(rate, now),
+            budget: Budget::new(1, now),
             is_low_running: false,
-            free_connections: connections,
-            share: (connections - usize::from(has_several_routes)).max(1),
-            failing_share: if has_several_routes { connections.div_ceil(2) } else { connections },
+            running: 0,
+            limits: LoadLimits::default(),
+            is_memory_full: false,
+            usage: Usage::default(),
+            share: 0,
+            failing_share: 0,
             refused: Vec::new(),
+        };
+        scheduler.configure(config, now);
+        scheduler
+    }
+
+    pub fn configure(&mut self, config: &Config, now: Instant) {
+        let limits = config.postgres.as_ref().map_or(self.limits, |it| it.limits);
+        let connections = limits.max_connections;
+        let has_several_routes =
+            config.routes.iter().filter(|route| route.is_loaded_by_sql()).count() > 1;
+        self.share = (connections - usize::from(has_several_routes)).max(1);
+        self.failing_share = if has_several_routes { connections.div_ceil(2) } else { connections };
+        let had_fleet_budget =
+            std::mem::replace(&mut self.limits, limits).fleet_queries_per_second.is_some();
+        if !had_fleet_budget || limits.fleet_queries_per_second.is_none() {
+            self.set_rate(limits.fleet_queries_per_second.map_or(f64::MAX, f64::from), now);
         }
+    }
+
+    /// For this sidecar's share of the fleet's budget. Its own limit still holds.
+    pub fn set_rate(&mut self, per_second: f64, now: Instant) {
+        self.budget.set_rate(per_second.min(self.limits.max_queries_per_second.into()), now);
+    }
+
+    pub fn take_usage(&mut self) -> Usage {
+        let is_waiting = self.next_route(Priority::Normal).is_some();
+        let was_short = self.usage.was_short && is_waiting;
+        std::mem::replace(&mut self.usage, Usage { queries: 0, was_short })
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.usage.was_short
+    }
+
+    /// Drops what is kept for the other routes, once they have no loads.
+    pub fn keep_routes(&mut self, is_kept: impl Fn(RouteId) -> bool) {
+        self.queues.retain(|route, queue| {
+            is_kept(*route)
+                || queue.running > 0
+                || queue.by_priority.iter().any(|it| !it.is_empty())
+        });
     }
 
     pub fn is_breaker_open(&self, route: RouteId) -> bool {
@@ -136,6 +190,7 @@ impl<T> LoadScheduler<T> {
             by_priority: Default::default(),
             running: 0,
             batch: FIRST_BATCH,
+            has_large_rows: false,
             breaker: Breaker::CLOSED,
         });
         if let Err(cause) = queue.breaker.admit(now) {
@@ -157,6 +212,7 @@ impl<T> LoadScheduler<T> {
             && self.next_route(Priority::Normal).is_none();
         if is_free {
             self.budget.spend(now);
+            self.usage.queries = self.usage.queries.saturating_add(1);
         }
         is_free
     }
@@ -171,17 +227,19 @@ impl<T> LoadScheduler<T> {
         };
         let delay = self.budget.delay(now, priority == Priority::Low);
         if !delay.is_zero() {
+            self.usage.was_short |= priority == Priority::Normal;
             return NextQuery::Wait(delay);
         }
         let Some(queue) = self.queues.get_mut(&route) else { return NextQuery::Idle };
         self.budget.spend(now);
+        self.usage.queries = self.usage.queries.saturating_add(1);
         self.last_served = Some(route);
         let jobs = &mut queue.by_priority[priority as usize];
         if let Some(job) = jobs.pop_front_if(|job| job.plan.is_none()) {
             return NextQuery::Admit(job.waiter);
         }
         self.is_low_running |= priority == Priority::Low;
-        self.free_connections -= 1;
+        self.running += 1;
         queue.running += 1;
         let most = queue.batch.min(jobs[0].largest_batch);
         let size = jobs.iter().take(most).take_while(|job| job.plan == jobs[0].plan).count();
@@ -198,16 +256,15 @@ impl<T> LoadScheduler<T> {
         now: Instant,
     ) {
         self.is_low_running &= priority != Priority::Low;
-        self.free_connections += 1;
+        self.running -= 1;
         let Some(queue) = self.queues.get_mut(&route) else { return };
         queue.running -= 1;
         match outcome {
-            QueryOutcome::Done { was_heavy } => {
-                queue.batch = if was_heavy {
-                    size.div_ceil(2)
-                } else {
-                    queue.batch.max(size * 2).min(LARGEST_BATCH)
-                };
+            QueryOutcome::Done { bytes, was_slow } => {
+                let (row, grown) = (bytes / size, queue.batch.max(size * 2).min(LARGEST_BATCH));
+                let fitting = (BATCH_BYTES / row.max(1)).max(1);
+                queue.batch = fitting.min(if was_slow { size.div_ceil(2) } else { grown });
+                queue.has_large_rows = row >= LARGE_ROW;
                 queue.breaker = Breaker::CLOSED;
             }
             QueryOutcome::Split(jobs) => {
@@ -235,7 +292,8 @@ impl<T> LoadScheduler<T> {
             failing.map(|queue| queue.running).sum::<usize>() < self.failing_share;
         let later = self.queues.range((self.last_served.map_or(Unbounded, Excluded), Unbounded));
         let (route, _) = later.chain(&self.queues).find(|(_, queue)| {
-            let has_room = self.free_connections > 0
+            let has_room = self.running < self.limits.max_connections
+                && !(self.is_memory_full && queue.has_large_rows)
                 && queue.running < self.share
                 && (failing_have_room || !queue.breaker.is_failing());
             let next = queue.by_priority[priority as usize].front();

@@ -236,7 +236,7 @@ mod tests {
     fn route() -> Route {
         let text = "[[route]]\nkey = '{any}'\nloader = 'client'";
         let config = crate::config::Config::parse(None, text, Default::default()).unwrap();
-        Route::new(RouteId::sequence().next().unwrap(), &config.routes[0], None)
+        Route::new(RouteId::default(), &config.routes[0], Vec::new(), None)
     }
 
     fn store(local: &LocalCache, route: &Route, key: &[u8], between: impl FnOnce()) -> bool {

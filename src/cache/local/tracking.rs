@@ -13,8 +13,14 @@ use crate::redis::{Failure, Topology, Tracked, Tracking};
 const RETRY: Duration = Duration::from_millis(100);
 
 pub async fn keep_tracking(cache: Arc<Cache>, topology: Arc<Topology>) {
-    while cache.routes.iter().any(|route| route.config.local) {
-        let outcome = track(&cache, &topology).await;
+    loop {
+        cache.wait_for_route(|route| route.config.local).await;
+        let (routes, mut later) = (cache.routes(), cache.watch_routes());
+        let outcome = tokio::select! {
+            biased;
+            _ = later.wait_for(|it| it.local_prefixes() != routes.local_prefixes()) => Ok(()),
+            outcome = track(&cache, &topology, routes.local_prefixes()) => outcome,
+        };
         cache.local.restart_tracking(false);
         if let Err(failure) = outcome
             && !failure.is_outage()
@@ -29,10 +35,12 @@ pub async fn keep_tracking(cache: Arc<Cache>, topology: Arc<Topology>) {
 }
 
 /// Returns when the period ends.
-async fn track(cache: &Arc<Cache>, topology: &Arc<Topology>) -> Result<(), Failure> {
-    let local = cache.routes.iter().filter(|route| route.config.local);
-    let (prefixes, hearer) =
-        (local.map(|route| route.config.key.prefix()).collect(), cache.clone());
+async fn track(
+    cache: &Arc<Cache>,
+    topology: &Arc<Topology>,
+    prefixes: Vec<&[u8]>,
+) -> Result<(), Failure> {
+    let hearer = cache.clone();
     let tracking = Tracking::open(topology, prefixes, move |it| hear(&hearer, it)).await?;
     cache.local.restart_tracking(true);
     tracking.keep_alive().await
@@ -44,7 +52,7 @@ fn hear(cache: &Cache, tracked: Tracked<'_>) {
         Tracked::Flush => return cache.local.restart_tracking(cache.local.tracking().is_some()),
         Tracked::Closed => return cache.local.restart_tracking(false),
     };
-    for route in cache.routes.iter().filter(|it| it.config.local && it.config.key.matches(key)) {
+    for route in cache.routes().iter().filter(|it| it.config.local && it.config.key.matches(key)) {
         // An expiry or our own fill is reported too, and is no reason to lose a last known value.
         cache.local.forget_if(route, key, |entry| {
             Instant::now() < entry.fresh_until && !matches!(entry.value, LocalValue::LastKnown(_))

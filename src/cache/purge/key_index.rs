@@ -12,10 +12,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 
-use super::scan::companion_of;
+use super::scan::{KeyScanner, companion_of};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::routes::route::{Route, RoutedKey};
+use crate::cache::routes::table::RouteTable;
 use crate::config::RouteId;
 use crate::problems::Problem;
 use crate::redis::{CALLS_AT_ONCE, Companion, Failure, Outage, Tracked, Tracking};
@@ -25,7 +26,7 @@ const MOST_BYTES: usize = 8 << 20;
 const KEY_OVERHEAD: usize = 64;
 
 pub struct KeyIndex {
-    invalidator: Invalidator,
+    scanner: KeyScanner,
     period: RefCell<Option<Rc<Period>>>,
 }
 
@@ -51,8 +52,8 @@ struct Written {
 }
 
 impl KeyIndex {
-    pub fn new(invalidator: &Invalidator) -> Self {
-        Self { invalidator: invalidator.clone(), period: RefCell::default() }
+    pub fn new(scanner: KeyScanner) -> Self {
+        Self { scanner, period: RefCell::default() }
     }
 
     /// Purges the routes by a scan, and lists from then on the keys of those that have an index.
@@ -62,14 +63,14 @@ impl KeyIndex {
         for (period, route) in period.iter().cycle().zip(indexed()) {
             period.lists.borrow_mut().insert(route.id, Written::default());
         }
-        self.invalidator.purge_by_scan(routes).await?;
+        self.scanner.purge_by_scan(routes).await?;
         period.iter().cycle().zip(indexed()).for_each(|(period, route)| period.complete(route));
         Ok(())
     }
 
     /// False if the index cannot be trusted, and the route must be scanned.
     pub async fn purge(&self, route: &Arc<Route>) -> Result<bool, Failure> {
-        let (invalidator, routes) = (&self.invalidator, std::slice::from_ref(route));
+        let (scanner, routes) = (&self.scanner, std::slice::from_ref(route));
         let Some(period) = self.unbroken_period() else { return Ok(false) };
         period.tracking.catch_up().await?;
         let earlier = period.lists.borrow_mut().insert(route.id, Written::default());
@@ -77,22 +78,22 @@ impl KeyIndex {
         else {
             return Ok(false);
         };
-        let open = companions.into_iter().filter_map(|key| invalidator.routed(routes, key));
-        invalidator.end_fills(self.still_open(open.collect()).await?).await?;
+        let open = companions.into_iter().filter_map(|key| scanner.routed(routes, key));
+        scanner.end_fills(self.still_open(open.collect()).await?).await?;
         // A fill may have landed before its lease was taken away.
         period.tracking.catch_up().await?;
         match period.lists.borrow_mut().get_mut(&route.id) {
             Some(later) => values.extend(later.values.drain()),
             None => return Ok(false),
         }
-        invalidator.unlink(&invalidator.values_among(routes, values)).await?;
+        scanner.invalidator.unlink(&scanner.values_among(routes, values)).await?;
         period.complete(route);
         Ok(self.unbroken_period().is_some_and(|now| Rc::ptr_eq(&now, &period)))
     }
 
     /// Ending a build writes its record, so one that has expired would be listed for ever.
     async fn still_open(&self, keys: Vec<RoutedKey>) -> Result<Vec<RoutedKey>, Failure> {
-        let Invalidator { cache, redis, .. } = &self.invalidator;
+        let Invalidator { cache, redis, .. } = &self.scanner.invalidator;
         let is_open = async |it: &RoutedKey| {
             let record = cache.keyspace.beside(Companion::BuildRecord, &it.key);
             let exists = redis.in_db(it.route.config.db).call(&[b"EXISTS", &record]).await?;
@@ -107,7 +108,8 @@ impl KeyIndex {
     }
 
     fn unbroken_period(&self) -> Option<Rc<Period>> {
-        let (topology, mut period) = (&self.invalidator.redis.topology, self.period.borrow_mut());
+        let (topology, mut period) =
+            (&self.scanner.invalidator.redis.topology, self.period.borrow_mut());
         period.take_if(|it| {
             !it.tracking.is_unbroken()
                 || it.era != topology.era()
@@ -120,15 +122,16 @@ impl KeyIndex {
         if let Some(period) = self.unbroken_period() {
             return Some(period);
         }
-        let Invalidator { cache, redis, .. } = &self.invalidator;
-        let indexed = || cache.routes.iter().filter(|route| route.config.is_purged_by_writes());
+        let Invalidator { cache, redis, .. } = &self.scanner.invalidator;
+        let indexed =
+            || self.scanner.table.iter().filter(|route| route.config.is_purged_by_writes());
         let companions: Vec<_> =
             indexed().map(|it| cache.keyspace.prefix(companion_of(it))).collect();
         let prefixes = indexed().map(|route| route.config.key.prefix());
         let prefixes = prefixes.chain(companions.iter().map(Vec::as_slice)).collect();
         let (lists, era) = (Rc::<Lists>::default(), redis.topology.era());
-        let hearer = (cache.clone(), lists.clone());
-        let hear = move |tracked: Tracked<'_>| note(&hearer.0, &hearer.1, tracked);
+        let hearer = (cache.clone(), self.scanner.table.clone(), lists.clone());
+        let hear = move |tracked: Tracked<'_>| note(&hearer.0, &hearer.1, &hearer.2, tracked);
         match Tracking::open(&redis.topology, prefixes, hear).await {
             Ok(tracking) => {
                 self.period.replace(Some(Rc::new(Period { tracking, era, lists })));
@@ -161,15 +164,13 @@ impl Period {
     }
 }
 
-fn note(cache: &Cache, lists: &Lists, tracked: Tracked<'_>) {
+fn note(cache: &Cache, table: &RouteTable, lists: &Lists, tracked: Tracked<'_>) {
     let Tracked::Key(name) = tracked else { return };
     let beside = cache.keyspace.key_of(name).filter(|_| cache.keyspace.is_own(name));
     let key = beside.unwrap_or(name);
     lists.borrow_mut().retain(|route, written| {
         let keys = if beside.is_some() { &mut written.companions } else { &mut written.values };
-        if cache.routes.get(*route).is_some_and(|it| it.config.key.matches(key))
-            && !keys.contains(key)
-        {
+        if table.get(*route).is_some_and(|it| it.config.key.matches(key)) && !keys.contains(key) {
             keys.insert(Bytes::copy_from_slice(key));
             written.bytes += key.len() + KEY_OVERHEAD;
         }

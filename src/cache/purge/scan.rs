@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::routes::route::{Route, RoutedKey};
+use crate::cache::routes::table::RouteTable;
 use crate::redis::{Companion, Failure, Outage, glob_of_any};
 
 /// What is kept beside a route's key while a value for it is being made.
@@ -25,24 +26,41 @@ pub fn ensure_keys_are_known(route: &Route) -> Result<(), Failure> {
     }
 }
 
-impl Invalidator {
+/// Finds routes' keys in Redis as one table tells them apart, whatever a reload does meanwhile.
+#[derive(Clone)]
+pub struct KeyScanner {
+    pub invalidator: Invalidator,
+    pub table: Arc<RouteTable>,
+}
+
+impl KeyScanner {
     /// Removes every value of these routes, but for those on a shard that is down.
     pub async fn purge_by_scan(&self, routes: &[Arc<Route>]) -> Result<(), Failure> {
-        let (version, outage) = (self.redis.topology.version(), Outage::now(&self.redis.topology));
+        let (version, outage) = (
+            self.invalidator.redis.topology.version(),
+            Outage::now(&self.invalidator.redis.topology),
+        );
         let mut routes = routes.to_vec();
         routes.sort_by_key(|route| route.config.db);
         for in_db in routes.chunk_by(|a, b| a.config.db == b.config.db) {
             let companions: Vec<_> = in_db.iter().map(|route| companion_of(route)).collect();
-            let pattern = self.cache.keyspace.pattern(&companions, &prefixes(in_db));
+            let pattern = self.invalidator.cache.keyspace.pattern(&companions, &prefixes(in_db));
             let end_fills = async |page: Vec<Bytes>| {
-                let key_of = |name: &Bytes| Some(name.slice_ref(self.cache.keyspace.key_of(name)?));
+                let key_of = |name: &Bytes| {
+                    Some(name.slice_ref(self.invalidator.cache.keyspace.key_of(name)?))
+                };
                 let keys = page.iter().filter_map(key_of).filter_map(|key| self.routed(in_db, key));
                 self.end_fills(keys.collect()).await
             };
-            self.redis.in_db(in_db[0].config.db).scan(&pattern, &outage, end_fills).await?;
-            self.scan_values(in_db, &outage, async |page| self.unlink(&page).await).await?;
+            self.invalidator
+                .redis
+                .in_db(in_db[0].config.db)
+                .scan(&pattern, &outage, end_fills)
+                .await?;
+            self.scan_values(in_db, &outage, async |page| self.invalidator.unlink(&page).await)
+                .await?;
         }
-        if self.redis.topology.version() != version {
+        if self.invalidator.redis.topology.version() != version {
             return Err(Failure::Lost(
                 "slots moved during the purge, and may have carried keys past it".into(),
             ));
@@ -60,7 +78,11 @@ impl Invalidator {
     ) -> Result<(), E> {
         let Some(first) = routes.first() else { return Ok(()) };
         let pages = async |page: Vec<Bytes>| visit(self.values_among(routes, page)).await;
-        self.redis.in_db(first.config.db).scan(&glob_of_any(&prefixes(routes)), outage, pages).await
+        self.invalidator
+            .redis
+            .in_db(first.config.db)
+            .scan(&glob_of_any(&prefixes(routes)), outage, pages)
+            .await
     }
 
     pub(super) fn values_among(
@@ -73,7 +95,7 @@ impl Invalidator {
     }
 
     pub(super) fn routed(&self, routes: &[Arc<Route>], key: Bytes) -> Option<RoutedKey> {
-        let route = self.cache.routes.find(routes.first()?.config.db, &key)?;
+        let route = self.table.find(routes.first()?.config.db, &key)?;
         routes.iter().any(|it| it.id == route.id).then(|| RoutedKey { route: route.clone(), key })
     }
 
@@ -81,8 +103,8 @@ impl Invalidator {
     pub(super) async fn end_fills(&self, keys: Vec<RoutedKey>) -> Result<(), Failure> {
         let (built, loaded): (Vec<_>, Vec<_>) =
             keys.into_iter().partition(|it| it.route.config.guards_fills());
-        self.revoke_leases(&loaded).await?;
-        self.invalidate(&built).await
+        self.invalidator.revoke_leases(&loaded).await?;
+        self.invalidator.invalidate(&built).await
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
+use super::slow_reads::Waits;
 use crate::cache::load::scheduler::Refusal;
 use crate::key::Invalid;
 
@@ -52,13 +53,20 @@ pub struct LoadResult {
     pub as_of: Instant,
     /// Redis had it at the first look, so there was nothing to wait for.
     pub was_cached: bool,
+    pub waits: Waits,
     /// Set if this sidecar ran the query or got the lease, until one waiter has claimed that.
     is_unclaimed: AtomicBool,
 }
 
 impl LoadResult {
     pub fn new(answer: Answer, as_of: Instant, did_the_work: bool) -> Self {
-        Self { answer, as_of, was_cached: false, is_unclaimed: AtomicBool::new(did_the_work) }
+        Self {
+            answer,
+            as_of,
+            was_cached: false,
+            waits: Waits::default(),
+            is_unclaimed: AtomicBool::new(did_the_work),
+        }
     }
 
     pub fn failed(refusal: Refusal, now: Instant) -> Self {

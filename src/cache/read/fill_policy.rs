@@ -58,7 +58,7 @@ pub struct FillPolicy {
     stage: Stage,
     reservation: Reservation,
     timeout: Duration,
-    deadline: Instant,
+    pub deadline: Instant,
     pause: Duration,
 }
 
@@ -217,8 +217,9 @@ mod tests {
         let config = Config::parse(None, text, Default::default()).unwrap();
         let database = Database::new(config.postgres.as_ref().unwrap(), "ns").unwrap();
         let route = Arc::new(Route::new(
-            RouteId::sequence().next().unwrap(),
+            RouteId::default(),
             &config.routes[0],
+            Vec::new(),
             Some(&database),
         ));
         route.set_coverage(Coverage::Live);

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::answer::{Answer, LoadResult};
 use super::fill_policy::{FillAction, FillEvent, FillPolicy, LEASE_MARGIN};
+use super::slow_reads::Waits;
 use crate::cache::cache::Cache;
 use crate::cache::lease::lease::Claim;
 use crate::cache::lease::store::LeaseStore;
@@ -71,7 +72,7 @@ impl Filler {
 
     /// Fills one key ahead of any reader.
     pub async fn warm(&self, route: &Arc<Route>, key: &Bytes) -> Warmed {
-        if !self.cache.routes.is_loadable(route, key) {
+        if !self.cache.routes().is_loadable(route, key) {
             return Warmed::Skipped;
         }
         let policy = self.policy(route.clone(), key.clone());
@@ -98,20 +99,33 @@ impl Filler {
         claim: Option<Claim>,
         priority: Priority,
     ) -> LoadResult {
-        let mut event = FillEvent::Claimed(claim);
+        let (mut event, began) = (FillEvent::Claimed(claim), Instant::now());
+        let (mut waits, mut waiter, mut cost) = (Waits::default(), None, None);
         loop {
             let action = policy.handle(event, &self.cache.local, Instant::now());
             let FillPolicy { route, key, .. } = &policy;
             event = match action {
                 FillAction::Acquire => FillEvent::Claimed(self.acquire(&policy).await),
                 FillAction::Wait(pause) => {
-                    tokio::time::sleep(pause).await;
+                    let waiter = waiter.get_or_insert_with(|| self.cache.lease_waiters.join());
+                    let left = policy.deadline.saturating_duration_since(Instant::now());
+                    tokio::time::sleep(waiter.pause(pause, began.elapsed().min(left))).await;
+                    waits.lease = began.elapsed();
                     FillEvent::Waited
                 }
                 FillAction::Load { deadline } => {
-                    FillEvent::Loaded(self.cache.loads.load(route, key, priority, deadline).await)
+                    waiter = None;
+                    let (loads, queued_at) = (&self.cache.loads, Instant::now());
+                    let cost = cost.insert(loads.new_cost());
+                    let found =
+                        loads.load_at_cost(route, key, priority, deadline, cost.clone()).await;
+                    waits.query = cost.query_time();
+                    waits.queue = queued_at.elapsed().saturating_sub(waits.query);
+                    FillEvent::Loaded(found)
                 }
                 FillAction::WaitForExpiry => {
+                    // Other loads must not wait as long.
+                    cost = None;
                     Box::pin(self.wait_for_expiry(route, key)).await;
                     FillEvent::Waited
                 }
@@ -119,7 +133,10 @@ impl Filler {
                     let settled = self.leases.settle(route, key, lease, settlement).await;
                     FillEvent::Settled(settled.inspect_err(|it| self.cache.report_refusal(it)).ok())
                 }
-                FillAction::Finish(result) => return result,
+                FillAction::Finish(mut result) => {
+                    result.waits = waits;
+                    return result;
+                }
             };
         }
     }

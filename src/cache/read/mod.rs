@@ -7,3 +7,4 @@ pub mod filler;
 pub mod precheck;
 pub mod read_through;
 pub mod singleflight;
+pub mod slow_reads;

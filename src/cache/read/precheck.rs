@@ -42,7 +42,7 @@ impl Precheck {
         if !route.config.is_loaded_by_sql() {
             return Self::of_built_key(cache, route, key, miss, now);
         }
-        match cache.routes.spelling(route, key) {
+        match cache.routes().spelling(route, key) {
             Spelling::Stored => Self::of_valid_key(&cache.local, route, key, miss, now),
             Spelling::Alias(stored) => Self::Alias(stored),
             Spelling::Invalid(invalid) => Self::Invalid(invalid),
@@ -62,7 +62,7 @@ impl Precheck {
             let value = StoredValue::new(Bytes::from_owner(value));
             return Self::Answered(Answer::Value(value), Served::Local);
         }
-        let precheck = match cache.routes.spelling(route, key) {
+        let precheck = match cache.routes().spelling(route, key) {
             Spelling::Stored => Self::of_valid_key(&cache.local, route, key, miss, now),
             Spelling::Invalid(invalid) => Self::Invalid(invalid),
             Spelling::Alias(_) | Spelling::Unknown(_) => Self::Load(Priority::Normal),

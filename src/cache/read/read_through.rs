@@ -13,6 +13,7 @@ use super::answer::{Answer, ReadReply, StoredValue};
 use super::filler::Filler;
 use super::precheck::{Miss, Precheck};
 use super::singleflight::LoadKey;
+use super::slow_reads::Waits;
 use crate::cache::build::build_waiter::{BuildWaiter, MissedRequest};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -50,7 +51,7 @@ impl ReadThrough {
 
     fn observe(&self, route: &Route, key: &[u8], now: Instant) -> ReadReply {
         let precheck = Precheck::of_valid_key(&self.cache.local, route, key, Miss::Fill, now);
-        let is_absent = precheck.rules_out() && self.cache.routes.is_loadable(route, key);
+        let is_absent = precheck.rules_out() && self.cache.routes().is_loadable(route, key);
         route.metrics.observe(Finding::AbsentMiss, key, u32::from(is_absent));
         route.builds.misses.open(key, None, now, now);
         route.metrics.served(Served::Client).add(1);
@@ -70,6 +71,7 @@ impl ReadThrough {
         key: &Bytes,
         miss: Miss,
         request: &MissedRequest<'_>,
+        waits: &mut Waits,
     ) -> Result<ReadReply, Alias> {
         let (asked_at, fills) = (Instant::now(), miss == Miss::Fill);
         loop {
@@ -82,7 +84,10 @@ impl ReadThrough {
                 Err(next) => next?,
             };
             if !route.config.is_loaded_by_sql() {
-                return Ok(Box::pin(self.wait_for_build(route, key, miss, priority, request)).await);
+                let reply =
+                    Box::pin(self.wait_for_build(route, key, miss, priority, request)).await;
+                waits.lease += asked_at.elapsed();
+                return Ok(reply);
             }
             let (filler, owned) =
                 (self.filler.clone(), RoutedKey { route: route.clone(), key: key.clone() });
@@ -92,7 +97,9 @@ impl ReadThrough {
                 .cache
                 .singleflight
                 .join(&LoadKey { route: route.id, key: key.clone(), fills }, start);
+            let joined_at = Instant::now();
             let result = load.wait().await;
+            waits.add_last(result.waits, joined_at.elapsed());
             if result.is_good_for(asked_at) {
                 let served = match route.config.value_type {
                     _ if result.claim_work() => Served::Loaded,

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -26,7 +26,11 @@ pub struct Route {
     /// The same on every sidecar that would load the same values.
     pub fingerprint: String,
     pub config: RouteConfig,
+    /// The earlier routes that may take some of its keys.
+    pub shadowed_by: Vec<String>,
     pub expects_feed: bool,
+    /// Whether its changes could be followed, by the last look at the catalog.
+    is_followable: AtomicBool,
     pub metrics: RouteMetrics,
     pub filter: Filter,
     pub builds: RouteBuilds,
@@ -47,7 +51,12 @@ pub struct RoutedKey {
 }
 
 impl Route {
-    pub fn new(id: RouteId, config: &RouteConfig, database: Option<&Database>) -> Self {
+    pub fn new(
+        id: RouteId,
+        config: &RouteConfig,
+        shadowed_by: Vec<String>,
+        database: Option<&Database>,
+    ) -> Self {
         let expects_feed =
             config.has_tables() && database.is_some_and(|it| it.settings.changes != Changes::Off);
         let coverage = if expects_feed { Coverage::Uncovered } else { Coverage::Unfollowed };
@@ -56,7 +65,9 @@ impl Route {
             name: config.name(),
             fingerprint: fingerprint(config, database),
             config: config.clone(),
+            shadowed_by,
             expects_feed,
+            is_followable: AtomicBool::new(expects_feed),
             metrics: RouteMetrics::default(),
             filter: Filter::default(),
             builds: RouteBuilds::new(config),
@@ -87,6 +98,22 @@ impl Route {
     #[inline]
     pub fn coverage(&self) -> Coverage {
         Coverage::ALL[usize::from(self.coverage.load(SeqCst))]
+    }
+
+    pub fn is_followable(&self) -> bool {
+        self.is_followable.load(SeqCst)
+    }
+
+    pub fn set_followable(&self, is_followable: bool) {
+        self.is_followable.store(is_followable, SeqCst);
+    }
+
+    /// A reload has dropped it, so it hears of no more changes. Requests under way may still use it.
+    pub fn retire(&self) {
+        self.set_coverage(Coverage::Uncovered);
+        self.forget_local_entries();
+        self.filter.doubt();
+        self.filter.discard();
     }
 
     pub fn set_coverage(&self, coverage: Coverage) {

@@ -12,16 +12,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::route::Route;
 use crate::config::{AlsoLoad, RouteConfig, RouteId, ValueType};
 use crate::key::Invalid;
-use crate::postgres::Plan;
+use crate::postgres::{Database, Plan};
 
 pub struct RouteTable {
     reserved_prefix: Vec<u8>,
+    /// No route has had it, or any later one.
+    next_id: RouteId,
     routes: Vec<Arc<Route>>,
     by_id: BTreeMap<RouteId, Arc<Route>>,
     /// For each first byte, the routes that such a key could match, in order.
     by_first_byte: Vec<Vec<Arc<Route>>>,
     /// These spare the requests of other configs a closer look.
     loads_beyond_get: bool,
+    has_guarded_routes: bool,
     has_free_spelling: AtomicBool,
 }
 
@@ -36,7 +39,29 @@ pub enum Spelling {
 }
 
 impl RouteTable {
-    pub fn new(namespace: &str, routes: Vec<Arc<Route>>) -> Self {
+    pub fn new(namespace: &str, configs: &[RouteConfig], database: Option<&Database>) -> Self {
+        let empty = Self::of(format!("{namespace}:").into_bytes(), Vec::new(), RouteId::default());
+        empty.followed_by(configs, database)
+    }
+
+    /// The table for a new config. A route is carried over if it has the same settings and keys.
+    pub fn followed_by(&self, configs: &[RouteConfig], database: Option<&Database>) -> Self {
+        let mut next_id = self.next_id;
+        let route = |(at, config): (usize, &RouteConfig)| {
+            let earlier = configs[..at].iter().filter(|it| may_overlap(it, config));
+            let shadows: Vec<_> = earlier.map(RouteConfig::name).collect();
+            let kept = self.iter().find(|it| it.config == *config && it.shadowed_by == shadows);
+            kept.cloned().unwrap_or_else(|| {
+                let id = next_id;
+                next_id = id.next();
+                Arc::new(Route::new(id, config, shadows, database))
+            })
+        };
+        let routes = configs.iter().enumerate().map(route).collect();
+        Self::of(self.reserved_prefix.clone(), routes, next_id)
+    }
+
+    fn of(reserved_prefix: Vec<u8>, routes: Vec<Arc<Route>>, next_id: RouteId) -> Self {
         let starting_with = |byte| {
             let fits =
                 |route: &&Arc<Route>| route.config.key.prefix().first().is_none_or(|b| *b == byte);
@@ -49,12 +74,14 @@ impl RouteTable {
                 || route.config.also_load != AlsoLoad::default()
         });
         Self {
-            reserved_prefix: format!("{namespace}:").into_bytes(),
+            has_free_spelling: AtomicBool::new(routes.iter().any(|it| it.has_free_spelling())),
+            has_guarded_routes: routes.iter().any(|it| it.config.guards_fills()),
+            reserved_prefix,
+            next_id,
             routes,
             by_id,
             by_first_byte,
             loads_beyond_get,
-            has_free_spelling: AtomicBool::new(false),
         }
     }
 
@@ -62,6 +89,11 @@ impl RouteTable {
     #[inline]
     pub fn loads_beyond_get(&self) -> bool {
         self.loads_beyond_get
+    }
+
+    #[inline]
+    pub fn has_guarded_routes(&self) -> bool {
+        self.has_guarded_routes
     }
 
     /// Whether any route has, or has had, a free spelling.
@@ -91,6 +123,11 @@ impl RouteTable {
         self.iter().filter(|route| route.config.guards_fills())
     }
 
+    /// What Redis must report writes to.
+    pub fn local_prefixes(&self) -> Vec<&[u8]> {
+        self.iter().filter(|it| it.config.local).map(|it| it.config.key.prefix()).collect()
+    }
+
     pub fn configs(&self) -> impl Iterator<Item = (RouteId, &RouteConfig)> {
         self.iter().map(|route| (route.id, &route.config))
     }
@@ -107,9 +144,10 @@ impl RouteTable {
             .filter(|_| !key.starts_with(&self.reserved_prefix))
     }
 
-    /// Whether snowshed stores this key for this route, and so may delete it.
+    /// Whether snowshed stores this key for this route, and so may delete it. A route that a
+    /// reload has replaced shares the keys of its successor.
     pub fn owns(&self, route: &Route, key: &[u8]) -> bool {
-        self.find(route.config.db, key).is_some_and(|found| found.id == route.id)
+        self.find(route.config.db, key).is_some_and(|it| it.id == route.id || it.name == route.name)
     }
 
     pub fn spelling(&self, route: &Route, key: &[u8]) -> Spelling {
@@ -138,6 +176,11 @@ impl RouteTable {
     }
 }
 
+fn may_overlap(one: &RouteConfig, other: &RouteConfig) -> bool {
+    let (a, b) = (one.key.prefix(), other.key.prefix());
+    one.db == other.db && (a.starts_with(b) || b.starts_with(a))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,14 +191,27 @@ mod tests {
             .map(|(db, key)| format!("[[route]]\nkey = '{key}'\ndb = {db}\nloader = 'client'\n"));
         let config =
             crate::config::Config::parse(None, &text.concat(), Default::default()).unwrap();
-        let routes = RouteId::sequence()
-            .zip(&config.routes)
-            .map(|(id, it)| Arc::new(Route::new(id, it, None)));
-        let table = RouteTable::new("ns", routes.collect());
+        let table = RouteTable::new("ns", &config.routes, None);
         let found = |db, key: &str| table.find(db, key.as_bytes()).map(|route| &*route.name);
         assert_eq!(found(0, "p:1:name"), Some("p:{id}:name"));
         assert_eq!(found(0, "p:1"), Some("p:{id}"));
         assert_eq!(found(1, "p:1"), Some("{any} (db 1)"));
         assert_eq!([found(0, "q"), found(1, "ns:1:lease"), found(1, "")], [None; 3]);
+    }
+
+    #[test]
+    fn a_route_is_carried_over_only_with_its_settings_and_its_keys() {
+        let configs = |routes: &[(&str, u8)]| {
+            let route = |(key, hold): &(&str, u8)| {
+                format!("[[route]]\nkey = '{key}'\nloader = 'client'\nhold = '{hold}s'\n")
+            };
+            let text: String = routes.iter().map(route).collect();
+            crate::config::Config::parse(None, &text, Default::default()).unwrap().routes
+        };
+        let first = configs(&[("a:{id}", 1), ("b:{id}", 1), ("c:x:{id}", 1), ("c:{id}", 1)]);
+        let old = RouteTable::new("ns", &first, None);
+        let new = old.followed_by(&configs(&[("b:{id}", 2), ("a:{id}", 1), ("c:{id}", 1)]), None);
+        let kept: Vec<_> = new.iter().map(|it| old.get(it.id).is_some()).collect();
+        assert_eq!(kept, [false, true, false]);
     }
 }

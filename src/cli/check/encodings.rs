@@ -19,16 +19,15 @@ const SAMPLE: usize = 100_000;
 const KEYS_PER_ROUTE: usize = 10;
 
 pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), Failure> {
-    let cache = &parts.feed.cache;
     let is_checked = |route: &&Arc<Route>| route.config.needs_postgres();
     let mut routes: Vec<_> =
-        cache.routes.iter().filter(is_checked).map(|it| (it, Vec::new())).collect();
+        parts.table.iter().filter(is_checked).map(|it| (it, Vec::new())).collect();
     routes.sort_by_key(|(route, _)| route.config.db);
     for in_db in routes.chunk_by_mut(|(a, _), (b, _)| a.config.db == b.config.db) {
         let redis = parts.redis.in_db(in_db[0].0.config.db);
         let visit = |page: Vec<Bytes>| {
             for (route, keys) in in_db.iter_mut() {
-                let own = page.iter().filter(|key| cache.routes.is_loadable(route, key));
+                let own = page.iter().filter(|key| parts.table.is_loadable(route, key));
                 keys.extend(own.take(KEYS_PER_ROUTE - keys.len()).cloned());
             }
             in_db.iter().any(|(_, keys)| keys.len() < KEYS_PER_ROUTE)

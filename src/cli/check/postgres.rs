@@ -35,14 +35,14 @@ pub async fn check_postgres(
         )),
         major => report.fault(format_args!("Postgres is version {major}; upgrade to 14 or later")),
     }
-    let findings = inspect(&parts.feed, database).await?;
+    let findings = inspect(&parts.feed, &parts.table, database).await?;
     findings.faults.iter().chain(&findings.warnings).for_each(|fault| report.fault(fault));
     let mut check = Check { database, control, findings, report };
     let mut loads = database.connect(Purpose::Load).await?;
     if database.has_pooler() {
         database.ensure_server_is(&loads.identity.id).await?;
     }
-    for route in parts.feed.cache.routes.iter() {
+    for route in parts.table.iter() {
         check.route(route, &mut loads).await?;
     }
     check.session(config).await?;

@@ -85,6 +85,7 @@ impl Follower {
             (FollowerEvent::Tail(_) | FollowerEvent::Restart, _) => {}
         }
         self.asked_at = Some(now);
+        feed.view.lock().cursor = self.cursor;
         let present = feed.topology.era();
         match (self.trust, self.cursor) {
             (Trust::Verifying { era, .. } | Trust::Trusted { era }, Some(cursor))
@@ -108,6 +109,7 @@ impl Follower {
         now: Instant,
     ) {
         let (cache, cursor) = (&feed.cache, self.cursor.replace(id));
+        let routes = cache.routes();
         if cursor != previous {
             // The stream went backwards, so Redis may have lost deletes too.
             if previous < cursor {
@@ -116,14 +118,14 @@ impl Follower {
             self.note_gap(feed, now);
         }
         for (db, key) in keys {
-            match cache.routes.find(db, &key) {
+            match routes.find(db, &key) {
                 Some(route) if head.outlived => route.metrics.observe(Finding::StaleValue, &key, 1),
                 Some(route) if head.announced => cache.forget_written(route, &key),
                 Some(route) => cache.forget(route, &key, now),
                 None => {}
             }
         }
-        for route in cache.routes.iter().filter(|_| head.flushed) {
+        for route in routes.iter().filter(|_| head.flushed) {
             route.forget_local_entries();
             if head.swapped.contains(&route.config.db) {
                 feed.coverage.lock().note_swap(route.id);
@@ -140,7 +142,7 @@ impl Follower {
                 }
                 trust => trust,
             };
-            for route in cache.routes.guarded() {
+            for route in routes.guarded() {
                 let (changes, epoch) = (&route.builds.changes, beat.state.epoch(route));
                 changes.note_epoch(epoch.map(|it| it.epoch), Duration::ZERO, now);
                 if let Some(asked_at) = self.asked_at.filter(|_| is_recent) {
@@ -155,6 +157,13 @@ impl Follower {
         {
             feed.strict_reads.advance(position, era, now);
         }
+        if let Some(routes) = head.wants_lead {
+            feed.view.lock().bid = Some((routes, now));
+        }
+        if let Some(name) = head.wants_filter {
+            feed.view.lock().hear_filter_request(name, now);
+            feed.filter_wanted.notify_one();
+        }
         if head.resigned {
             feed.vacancy.notify_one();
         }
@@ -165,8 +174,8 @@ impl Follower {
             "the stream of changes has a gap; dropping what is remembered, and rebuilding filters"
         );
         feed.cache.metrics.feed_gaps.add(1);
-        feed.cache.routes.iter().for_each(|route| route.doubt());
-        for route in feed.cache.routes.guarded() {
+        feed.cache.routes().iter().for_each(|route| route.doubt());
+        for route in feed.cache.routes().guarded() {
             route.builds.changes.note_everything(Duration::ZERO, now);
         }
         feed.strict_reads.withdraw();

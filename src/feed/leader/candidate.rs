@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::marks::Marks;
-use crate::cache::Invalidator;
+use crate::cache::{Invalidator, RouteTable};
 use crate::feed::feed::Feed;
 use crate::feed::stream::announcer::Announcer;
 use crate::feed::stream::change_stream::ChangeStream;
@@ -36,6 +36,8 @@ pub struct Candidate {
 pub struct Leadership {
     pub source: ChangeSource,
     pub control: Connection,
+    /// The routes that it leads for, until it resigns.
+    pub routes: Arc<RouteTable>,
     pub survey: Survey,
 }
 

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use crate::cache::RouteTable;
 use crate::feed::feed::Feed;
 use crate::postgres::{
     Connection, Database, Error, Method, Names, Purpose, Survey, create_publication, publish_table,
@@ -18,12 +19,13 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Publishes what can be published now, and says how things then stand.
 pub async fn poll_catalog(
     feed: &Feed,
+    table: &RouteTable,
     database: &Database,
     method: Method,
     connection: &mut Connection,
     mut may_wait: bool,
 ) -> Result<Survey, Error> {
-    let routes = || feed.cache.routes.configs();
+    let routes = || table.configs();
     let mut survey = connection.survey(database, method, routes()).await?;
     let updated = match method {
         _ if !survey.obstacles.is_empty() => return Ok(survey),
@@ -124,6 +126,7 @@ async fn update_publication(
 /// Puts each new survey in `latest`. Returns only on a failure.
 pub async fn keep_polling_catalog(
     feed: &Feed,
+    table: &RouteTable,
     database: &Database,
     method: Method,
     latest: &Cell<Option<Survey>>,
@@ -139,7 +142,15 @@ pub async fn keep_polling_catalog(
             {
                 std::mem::replace(&mut connection, new).close().await;
             }
-            let survey = match poll_catalog(feed, database, method, &mut connection, may_wait).await
+            let survey = match poll_catalog(
+                feed,
+                table,
+                database,
+                method,
+                &mut connection,
+                may_wait,
+            )
+            .await
             {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 // Rows can still be followed meanwhile.

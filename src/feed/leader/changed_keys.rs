@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::time::timeout_at;
 
-use crate::cache::{Cache, Route};
+use crate::cache::{Cache, Route, RouteTable};
 use crate::config::{Reach, RouteId};
 use crate::postgres::{
     Batch, Change, Connection, Database, Error, LONGEST_IDLE, MOST_KEYS_PER_BATCH, Purpose,
@@ -27,6 +27,7 @@ type Row = Vec<Option<Vec<u8>>>;
 
 pub struct ChangedKeys<'a> {
     cache: &'a Cache,
+    routes: &'a RouteTable,
     database: &'a Database,
     /// With the time of its last use.
     connection: Option<(Connection, Instant)>,
@@ -39,8 +40,8 @@ pub struct Found {
 }
 
 impl<'a> ChangedKeys<'a> {
-    pub fn new(cache: &'a Cache, database: &'a Database) -> Self {
-        Self { cache, database, connection: None, timed_out_at: BTreeMap::new() }
+    pub fn new(cache: &'a Cache, routes: &'a RouteTable, database: &'a Database) -> Self {
+        Self { cache, routes, database, connection: None, timed_out_at: BTreeMap::new() }
     }
 
     pub async fn find(&mut self, rows: Batch<RowChange>, watches: &[Watch]) -> Found {
@@ -54,7 +55,7 @@ impl<'a> ChangedKeys<'a> {
         let (mut changes, mut has_looked_up) = (HashSet::new(), false);
         let deadline = Instant::now() + LONGEST_LOOKUPS;
         for ((id, dependency), rows) in tables {
-            let Some(route) = self.cache.routes.get(id) else { continue };
+            let Some(route) = self.routes.get(id) else { continue };
             let reach = route.config.dependencies().swap_remove(dependency).reach;
             let watch = watches.iter().find(|it| (it.route, it.dependency) == (id, dependency));
             let keys = match (rows.into_iter().collect::<Option<Vec<_>>>(), reach) {

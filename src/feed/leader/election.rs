@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::bid::{Bidder, is_outbid};
 use super::candidate::{Candidate, Leadership};
 use super::catalog_poller::poll_catalog;
 use super::error::LeaderError;
@@ -24,9 +25,10 @@ const OUTBOX_HELD: &str = "another session holds the outbox's advisory lock, and
 
 pub async fn stand_for_election(candidate: Candidate) {
     let (feed, mut stop) = (&candidate.feed, candidate.stop.clone());
+    let mut bidder = Bidder::default();
     while !*stop.borrow() {
         let leadership = tokio::select! {
-            leadership = win(&candidate) => leadership,
+            leadership = win(&candidate, &mut bidder) => leadership,
             _ = stop.changed() => return,
         };
         tracing::info!("this sidecar now leads the feed");
@@ -45,13 +47,29 @@ pub async fn stand_for_election(candidate: Candidate) {
     }
 }
 
-async fn win(candidate: &Candidate) -> Leadership {
+async fn win(candidate: &Candidate, bidder: &mut Bidder) -> Leadership {
     let (feed, mut pause, mut is_vacant) = (&candidate.feed, SHORTEST_PAUSE, false);
     loop {
-        let (is_wanted, is_silent) = {
+        let (routes, now) = (feed.cache.routes(), Instant::now());
+        let (is_wanted, is_silent, bid) = {
             let view = feed.view.lock();
-            (!view.followable.is_empty(), !view.is_beating(Instant::now()))
+            let can_lead = routes.iter().any(|route| route.is_followable());
+            (
+                can_lead && !is_outbid(&view, &routes, now),
+                !view.is_beating(now),
+                bidder.bid(&view, &routes, now),
+            )
         };
+        if bid.is_some() {
+            tracing::info!(
+                "asking for the lead, because the leader lacks one of this sidecar's routes"
+            );
+            candidate
+                .stream
+                .append(None, &[], &Head { wants_lead: bid, ..Head::default() })
+                .await
+                .ok();
+        }
         if is_wanted && (is_silent || is_vacant) {
             match campaign(candidate).await {
                 Ok(Some(leadership)) => return leadership,
@@ -86,14 +104,16 @@ async fn campaign(candidate: &Candidate) -> Result<Option<Leadership>, LeaderErr
         Some(_) => feed.view.lock().trouble = Some(SLOT_HELD.into()),
         None if is_outranked(candidate, &mut control).await? => {}
         None => {
-            let mut survey = poll_catalog(feed, database, *method, &mut control, false).await?;
+            let routes = feed.cache.routes();
+            let mut survey =
+                poll_catalog(feed, &routes, database, *method, &mut control, false).await?;
             if !survey.is_following_any() {
-                survey = poll_catalog(feed, database, *method, &mut control, true).await?;
+                survey = poll_catalog(feed, &routes, database, *method, &mut control, true).await?;
             }
             if !survey.is_following_any() {
                 feed.cache.replan.notify_one();
             } else if let Some(source) = claim(candidate, &mut control).await? {
-                return Ok(Some(Leadership { source, control, survey }));
+                return Ok(Some(Leadership { source, control, routes, survey }));
             } else if *method == Method::Outbox {
                 feed.view.lock().trouble = Some(OUTBOX_HELD.into());
             }

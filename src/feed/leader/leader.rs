@@ -13,6 +13,7 @@ use super::action::{LeaderAction as Action, LeaderEvent as Event};
 use super::error::LeaderError;
 use super::history::History;
 use super::lookup_fence::LookupFence;
+use super::position_pace::PositionPace;
 use super::purge_tracker::{PurgeTracker, RouteFacts};
 use super::takeover::Takeover;
 use crate::cache::{RouteTable, RoutedKey};
@@ -88,6 +89,7 @@ pub struct Leader {
     /// Everything up to here has left Redis.
     position: u64,
     fence: LookupFence,
+    pub pace: PositionPace,
     checkpoint: u64,
     checkpoint_at: Instant,
     /// Whether the batch in hand, or the next, must end in a checkpoint.
@@ -131,6 +133,7 @@ impl Leader {
             era: Some(takeover.era),
             outage: takeover.outage,
             history: History::default(),
+            pace: PositionPace::default(),
             step: Step::Confirming,
             phase: (Phase::Append, now),
             keys: Rc::default(),
@@ -210,7 +213,7 @@ impl Leader {
     }
 
     fn read(&self) -> (Step, Action) {
-        (Step::Reading, Action::ReadBatch { deadline: self.checkpoint_at })
+        (Step::Reading, Action::ReadBatch { deadline: self.pace.deadline(self.checkpoint_at) })
     }
 
     fn begin(&mut self, phase: Phase, now: Instant) -> (Step, Action) {
@@ -288,8 +291,9 @@ impl Leader {
         self.fence.advance(position);
         let has_advanced = self.fence.released() != released;
         let is_awaited = has_advanced && self.routes.iter().any(|route| route.config.strict);
+        let is_due = self.pace.is_due(is_awaited, !self.keys.is_empty(), now);
         // Keys are listed before any mark, which the next leader takes as proof that they were.
-        if !self.keys.is_empty() || is_awaited && !self.is_checkpoint_due(now) {
+        if !self.keys.is_empty() || is_due && !self.is_checkpoint_due(now) {
             return self.begin(Phase::Append, now);
         }
         self.listed(now)

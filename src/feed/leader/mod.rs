@@ -1,6 +1,7 @@
 //! The one sidecar that reads Postgres's changes and deletes their keys.
 
 pub mod action;
+mod bid;
 pub mod candidate;
 pub mod catalog_poller;
 mod changed_keys;
@@ -10,6 +11,7 @@ pub mod history;
 pub mod leader;
 mod lookup_fence;
 pub mod marks;
+mod position_pace;
 pub mod purge;
 pub mod purge_tracker;
 mod shared_scan;

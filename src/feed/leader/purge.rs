@@ -12,7 +12,9 @@ use tokio::time::sleep;
 
 use super::purge_tracker::PurgeStart;
 use super::shared_scan::SharedScan;
-use crate::cache::{Cache, Invalidator, KeyIndex, Route, ensure_keys_are_known};
+use crate::cache::{
+    Cache, Invalidator, KeyIndex, KeyScanner, Route, RouteTable, ensure_keys_are_known,
+};
 use crate::config::RouteId;
 use crate::postgres::{Connection, Database, Error, Purpose};
 use crate::problems::Problem;
@@ -37,8 +39,12 @@ struct Purger {
 }
 
 impl RunningPurges {
-    pub fn new(invalidator: &Invalidator, database: &Arc<Database>) -> Self {
-        let index = Rc::new(KeyIndex::new(invalidator));
+    pub fn new(
+        invalidator: &Invalidator,
+        table: Arc<RouteTable>,
+        database: &Arc<Database>,
+    ) -> Self {
+        let index = Rc::new(KeyIndex::new(KeyScanner { invalidator: invalidator.clone(), table }));
         let (cache, scan) = (invalidator.cache.clone(), SharedScan::new(index.clone()));
         Self {
             purger: Rc::new(Purger { cache, index, scan }),

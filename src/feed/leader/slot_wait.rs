@@ -45,7 +45,10 @@ pub async fn wait_for_slot(
             };
             stream.append(None, &[], &Head { beat: Some(beat), ..Head::default() }).await?;
             purges.get_or_insert_with(|| {
-                purge_followable_routes(feed, RunningPurges::new(invalidator, database))
+                purge_followable_routes(
+                    feed,
+                    RunningPurges::new(invalidator, feed.cache.routes(), database),
+                )
             });
         }
         tokio::time::sleep(BEAT_EVERY).await;
@@ -56,8 +59,7 @@ pub async fn wait_for_slot(
 
 fn purge_followable_routes(feed: &Feed, mut purges: RunningPurges) -> RunningPurges {
     tracing::warn!("purging every followed route, because there is no slot to follow them with");
-    let view = feed.view.lock();
-    for route in feed.cache.routes.iter().filter(|route| view.followable.contains(&route.id)) {
+    for route in feed.cache.routes().iter().filter(|route| route.is_followable()) {
         purges.start(route.clone(), PurgeStart::After(HEARTBEAT_SPREAD));
     }
     purges

@@ -4,9 +4,11 @@
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::action::{LeaderAction, LeaderEvent};
+use super::bid::is_outbid;
 use super::candidate::{Candidate, Leadership};
 use super::catalog_poller::keep_polling_catalog;
 use super::changed_keys::{ChangedKeys, Found};
@@ -15,6 +17,7 @@ use super::leader::Leader;
 use super::purge::RunningPurges;
 use super::purge_tracker::RouteFacts;
 use super::takeover::Takeover;
+use crate::cache::RouteTable;
 use crate::config::RouteId;
 use crate::feed::stream::format::{Basis, Head};
 use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
@@ -22,6 +25,7 @@ use crate::redis::Outage;
 
 struct Term<'a> {
     candidate: &'a Candidate,
+    routes: &'a Arc<RouteTable>,
     source: &'a mut ChangeSource,
     control: &'a mut Connection,
     /// A survey that the leader has yet to hear of.
@@ -31,27 +35,28 @@ struct Term<'a> {
     purges: RunningPurges,
 }
 
-/// Leads until told to stop, or until it cannot.
+/// Leads until told to stop, until other routes call for another term, or until it cannot.
 pub async fn serve_term(
     candidate: &Candidate,
-    Leadership { mut source, mut control, survey }: Leadership,
+    Leadership { mut source, mut control, routes, survey }: Leadership,
 ) -> Result<(), LeaderError> {
     let (Candidate { feed, database, method, invalidator, .. }, survey) =
         (candidate, &Cell::new(Some(survey)));
-    let purges = RunningPurges::new(invalidator, database);
+    let purges = RunningPurges::new(invalidator, routes.clone(), database);
     let term = Term {
         candidate,
+        routes: &routes,
         source: &mut source,
         control: &mut control,
         survey,
         watches: Vec::new(),
-        changed_keys: ChangedKeys::new(&feed.cache, database),
+        changed_keys: ChangedKeys::new(&feed.cache, &routes, database),
         purges,
     };
     let outcome = tokio::select! {
         biased;
         outcome = term.serve() => outcome,
-        error = keep_polling_catalog(feed, database, *method, survey) => Err(error.into()),
+        error = keep_polling_catalog(feed, &routes, database, *method, survey) => Err(error.into()),
     };
     control.close().await;
     candidate.note_breakage(&source);
@@ -66,7 +71,7 @@ impl Term<'_> {
     async fn serve(mut self) -> Result<(), LeaderError> {
         let (feed, takeover) = (&self.candidate.feed, self.take_over().await?);
         let mut leader =
-            Leader::new(feed.cache.routes.clone(), feed.topology.clone(), takeover, Instant::now());
+            Leader::new(self.routes.clone(), feed.topology.clone(), takeover, Instant::now());
         let mut event = LeaderEvent::Done;
         loop {
             let now = Instant::now();
@@ -74,7 +79,13 @@ impl Term<'_> {
                 .take_finished()
                 .into_iter()
                 .for_each(|route| leader.note_purged(route, now));
-            if *self.candidate.stop.borrow() {
+            let probes = &feed.strict_reads;
+            leader.pace.is_unprobed =
+                probes.other_probers() == Some(0) && !probes.has_probed_lately(now);
+            if *self.candidate.stop.borrow()
+                || is_outbid(&feed.view.lock(), self.routes, now)
+                || !Arc::ptr_eq(self.routes, &feed.cache.routes())
+            {
                 leader.stop();
             }
             event = match leader.handle(event, now) {

@@ -76,7 +76,7 @@ impl Announcer {
         let is_deleted_again = |it: &&RoutedKey| it.route.config.delete_again_after.is_some();
         // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
         let could_be_held = |it: &&RoutedKey| match it.route.plan() {
-            Ok(_) => self.cache.routes.is_loadable(&it.route, &it.key),
+            Ok(_) => self.cache.routes().is_loadable(&it.route, &it.key),
             Err(_) => it.key.len() <= LONGEST_UNCHECKED,
         };
         let mut news = written.iter().filter(is_news).filter(could_be_held).cloned().peekable();
@@ -91,7 +91,7 @@ impl Announcer {
 
     /// The same for a command that empties or swaps whole databases.
     pub fn tell_of_flush(self: &Rc<Self>, swapped: &BTreeSet<u32>) -> Option<Rc<SetOnce<()>>> {
-        self.cache.routes.iter().find(|route| {
+        self.cache.routes().iter().find(|route| {
             route.config.is_loaded_by_sql()
                 || route.config.guards_fills()
                 || route.config.local && !swapped.is_empty()
@@ -152,7 +152,8 @@ impl Announcer {
     }
 
     pub async fn keep_deleting_again(self: Rc<Self>) {
-        while self.cache.routes.iter().any(|route| route.config.delete_again_after.is_some()) {
+        loop {
+            self.cache.wait_for_route(|route| route.config.delete_again_after.is_some()).await;
             if !matches!(self.delete_again().await, Ok(true)) {
                 tokio::time::sleep(POLL).await;
             }
@@ -162,7 +163,8 @@ impl Announcer {
     /// Tells the fleet of observed values that have outlived their rows' changes.
     pub async fn keep_announcing_stale_values(self: Rc<Self>) {
         let head = Head { announced: true, outlived: true, ..Head::default() };
-        while self.cache.routes.iter().any(|route| route.config.observe) {
+        loop {
+            self.cache.wait_for_route(|route| route.config.observe).await;
             tokio::time::sleep(POLL).await;
             self.append(&self.invalidator.observer.take_outlived().await, &head).await.ok();
         }
@@ -178,7 +180,7 @@ impl Announcer {
         let routed = |member: &Value| {
             let (db, key) = member.text().split_at(memchr::memchr(b':', member.text())?);
             let route =
-                self.cache.routes.find(resp::integer(db)?.try_into().ok()?, &key[1..])?.clone();
+                self.cache.routes().find(resp::integer(db)?.try_into().ok()?, &key[1..])?.clone();
             Some(RoutedKey { route, key: Bytes::copy_from_slice(&key[1..]) })
         };
         let keys: Vec<_> = members.iter().filter_map(routed).collect();

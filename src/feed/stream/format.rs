@@ -35,6 +35,12 @@ pub struct Head {
     pub flushed: bool,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub swapped: BTreeSet<u32>,
+    /// A sidecar that could follow these routes, with these fingerprints, asks for the lead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wants_lead: Option<BTreeMap<String, String>>,
+    /// A sidecar asks for a copy of the filter with this name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wants_filter: Option<String>,
 }
 
 /// The leader's heartbeat, sent after it has checked that Redis has not gone back in time.
@@ -163,6 +169,16 @@ pub struct StreamEntry {
 pub struct Page {
     pub entries: Vec<StreamEntry>,
     pub is_last: bool,
+}
+
+impl Page {
+    /// Whether it ends the stream, and only strict reads have any use for it.
+    pub fn has_only_positions(&self) -> bool {
+        let is_bare = |it: &StreamEntry| {
+            it.head.position.is_some() && it.head.beat.is_none() && it.keys.is_empty()
+        };
+        self.is_last && !self.entries.is_empty() && self.entries.iter().all(is_bare)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -11,7 +11,9 @@ use crate::cache::Budget;
 use crate::feed::feed::Feed;
 use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, STRICT_AGE};
 
+/// For the fleet, though each sidecar may always make its least.
 const PROBES_PER_SECOND: u32 = 2000;
+const LEAST_PROBES_PER_SECOND: f64 = 100.0;
 const NUDGE_AFTER: Duration = Duration::from_millis(2);
 const REST_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
@@ -27,6 +29,9 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
             prober.disconnect();
             continue;
         }
+        let probers = feed.strict_reads.other_probers().unwrap_or(0) as f64 + 1.0;
+        let rate = LEAST_PROBES_PER_SECOND.max(f64::from(PROBES_PER_SECOND) / probers);
+        budget.set_rate(rate, Instant::now());
         let delay = budget.delay(Instant::now(), true);
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
@@ -35,6 +40,7 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
         let probe = barrier.lock().begin_probe(now);
         if let Some(probe) = probe {
             budget.spend(now);
+            feed.strict_reads.note_probe(now);
             let position = prober.position().await;
             barrier.lock().end_probe(probe, position.as_ref().ok().copied(), Instant::now());
             outcome = position.map(drop);

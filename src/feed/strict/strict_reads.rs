@@ -4,7 +4,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -12,6 +12,9 @@ use tokio::sync::Notify;
 use super::barrier::{Barrier, BarrierResult, LONGEST_BARRIER_WAIT, SharedProbe};
 
 const NO_ERA: u64 = u64::MAX;
+/// How often positions are told and read where no strict read has lately waited for one.
+pub const UNPROBED_PACE: Duration = Duration::from_millis(20);
+const LATELY: Duration = Duration::from_secs(60);
 
 pub struct StrictReads {
     pub barrier: Mutex<Barrier>,
@@ -19,11 +22,20 @@ pub struct StrictReads {
     pub wanted: Notify,
     /// The era of Redis in which the barrier's position holds.
     era: AtomicU64,
+    probed_at: Mutex<Option<Instant>>,
+    /// How many other sidecars have lately probed, if that is known.
+    other_probers: Mutex<Option<usize>>,
 }
 
 impl Default for StrictReads {
     fn default() -> Self {
-        Self { barrier: Mutex::default(), wanted: Notify::new(), era: AtomicU64::new(NO_ERA) }
+        Self {
+            barrier: Mutex::default(),
+            wanted: Notify::new(),
+            era: AtomicU64::new(NO_ERA),
+            probed_at: Mutex::default(),
+            other_probers: Mutex::default(),
+        }
     }
 }
 
@@ -31,6 +43,22 @@ impl StrictReads {
     #[inline]
     pub fn holds_in(&self, era: u64) -> bool {
         self.era.load(SeqCst) == era
+    }
+
+    pub fn note_probe(&self, now: Instant) {
+        *self.probed_at.lock() = Some(now);
+    }
+
+    pub fn has_probed_lately(&self, now: Instant) -> bool {
+        self.probed_at.lock().is_some_and(|at| now - at < LATELY)
+    }
+
+    pub fn other_probers(&self) -> Option<usize> {
+        *self.other_probers.lock()
+    }
+
+    pub fn set_other_probers(&self, count: Option<usize>) {
+        *self.other_probers.lock() = count;
     }
 
     pub fn withdraw(&self) {

@@ -20,7 +20,8 @@ use crate::postgres::error::Error;
 
 /// Gives the connection once it is ready for a query.
 pub async fn log_in(target: &Target, host: &Host, startup: &[(&str, &str)]) -> Result<Wire, Error> {
-    let first = log_in_with(target, host, startup, target.url.password.as_ref()).await;
+    let password = target.url.password.as_ref().map(Secret::current);
+    let first = log_in_with(target, host, startup, password.as_ref()).await;
     match (&first, &target.url.password_with_spaces) {
         (Err(Error::Unfit(_)), Some(other)) => {
             log_in_with(target, host, startup, Some(other)).await.or(first)

@@ -1,6 +1,9 @@
 //! Runs a route's query. Invariant: a key comes back absent only from a query that succeeded.
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
+use futures_util::stream::BoxStream;
+use sqlx::postgres::PgRow;
 use sqlx::{Row as _, ValueRef};
 
 use super::plan::LoadQuery;
@@ -8,6 +11,10 @@ use super::value::stored_value;
 use crate::key::{Kind, Param};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::error::Error;
+
+/// For the rows of several keys.
+const MOST_BYTES: usize = 8 << 20;
+const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
 
 /// What Postgres has for one key.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,7 +62,10 @@ impl Connection {
             };
         }
         let mut rows = vec![None; keys.len()];
-        for row in self.in_session(async |inner| Ok(query.fetch_all(inner).await?)).await? {
+        let most_bytes = if keys.len() > 1 { MOST_BYTES } else { usize::MAX };
+        for row in
+            self.in_session(async |inner| collect(query.fetch(inner), most_bytes).await).await?
+        {
             let value = row.try_get_raw(1)?;
             let found = match value.as_bytes() {
                 Ok(bytes) if !value.is_null() => Row::Value(stored_value(load.value_type, bytes)?),
@@ -67,6 +77,22 @@ impl Connection {
         }
         Ok(rows.into_iter().map(|row| row.unwrap_or(Row::Absent)).collect())
     }
+}
+
+/// Rows that are too large together fail as a fault in the data would, so the batch is split.
+async fn collect(
+    mut rows: BoxStream<'_, sqlx::Result<PgRow>>,
+    most_bytes: usize,
+) -> Result<Vec<PgRow>, Error> {
+    let (mut kept, mut bytes) = (Vec::new(), 0);
+    while let Some(row) = rows.try_next().await? {
+        bytes += row.try_get_raw(1)?.as_bytes().map_or(0, <[u8]>::len);
+        if bytes <= most_bytes { kept.push(row) } else { kept.clear() }
+    }
+    if bytes > most_bytes {
+        return Err(Error::said(PROGRAM_LIMIT_EXCEEDED, "the rows are too large for one query"));
+    }
+    Ok(kept)
 }
 
 fn made_up_key(load: &LoadQuery) -> Vec<Param> {

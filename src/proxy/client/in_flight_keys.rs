@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use crate::cache::OwedBuilds;
 
@@ -14,6 +15,8 @@ pub struct InFlightKeys {
     keys: [Cell<u64>; 4],
     /// A bit for each key under `WATCH`.
     watched: [Cell<u64>; 4],
+    /// When the latest read arrived, and how long it waited at the barrier.
+    pub last_read: Cell<Option<(Instant, Duration)>>,
     pub writes: Cell<usize>,
     pub builds: Rc<OwedBuilds>,
 }
@@ -50,6 +53,11 @@ impl InFlightKeys {
     pub fn may_be_watching(&self, key: &[u8]) -> bool {
         let (word, bit) = place(key);
         self.watched[word].get() & bit != 0
+    }
+
+    #[inline]
+    pub fn has_one_read(&self) -> bool {
+        self.reads.get() == 1
     }
 
     pub fn has_reads(&self) -> bool {

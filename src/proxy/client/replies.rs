@@ -13,6 +13,7 @@ use std::task::{Context, Waker};
 
 use bytes::Bytes;
 
+use super::buffer_memory::BufferShare;
 use crate::config::Limits;
 use crate::metrics::Metrics;
 use crate::net::Writer;
@@ -60,7 +61,8 @@ struct Queue {
 pub struct Replies {
     this: Weak<Self>,
     writer: Writer,
-    limits: Limits,
+    pub limits: Cell<Limits>,
+    pub share: Rc<BufferShare>,
     metrics: Arc<Metrics>,
     queue: RefCell<Queue>,
     phase: Cell<Phase>,
@@ -76,7 +78,12 @@ pub struct Replies {
 }
 
 impl Replies {
-    pub fn new(writer: Writer, limits: Limits, metrics: Arc<Metrics>) -> Rc<Self> {
+    pub fn new(
+        writer: Writer,
+        limits: Limits,
+        share: BufferShare,
+        metrics: Arc<Metrics>,
+    ) -> Rc<Self> {
         let queue = RefCell::new(Queue {
             window: FIRST_WINDOW.min(limits.max_pending_replies),
             ..Queue::default()
@@ -87,7 +94,8 @@ impl Replies {
         Rc::new_cyclic(|this| Self {
             this: this.clone(),
             writer,
-            limits,
+            limits: Cell::new(limits),
+            share: Rc::new(share),
             metrics,
             queue,
             phase,
@@ -125,7 +133,7 @@ impl Replies {
             return;
         };
         queue.request_bytes -= slot.request_size;
-        queue.window = (queue.window + 1).min(self.limits.max_pending_replies);
+        queue.window = (queue.window + 1).min(self.limits.get().max_pending_replies);
         if frame.len() * queue.window > WINDOW_BYTES {
             queue.window = (WINDOW_BYTES / frame.len()).max(1);
         }
@@ -229,6 +237,7 @@ impl Replies {
 
     pub fn abort(&self) {
         self.queue.take();
+        self.share.set_output(0);
         self.phase.set(Phase::Closed);
         self.writer.shutdown(Shutdown::Both);
         self.wake();
@@ -256,9 +265,11 @@ impl Replies {
     #[inline]
     pub fn flush(&self) {
         let backlog = self.write();
-        if backlog > self.limits.max_output_buffer && self.is_over_limit() {
+        if backlog > self.limits.get().max_output_buffer && self.is_over_limit() {
             self.metrics.clients_dropped.add(1);
             tracing::warn!("dropped a client that left more than max_output_buffer unread");
+            self.abort();
+        } else if !self.share.set_output(backlog + self.queue.borrow().request_bytes) {
             self.abort();
         }
         if self.session_wants_progress.replace(false) {
@@ -275,7 +286,7 @@ impl Replies {
     fn is_over_limit(&self) -> bool {
         let queue = self.queue.borrow();
         queue.output.len() + queue.parked_bytes - queue.output.front().len()
-            > self.limits.max_output_buffer
+            > self.limits.get().max_output_buffer
     }
 
     /// Gives how many bytes are still held.

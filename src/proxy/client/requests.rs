@@ -4,12 +4,14 @@
 
 use std::collections::VecDeque;
 use std::pin::pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::AsyncReadExt;
 
+use super::buffer_memory::BufferShare;
 use crate::net::Reader;
 use crate::resp::{Request, RequestLimits, RequestScanner, Violation};
 
@@ -23,6 +25,7 @@ const LOOK_AHEAD: usize = 256;
 
 pub struct Requests {
     reader: Reader,
+    share: Rc<BufferShare>,
     input: BytesMut,
     read_size: usize,
     scanner: RequestScanner,
@@ -35,10 +38,11 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub fn new(reader: Reader, limits: RequestLimits) -> Self {
+    pub fn new(reader: Reader, limits: RequestLimits, share: Rc<BufferShare>) -> Self {
         let (input, scanner, scanned, violation, has_ended) = Default::default();
         Self {
             reader,
+            share,
             input,
             read_size: SMALLEST_READ,
             scanner,
@@ -81,6 +85,7 @@ impl Requests {
             // Otherwise the rest of the buffer would keep the huge allocation alive.
             self.input = BytesMut::from(&self.input[..]);
         }
+        self.share.set_input(self.input.len());
         Ok(request)
     }
 
@@ -111,6 +116,7 @@ impl Requests {
         let room = self.input.capacity() - self.input.len();
         let count = ready!(pin!(self.reader.read_buf(&mut self.input)).poll(context)).unwrap_or(0);
         self.has_ended = count == 0;
+        self.share.set_input(self.input.len());
         self.arrived_at = Instant::now();
         if count == room {
             self.read_size = (self.read_size * 2).min(LARGEST_READ);

@@ -211,7 +211,7 @@ impl Login {
             cache.logins.last_accepted(&change.profile.credentials)?;
         }
         match (command, change) {
-            _ if cache.routes.is_empty() => None,
+            _ if cache.routes().is_empty() => None,
             (LoginCommand::Hello, Some(change)) => handshakes.hello(change.profile.protocol),
             (LoginCommand::Select, Some(change)) => {
                 handshakes.has_db(change.profile.db).then_some(OK)

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::cache::{Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey};
+use crate::cache::{Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey, Waits};
 use crate::proxy::verb::{NameBuffer, lowered};
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, Profile, Reply, Script};
@@ -53,7 +53,11 @@ impl FieldWrites {
             let Ok(Value::Nil) = outcome else { break };
             let builds = Rc::<OwedBuilds>::default();
             let missed = MissedRequest::new(&builds, &|| true, 1);
-            let when: &[u8] = match own.read_through.read(route, key, Miss::Fill, &missed).await {
+            let when: &[u8] = match own
+                .read_through
+                .read(route, key, Miss::Fill, &missed, &mut Waits::default())
+                .await
+            {
                 Ok(ReadReply::TryAgain(refusal)) => {
                     return Some(Ok(resp::error("TRYAGAIN", refusal)));
                 }

@@ -13,13 +13,16 @@ use futures_util::future::join_all;
 
 use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
-use crate::cache::{Effect, LocalValue, OwedBuilds, ReadAccess, RoutedKey, UNVOUCHED_LIFE, Write};
+use crate::cache::{
+    Effect, LocalValue, OwedBuilds, ReadAccess, RouteTable, RoutedKey, UNVOUCHED_LIFE, Write,
+};
 use crate::proxy::worker::Worker;
 use crate::redis::{CALLS_AT_ONCE, Failure, Profile, key_slot};
 use crate::resp::{self, Protocol, Request, Value};
 
 pub struct FillBatch<'a> {
     worker: &'a Worker,
+    routes: &'a RouteTable,
     profile: &'a Profile,
     access: &'a ReadAccess,
     commands: Vec<FillCommand>,
@@ -43,14 +46,24 @@ enum Obstacle {
 }
 
 impl<'a> FillBatch<'a> {
-    pub fn new(worker: &'a Worker, profile: &'a Profile, access: &'a ReadAccess) -> Self {
+    pub fn new(
+        worker: &'a Worker,
+        routes: &'a RouteTable,
+        profile: &'a Profile,
+        access: &'a ReadAccess,
+    ) -> Self {
         let (commands, keys, places) = Default::default();
-        Self { worker, profile, access, commands, keys, places }
+        Self { worker, routes, profile, access, commands, keys, places }
     }
 
     /// How the request is a fill, if it is one and all of its keys are guarded. A delete counts
     /// only while Redis is down.
-    pub fn command(worker: &Worker, db: u32, request: &Request) -> Option<FillCommand> {
+    pub fn command(
+        worker: &Worker,
+        routes: &RouteTable,
+        db: u32,
+        request: &Request,
+    ) -> Option<FillCommand> {
         let command = FillCommand::of(request)?;
         let is_down = |key| {
             let (topology, map) = (&worker.topology, worker.topology.map());
@@ -58,7 +71,7 @@ impl<'a> FillBatch<'a> {
             matches!(node.and_then(|node| node.check()), Err(Failure::Down(_)))
         };
         let is_guarded = |key| {
-            let route = worker.cache.routes.find(db, key);
+            let route = routes.find(db, key);
             route.is_some_and(|route| route.config.guards_fills() && !route.is_foreign(key))
                 && (command.effect != Effect::Delete || is_down(key))
         };
@@ -66,7 +79,7 @@ impl<'a> FillBatch<'a> {
     }
 
     pub fn add(&mut self, command: FillCommand, mut request: Request) {
-        let find = |key: &[u8]| self.worker.cache.routes.find(self.profile.db, key);
+        let find = |key: &[u8]| self.routes.find(self.profile.db, key);
         if let Some(jitter) = find(request.word(1)).and_then(|route| route.config.jitter_writes) {
             add_jitter(&mut request, jitter);
         }

@@ -6,13 +6,14 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::fill_batch::FillBatch;
 use super::fill_command::FillCommand;
 use super::respelling::respelt;
-use crate::cache::ReadAccess;
+use crate::cache::{ReadAccess, RouteTable};
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::verb::Verb;
@@ -26,7 +27,7 @@ const REQUEST_OVERHEAD: usize = 512;
 
 pub struct RoutedFills {
     worker: Rc<Worker>,
-    has_guarded_routes: bool,
+    routes: Arc<RouteTable>,
     /// For the next requests, which were run with an earlier one. None for one that must be sent.
     replies: VecDeque<Option<Bytes>>,
     /// The open transaction, as long as it holds nothing but fills.
@@ -50,19 +51,23 @@ pub enum Taken {
 }
 
 impl RoutedFills {
-    pub fn new(worker: &Rc<Worker>) -> Self {
+    pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
         Self {
-            has_guarded_routes: worker.cache.routes.guarded().next().is_some(),
+            routes: routes.clone(),
             worker: worker.clone(),
             replies: VecDeque::new(),
             transaction: None,
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.transaction.is_none() && self.replies.is_empty()
+    }
+
     /// False if `take` would do nothing.
     #[inline]
     pub fn may_take(&self, verb: Verb, request: &Request, upstream: &Upstream) -> bool {
-        self.has_guarded_routes
+        self.routes.has_guarded_routes()
             && (self.transaction.is_some()
                 || !self.replies.is_empty()
                 || matches!(verb, Verb::Multi | Verb::Other)
@@ -100,11 +105,11 @@ impl RoutedFills {
     }
 
     fn command(&self, upstream: &Upstream, request: &Request) -> Option<FillCommand> {
-        FillBatch::command(&self.worker, upstream.profile().db, request)
+        FillBatch::command(&self.worker, &self.routes, upstream.profile().db, request)
     }
 
     fn fill(&self, upstream: &Upstream, request: &Request) -> Option<(FillCommand, Request)> {
-        let (command, routes) = (self.command(upstream, request)?, &self.worker.cache.routes);
+        let (command, routes) = (self.command(upstream, request)?, &self.routes);
         let stored = (routes.has_free_spelling())
             .then(|| respelt(routes, upstream.profile().db, request, command.keys(request)));
         Some((command, stored.flatten().unwrap_or_else(|| request.clone())))
@@ -117,7 +122,7 @@ impl RoutedFills {
         upstream: &Upstream,
         access: &ReadAccess,
     ) -> Vec<Option<Bytes>> {
-        let mut batch = FillBatch::new(&self.worker, upstream.profile(), access);
+        let mut batch = FillBatch::new(&self.worker, &self.routes, upstream.profile(), access);
         fills.into_iter().for_each(|(command, request)| batch.add(command, request));
         upstream.note_write_elsewhere();
         batch.run(&client.in_flight.builds).await

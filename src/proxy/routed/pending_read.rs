@@ -5,12 +5,13 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
-use crate::cache::{Alias, Miss, MissedRequest, Proof, ReadReply, Route};
+use crate::cache::{Alias, Miss, MissedRequest, Proof, ReadReply, Route, Waits};
 use crate::config::OnInvalid;
 use crate::metrics::Served;
 use crate::proxy::client::connection::ClientConnection;
@@ -93,6 +94,13 @@ impl Recipient for PendingRead {
         if is_refused || !misses.is_empty() || self.op == ReadOp::Exists {
             return self.deliver_misses(tag, request, reply, misses);
         }
+        // Of a pipeline's hits, the last is the slowest.
+        if self.client.in_flight.has_one_read()
+            && let Some(pinned) = self.route(0)
+        {
+            let (arrived_at, waits) = self.timing();
+            self.note_if_slow(&pinned.route, request.word(1), arrived_at.elapsed(), waits);
+        }
         self.finish(tag, reply);
     }
 
@@ -130,6 +138,28 @@ impl PendingRead {
     #[inline]
     fn route(&self, place: usize) -> Option<&Rc<PinnedRoute>> {
         self.routes.get(place).or(self.routes.first())?.as_ref()
+    }
+
+    /// The client's latest read stands for those before it that are still out.
+    #[inline]
+    fn timing(&self) -> (Instant, Waits) {
+        let last = self.client.in_flight.last_read.get();
+        let (arrived_at, barrier) = last.unwrap_or_else(|| (Instant::now(), Duration::ZERO));
+        (arrived_at, Waits { barrier, ..Waits::default() })
+    }
+
+    #[inline]
+    fn note_if_slow(&self, route: &Route, key: &[u8], took: Duration, waits: Waits) {
+        let slow_reads = &self.client.worker.cache.slow_reads;
+        if slow_reads.is_slow(took) {
+            slow_reads.add(route, key, took, waits);
+        }
+    }
+
+    fn note_miss(&self, missed: &MissedKey, arrived_at: Instant, waits: Waits) {
+        let (route, took) = (&missed.route.route, arrived_at.elapsed());
+        route.metrics.read_time.observe(took);
+        self.note_if_slow(route, &missed.key, took, waits);
     }
 
     fn may_read_without_redis(&self, request: &Request) -> bool {
@@ -198,9 +228,11 @@ impl PendingRead {
                 return self.finish(tag, reply);
             }
         };
+        let (arrived_at, waits) = self.timing();
         misses.retain(|it| {
             let reply =
                 self.client.worker.own.read_through.at_once(&it.route.route, &it.key, it.miss);
+            let reply = reply.inspect(|_| self.note_miss(it, arrived_at, waits));
             reply.map(|reply| parts[it.place] = self.encode(request, reply)).is_none()
         });
         if misses.is_empty() {
@@ -209,8 +241,12 @@ impl PendingRead {
         tokio::task::spawn_local(async move {
             let is_last = || self.client.replies.last_tag() == tag;
             let missed = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
-            let load =
-                async |it: MissedKey| (it.place, self.read_through(it, &owned, &missed).await);
+            let load = async |it: MissedKey| {
+                let mut waits = waits;
+                let part = self.read_through(&it, &owned, &missed, &mut waits).await;
+                self.note_miss(&it, arrived_at, waits);
+                (it.place, part)
+            };
             let mut loads =
                 futures_util::stream::iter(misses).map(load).buffer_unordered(LOADS_AT_ONCE);
             while let Some((place, part)) = loads.next().await {
@@ -253,15 +289,16 @@ impl PendingRead {
 
     async fn read_through(
         &self,
-        MissedKey { route: pinned, mut key, mut miss, .. }: MissedKey,
+        MissedKey { route: pinned, key, miss, .. }: &MissedKey,
         request: &Request,
         missed: &MissedRequest<'_>,
+        waits: &mut Waits,
     ) -> Bytes {
         let (worker, route) = (&self.client.worker, &pinned.route);
         // A slice would keep the client's whole read buffer alive.
-        key = Bytes::copy_from_slice(&key);
+        let (mut key, mut miss) = (Bytes::copy_from_slice(key), *miss);
         loop {
-            let part = match worker.own.read_through.read(route, &key, miss, missed).await {
+            let part = match worker.own.read_through.read(route, &key, miss, missed, waits).await {
                 Ok(reply @ ReadReply::Value(_))
                     if self.op == ReadOp::Getex && miss != Miss::Bypass =>
                 {
@@ -275,7 +312,7 @@ impl PendingRead {
                 Ok(reply) => self.encode(request, reply),
                 Err(Alias(stored)) => {
                     key = stored;
-                    let Some(part) = Box::pin(self.ask_again(&pinned, request, &key, miss)).await
+                    let Some(part) = Box::pin(self.ask_again(pinned, request, &key, miss)).await
                     else {
                         continue;
                     };

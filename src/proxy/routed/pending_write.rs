@@ -91,7 +91,7 @@ impl Recipient for PendingWrite {
         }
         written.iter().for_each(|it| cache.forget_written(&it.route, &it.key));
         if *flushes {
-            cache.routes.iter().for_each(|route| route.forget_local_entries());
+            cache.routes().iter().for_each(|route| route.forget_local_entries());
         }
         // An `EXEC` that `WATCH` has stopped, and a plain command that failed, wrote nothing.
         let is_void = |frame: &Bytes| {

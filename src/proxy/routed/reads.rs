@@ -6,10 +6,11 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::pending_read::{ClientContext, PendingRead, PinnedRoute};
 use super::respelling::respelt;
-use crate::cache::{ReadAccess, Route};
+use crate::cache::{ReadAccess, Route, RouteTable};
 use crate::config::RouteId;
 use crate::feed::BarrierResult;
 use crate::proxy::client::connection::{ClientConnection, Step};
@@ -22,6 +23,7 @@ use crate::resp::{self, Request};
 
 pub struct RoutedReads {
     worker: Rc<Worker>,
+    pub routes: Arc<RouteTable>,
     /// The rest is made for one version of the client's profile.
     profile_version: u64,
     context: Option<Rc<ClientContext>>,
@@ -32,9 +34,10 @@ pub struct RoutedReads {
 }
 
 impl RoutedReads {
-    pub fn new(worker: &Rc<Worker>) -> Self {
+    pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
         Self {
             worker: worker.clone(),
+            routes: routes.clone(),
             profile_version: 0,
             context: None,
             by_route: HashMap::default(),
@@ -45,7 +48,7 @@ impl RoutedReads {
     /// A hit must not cost a look at its spelling, unless there are routes where any may be in use.
     #[inline]
     pub fn respell(&self, op: ReadOp, request: &mut Request, upstream: &Upstream) {
-        let routes = &self.worker.cache.routes;
+        let routes = &self.routes;
         if routes.has_free_spelling() {
             let db = upstream.profile().db;
             let is_free =
@@ -66,7 +69,7 @@ impl RoutedReads {
         upstream: &Upstream,
         access: &ReadAccess,
     ) -> Option<Rc<PendingRead>> {
-        let (table, db) = (&self.worker.cache.routes, upstream.profile().db);
+        let (table, db) = (&self.routes, upstream.profile().db);
         let mut routes =
             op.keys(request).map(|key| table.find(db, key).filter(|it| op.loads(&it.config)));
         let first = routes.next()?;
@@ -111,8 +114,7 @@ impl RoutedReads {
             };
             self.by_route.entry((route.id, op)).or_insert_with(new).clone()
         };
-        let find =
-            |key| worker.cache.routes.find(profile.db, key).filter(|it| op.loads(&it.config));
+        let find = |key| self.routes.find(profile.db, key).filter(|it| op.loads(&it.config));
         let mut routes = op.keys(request).map(find).peekable();
         if let Some(Some(route)) = routes.peek().filter(|_| is_uniform) {
             return pin(route);
@@ -130,10 +132,11 @@ impl RoutedReads {
         upstream: &mut Upstream,
         access: &Arc<ReadAccess>,
     ) -> Step {
+        let (now, mut at_barrier) = (client.requests.arrived_at, Duration::ZERO);
         if read.has_strict_route {
             read = Box::pin(self.pass_barrier(read, client)).await;
+            at_barrier = now.elapsed();
         }
-        let now = client.requests.arrived_at;
         let unproven =
             read.routes.iter().flatten().filter(|pinned| !pinned.proof.allows(now)).count();
         self.worker.own.prober.probe_if_due(access, now);
@@ -142,6 +145,7 @@ impl RoutedReads {
         }
         read.op.keys(&request).for_each(|key| client.in_flight.add(key));
         client.in_flight.begin_read();
+        client.in_flight.last_read.set(Some((now, at_barrier)));
         // Its keys may be asked for again, and a later write waits only if its own has a route.
         let must_finish = read.op == ReadOp::Exists && read.routes.iter().any(Option::is_none);
         upstream.send_read(client, Verb::Read(read.op), read, request).await?;

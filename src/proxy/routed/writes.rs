@@ -5,6 +5,7 @@
 //! is ever added to a client's transaction.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -16,7 +17,7 @@ use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
 use super::pending_write::{PendingWrite, Touched};
 use super::respelling::respelt;
-use crate::cache::{Effect, RoutedKey};
+use crate::cache::{Effect, RouteTable, RoutedKey};
 use crate::config::ValueType;
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::upstream::upstream::Upstream;
@@ -31,6 +32,7 @@ const KEY_OVERHEAD: usize = 112;
 
 pub struct RoutedWrites {
     worker: Rc<Worker>,
+    pub routes: Arc<RouteTable>,
     /// How many requests, the current one included, have been prepared for already.
     prepared: usize,
     /// The open transaction's routed writes, and their size.
@@ -63,8 +65,8 @@ fn is_forbidden(failure: &Failure) -> bool {
 }
 
 impl RoutedWrites {
-    pub fn new(worker: &Rc<Worker>) -> Self {
-        Self { worker: worker.clone(), prepared: 0, transaction: None }
+    pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
+        Self { worker: worker.clone(), routes: routes.clone(), prepared: 0, transaction: None }
     }
 
     /// Called for each request.
@@ -85,7 +87,7 @@ impl RoutedWrites {
         spec: Option<&Spec>,
         request: &Request,
     ) -> bool {
-        let (keys, router) = (keys(spec, request), &self.worker.cache.routes);
+        let (keys, router) = (keys(spec, request), &self.routes);
         let sees_everything = keys.is_empty() && client.in_flight.has_reads();
         sees_everything
             || matches!(verb, Verb::Exec | Verb::Discard | Verb::Flush)
@@ -104,7 +106,7 @@ impl RoutedWrites {
         let mut touched = self.touched(upstream.db(), verb, spec, request);
         if let Some(spec) = spec
             && let keys = spec.keys(request).into_iter().map(|key| key.name)
-            && let Some(stored) = respelt(&self.worker.cache.routes, upstream.db(), request, keys)
+            && let Some(stored) = respelt(&self.routes, upstream.db(), request, keys)
         {
             *request = stored;
         }
@@ -182,19 +184,18 @@ impl RoutedWrites {
     }
 
     fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
-        let (cache, mut touched) =
-            (&self.worker.cache, Touched { flushes: verb == Verb::Flush, ..Touched::default() });
+        let mut touched = Touched { flushes: verb == Verb::Flush, ..Touched::default() };
         if touched.flushes && request.word(0).eq_ignore_ascii_case(b"swapdb") {
             let databases = request.words().skip(1).take(2);
             touched
                 .swapped
                 .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
-            touched.swapped.retain(|db| cache.routes.iter().any(|route| route.config.db == *db));
+            touched.swapped.retain(|db| self.routes.iter().any(|route| route.config.db == *db));
         }
         for key in keys(spec, request).iter().filter(|key| key.written) {
-            let Some(route) = cache.routes.find(db, key.name) else { continue };
+            let Some(route) = self.routes.find(db, key.name) else { continue };
             let routed = |key| RoutedKey { route: route.clone(), key };
-            let stored = cache.routes.canonical_spelling(route, key.name);
+            let stored = self.routes.canonical_spelling(route, key.name);
             let alias = Bytes::copy_from_slice(key.name);
             // Under a free spelling it is never read.
             if stored.is_some() && !route.has_free_spelling() {

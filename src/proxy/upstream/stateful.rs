@@ -220,7 +220,7 @@ impl Upstream {
     async fn catch_up_for_wait(&self, state: &DedicatedState) -> Result<(), Failure> {
         let config = &self.worker.config;
         let writes_elsewhere = config.redis.pooling == Pooling::Shared
-            || self.worker.cache.routes.guarded().next().is_some();
+            || self.worker.cache.routes().has_guarded_routes();
         let is_needed = !state.is_caught_up.get() && writes_elsewhere;
         let Some(link) = self.dedicated_link().filter(|_| is_needed) else { return Ok(()) };
         let channel = format!("{}:wait", config.namespace);

@@ -1,5 +1,7 @@
 //! Who a connection is. Invariant: two connections with equal profiles answer alike.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::config::{RedisLogin, Secret};
@@ -11,6 +13,8 @@ pub struct Credentials {
     pub password: Bytes,
     /// Whether `password` may instead be the name of a user who needs none.
     may_be_a_name: bool,
+    /// Where the password is kept up to date, if it is snowshed's own.
+    password_file: Option<Arc<str>>,
 }
 
 impl Credentials {
@@ -18,13 +22,15 @@ impl Credentials {
         Self {
             username: username.map(Bytes::copy_from_slice),
             password: Bytes::copy_from_slice(password),
+            password_file: None,
             may_be_a_name: false,
         }
     }
 
     pub fn configured(username: Option<&str>, password: Option<&Secret>) -> Option<Self> {
+        let password_file = password.and_then(Secret::file).cloned();
         let password = password.map(Secret::expose).or(username.and(Some(b"")))?;
-        Some(Self::new(username.map(str::as_bytes), password))
+        Some(Self { password_file, ..Self::new(username.map(str::as_bytes), password) })
     }
 
     pub fn of(login: &RedisLogin) -> Option<Self> {
@@ -49,10 +55,17 @@ impl Credentials {
         self.may_be_a_name.then(|| Self::new(Some(&self.password), b""))
     }
 
+    /// Whether they were the same login when they were made.
+    pub fn is_same_login(&self, other: &Self) -> bool {
+        (&self.username, &self.password) == (&other.username, &other.password)
+    }
+
     pub fn auth(&self) -> Request {
+        let rotated = self.password_file.as_ref().and_then(|path| Secret::from_file(path).ok());
+        let password = rotated.as_ref().map_or(&self.password[..], Secret::expose);
         match &self.username {
-            Some(username) => Request::new(&[&b"AUTH"[..], username, &self.password]),
-            None => Request::new(&[&b"AUTH"[..], &self.password]),
+            Some(username) => Request::new(&[&b"AUTH"[..], username, password]),
+            None => Request::new(&[&b"AUTH"[..], password]),
         }
     }
 }

@@ -282,8 +282,10 @@ impl<'a> Pump<'a> {
     }
 
     fn read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.input.capacity() - self.input.len() < self.read_size / 2 {
-            let announced = self.scanner.known_length().saturating_sub(self.input.len());
+        let announced = self.scanner.known_length().saturating_sub(self.input.len());
+        // More room than a large reply needs would double its buffer, which its client then holds.
+        let needed = if announced > 0 { announced } else { self.read_size / 2 };
+        if self.input.capacity() - self.input.len() < needed {
             self.input.reserve(self.read_size.max(announced));
         }
         let room = self.input.capacity() - self.input.len();

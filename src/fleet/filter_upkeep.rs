@@ -3,24 +3,42 @@
 //! Invariant: however often a filter is doubted, its scans take no more than half of the time.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::cache::cache::Cache;
-use crate::cache::routes::coverage::Coverage;
-use crate::cache::routes::route::Route;
-use crate::postgres::{Database, Error, Plan, Purpose};
+use super::filter_source::{FilterSource, Obtained, Search};
+use super::membership::Membership;
+use crate::cache::Coverage;
+use crate::feed::Feed;
+use crate::postgres::{Database, Error};
 use crate::problems::Problem;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
+const LONGEST_SEARCH_PAUSE: Duration = Duration::from_millis(500);
 const SHORTEST_REST: Duration = Duration::from_millis(500);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const LONGEST_REST: Duration = Duration::from_secs(600);
 
-pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
-    let mut schedule = BTreeMap::new();
+pub async fn keep_filters(feed: Arc<Feed>, database: Arc<Database>, membership: Rc<Membership>) {
+    let source = FilterSource::new(&feed, &database, &membership);
+    let answering = async {
+        let mut answered = BTreeMap::new();
+        loop {
+            feed.filter_wanted.notified().await;
+            source.answer_requests(&mut answered).await;
+        }
+    };
+    tokio::join!(answering, keep_building(&feed, &source));
+}
+
+async fn keep_building(Feed { cache, .. }: &Feed, source: &FilterSource) {
+    let (mut schedule, mut searches) = (BTreeMap::new(), BTreeMap::new());
     loop {
-        for route in cache.routes.iter() {
+        let routes = cache.routes();
+        schedule.retain(|id, _| routes.get(*id).is_some());
+        searches.retain(|id, _| routes.get(*id).is_some_and(|it| it.needs_filter_built(false)));
+        for route in routes.iter() {
             let (built_at, not_before, rest) =
                 schedule.entry(route.id).or_insert((Instant::now(), Instant::now(), SHORTEST_REST));
             if !route.wants_filter() {
@@ -36,12 +54,21 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
             if !route.needs_filter_built(is_old) || began < *not_before {
                 continue;
             }
-            let outcome = build(route, &plan, &database).await;
-            route.filter.finish(outcome.is_ok());
-            let name = &route.name;
+            let (name, (search, since)) =
+                (&route.name, searches.entry(route.id).or_insert((Search::default(), began)));
+            let outcome = match source.obtain(route, &plan, search).await {
+                Obtained::NotYet => {
+                    *not_before = Instant::now() + LONGEST_SEARCH_PAUSE.min(since.elapsed() / 4);
+                    continue;
+                }
+                Obtained::Copied => Ok(None),
+                Obtained::Scanned(outcome) => outcome.map(Some),
+            };
+            searches.remove(&route.id);
             *rest = match outcome {
                 Ok(keys) => {
-                    tracing::info!(route = name, keys, took = ?began.elapsed(), "built the filter");
+                    let verb = if keys.is_some() { "built" } else { "copied" };
+                    tracing::info!(route = name, keys, took = ?began.elapsed(), "{verb} the filter");
                     cache.metrics.problems.clear(Problem::Filter, name);
                     *built_at = began;
                     SHORTEST_REST
@@ -67,14 +94,4 @@ pub async fn keep_filters(cache: Arc<Cache>, database: Arc<Database>) {
         }
         tokio::time::sleep(LOOK_EVERY).await;
     }
-}
-
-async fn build(route: &Route, plan: &Plan, database: &Database) -> Result<u64, Error> {
-    let mut connection = database.connect(Purpose::Scan).await?;
-    connection.wait_for_turn(&database.names).await?;
-    let rows = connection.count_keys(plan).await?;
-    let bloom = route.filter.begin(rows, route.config.false_positive_rate);
-    connection.scan_keys(plan, |key| bloom.add(key)).await?;
-    connection.close().await;
-    Ok(rows)
 }

@@ -1,0 +1,12 @@
+//! What sidecars share so that Postgres's cost follows the work, and not their number: a list of
+//! members, one budget, and filters.
+
+mod filter_copy;
+mod filter_source;
+mod filter_upkeep;
+mod members;
+mod membership;
+mod share;
+
+pub use filter_upkeep::keep_filters;
+pub use membership::{MemberStatus, Membership};

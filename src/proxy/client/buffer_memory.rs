@@ -1,0 +1,120 @@
+//! What all clients' buffers hold together, on every worker.
+//!
+//! Invariant: past `max_buffer_memory`, the clients that hold most are closed until the rest fit.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::metrics::Metrics;
+
+/// A client is counted in whole steps, so that one with small requests takes no lock.
+const STEP: usize = 16 * 1024;
+
+pub struct BufferMemory {
+    holders: Mutex<Holders>,
+    metrics: Arc<Metrics>,
+}
+
+#[derive(Default)]
+struct Holders {
+    limit: Option<usize>,
+    total: usize,
+    /// By bytes and client, each with the way to its worker.
+    by_size: BTreeMap<(usize, u64), mpsc::UnboundedSender<u64>>,
+    /// Those that have been chosen, and no longer count.
+    closing: BTreeSet<u64>,
+}
+
+/// One client's part.
+pub struct BufferShare {
+    memory: Arc<BufferMemory>,
+    client: u64,
+    /// Takes the clients to close. Each is sent once, so it holds no more than there are.
+    worker: mpsc::UnboundedSender<u64>,
+    input: Cell<usize>,
+    output: Cell<usize>,
+}
+
+impl BufferMemory {
+    pub fn new(limit: Option<usize>, metrics: Arc<Metrics>) -> Self {
+        Self { holders: Mutex::new(Holders { limit, ..Holders::default() }), metrics }
+    }
+
+    pub fn set_limit(&self, limit: Option<usize>) {
+        let mut holders = self.holders.lock();
+        holders.limit = limit;
+        self.enforce(&mut holders);
+    }
+
+    fn enforce(&self, holders: &mut Holders) {
+        while holders.limit.is_some_and(|limit| holders.total > limit)
+            && let Some(((bytes, client), worker)) = holders.by_size.pop_last()
+        {
+            holders.total -= bytes;
+            holders.closing.insert(client);
+            worker.send(client).ok();
+            self.metrics.clients_dropped.add(1);
+            tracing::warn!(
+                bytes,
+                "dropped the client that held most, as all together passed max_buffer_memory"
+            );
+        }
+        self.metrics.buffer_bytes.set(holders.total);
+    }
+}
+
+impl BufferShare {
+    pub fn new(
+        memory: &Arc<BufferMemory>,
+        client: u64,
+        worker: &mpsc::UnboundedSender<u64>,
+    ) -> Self {
+        let (input, output) = Default::default();
+        Self { memory: memory.clone(), client, worker: worker.clone(), input, output }
+    }
+
+    #[inline]
+    pub fn set_input(&self, bytes: usize) {
+        self.set(&self.input, bytes);
+    }
+
+    /// False if the client is to be closed.
+    #[inline]
+    pub fn set_output(&self, bytes: usize) -> bool {
+        self.set(&self.output, bytes)
+    }
+
+    #[inline]
+    fn set(&self, part: &Cell<usize>, bytes: usize) -> bool {
+        let bytes = bytes / STEP * STEP;
+        part.get() == bytes || self.recount(part, bytes)
+    }
+
+    #[cold]
+    fn recount(&self, part: &Cell<usize>, bytes: usize) -> bool {
+        let held = || self.input.get() + self.output.get();
+        let (before, mut holders) = (held(), self.memory.holders.lock());
+        part.set(bytes);
+        if !holders.closing.contains(&self.client) {
+            holders.by_size.remove(&(before, self.client));
+            if held() > 0 {
+                holders.by_size.insert((held(), self.client), self.worker.clone());
+            }
+            holders.total = holders.total - before + held();
+            self.memory.enforce(&mut holders);
+        }
+        !holders.closing.contains(&self.client)
+    }
+}
+
+impl Drop for BufferShare {
+    fn drop(&mut self) {
+        self.set_input(0);
+        self.set_output(0);
+        self.memory.holders.lock().closing.remove(&self.client);
+    }
+}
