@@ -182,10 +182,10 @@ fn a_route_that_loses_its_feed_says_so_until_it_has_it_back() {
 }
 
 #[test]
-fn a_canary_with_one_more_route_is_a_rollout_and_no_fault_of_the_feed() {
+fn a_canary_with_other_routes_is_a_rollout_and_no_fault_of_the_feed() {
     let world = World::new();
     let _leader = world.sidecar(PRODUCTS);
-    let canary = world.settings(&format!("{PRODUCTS}{}", route("name", "name"))).serve();
+    let canary = world.settings(&route("name", "name")).serve();
     eventually(|| canary.problems("rollout").contains("name:{id}"), true);
     assert_eq!(canary.status("/feed/state"), "live");
     assert!(canary.status("/feed/trouble").is_null());

@@ -30,7 +30,10 @@ fn every_config_in_the_manual_loads() {
         );
     }
     assert!(configs.len() >= 5);
+    let tls = tempfile::tempdir().unwrap();
+    crate::rig::authority(tls.path(), "ca", &[("tls", "localhost")]);
     for config in configs {
+        let config = config.replace("/run/secrets/tls", tls.path().to_str().unwrap());
         let file = tempfile::NamedTempFile::new().unwrap();
         let secretless = config.lines().map(|line| {
             if line.starts_with("password_file") { "password_file = '/dev/null'" } else { line }

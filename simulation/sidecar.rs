@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snowshed::cache::{Cache, Route, RoutedKey};
+use snowshed::cache::{Cache, Route, RouteTable, RoutedKey};
 use snowshed::feed::{Appended, Author, EntryId, Feed, Head};
 use snowshed::metrics::Metrics;
 use snowshed::redis::{Failure, Topology};

@@ -15,8 +15,9 @@ images:
     newName: registry.example.com/shop
     newTag: 1.0.0
 
-# Generated names end in a hash of the content, so an edit rolls the pods: snowshed reads its
-# settings only when it starts.
+# The name stays the same, so an edit restarts no pod: snowshed reloads the file.
+generatorOptions:
+  disableNameSuffixHash: true
 configMapGenerator:
   - name: snowshed
     files:

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
@@ -15,6 +16,7 @@ pub struct Settings {
     rest: String,
     /// A shell command that runs first.
     prelude: String,
+    program: Option<String>,
 }
 
 impl Settings {
@@ -52,6 +54,17 @@ impl Settings {
         Self { prelude: prelude.into(), ..self }
     }
 
+    /// Another build of snowshed.
+    pub fn program(self, path: &str) -> Self {
+        Self { program: Some(path.into()), ..self }
+    }
+
+    fn write(&self, process: &Process) -> PathBuf {
+        let path = process.path("snowshed.toml");
+        std::fs::write(&path, format!("{}[redis]\n{}{}", self.top, self.redis, self.rest)).unwrap();
+        path
+    }
+
     /// Runs a subcommand. Gives its exit code, and its stdout followed by its stderr.
     pub fn command(&self, arguments: &[&str]) -> (i32, String) {
         let output =
@@ -81,13 +94,12 @@ impl Settings {
         arguments: &[&str],
         run: impl FnOnce(Command) -> T,
     ) -> T {
-        let path = process.path("snowshed.toml");
-        std::fs::write(&path, format!("{}[redis]\n{}{}", self.top, self.redis, self.rest)).unwrap();
+        let path = self.write(process);
         let mut command = Command::new("sh");
         command
             .arg("-c")
             .arg(format!("{}\nexec \"$0\" \"$@\"", self.prelude))
-            .arg(env!("CARGO_BIN_EXE_snowshed"));
+            .arg(self.program.as_deref().unwrap_or(env!("CARGO_BIN_EXE_snowshed")));
         command.args(arguments).arg("--config").arg(path);
         run(command)
     }
@@ -198,6 +210,18 @@ impl Sidecar {
     pub fn cache(&self, key: &str, value: &str) {
         let lasts = || self.call(&format!("TTL {key}")).parse().is_ok_and(|ttl: i64| ttl > 100);
         eventually(|| (self.call(&format!("GET {key}")), lasts()), (value.to_owned(), true));
+    }
+
+    pub fn rewrite(&self, settings: &Settings) {
+        settings.write(&self.process);
+    }
+
+    #[track_caller]
+    pub fn reload(&self, settings: &Settings) {
+        let before = self.metric("reloads_total");
+        self.rewrite(settings);
+        self.process.signal("HUP");
+        eventually(|| self.metric("reloads_total"), before + 1.0);
     }
 
     pub fn leads(&self) -> bool {

@@ -87,6 +87,11 @@ class Server:
             self._pid_file.unlink(missing_ok=True)
             self._child.wait()
 
+    def stop(self) -> None:
+        if self._child:
+            self._child.terminate()
+            self._child.wait(60)
+
     def is_running(self) -> bool:
         return self._child is not None and self._child.poll() is None
 

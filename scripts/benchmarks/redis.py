@@ -20,9 +20,12 @@ class Redis(Server):
         super().__init__("Redis, direct", port, command, lab.folder)
 
     def hits(self) -> int:
+        return self.stat("keyspace_hits")
+
+    def stat(self, name: str) -> int:
         info = ask(self.port, "INFO", "stats")
         assert isinstance(info, bytes)
-        return int(info.partition(b"keyspace_hits:")[2].split()[0])
+        return int(info.partition(f"{name}:".encode())[2].split()[0])
 
     def calls(self, command: str) -> int:
         info = ask(self.port, "INFO", "commandstats")

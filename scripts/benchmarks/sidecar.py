@@ -38,13 +38,15 @@ class Sidecar(Server):
         settings: str = "",
         postgres_settings: str = "",
         ulimit: str = "",
+        namespace: str = "",
     ) -> None:
         port, self._admin = free_port(), free_port()
         self._has_routes = bool(routes)
-        config = lab.folder / f"{port}.toml"
+        namespace = namespace or f"bench_{port}"
+        self.config = config = lab.folder / f"{port}.toml"
         lines = [
             f'listen = "{HOST}:{port}"\nadmin = "{HOST}:{self._admin}"',
-            f'namespace = "bench_{port}"\n{settings}',
+            f'namespace = "{namespace}"\n{settings}',
             f'[redis]\nurl = "redis://{HOST}:{redis.port}"',
             f'[postgres]\nurl = "{lab.postgres.url}"\nchanges = "logical"\n{postgres_settings}',
         ]

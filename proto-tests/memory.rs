@@ -1,0 +1,40 @@
+//! Clients together, and loads together, hold a bounded amount.
+
+use crate::rig::*;
+
+#[test]
+fn the_clients_that_hold_most_are_closed_on_any_worker() {
+    let redis = Redis::start(&[]);
+    redis.call(&format!("SET big {}", "x".repeat(1_000_000)));
+    let sidecar =
+        Settings::new(&redis.url()).top("workers = 2\nmax_buffer_memory = '32MiB'").start();
+    let (mut modest, flood) = (sidecar.client(), vec!["GET big"; 30].join("; "));
+    let mut stuck: Vec<_> = (0..20).map(|_| sidecar.client().sent(&flood)).collect();
+    // The other ten send a request that never ends.
+    for _ in 0..10 {
+        let mut client = sidecar.client();
+        client.write(b"*2\r\n$4\r\nECHO\r\n$99000000\r\n").write(&vec![b'x'; 12 << 20]);
+        stuck.push(client);
+    }
+    eventually(|| sidecar.metric("clients_dropped_total") >= 20.0, true);
+    assert_eq!(modest.call("GET big").len(), 1_000_000);
+    assert!(sidecar.metric("buffer_bytes") <= f64::from(32 << 20));
+    assert!(sidecar.process.peak_kib() < 150 << 10, "{}", sidecar.process.peak_kib());
+    drop(stuck);
+    eventually(|| sidecar.metric("buffer_bytes"), 0.0);
+}
+
+#[test]
+fn large_cold_values_are_loaded_a_few_at_a_time() {
+    let world = World::new();
+    let sidecar = world
+        .sidecar(&format!("{NO_FEED}{}", PRODUCTS.replace("'name'", "\"repeat('x', 1000000)\"")));
+    let readers: Vec<_> =
+        (1..=300).map(|id| sidecar.client().sent(&format!("GET product:{id}"))).collect();
+    std::thread::scope(|scope| {
+        for mut reader in readers {
+            scope.spawn(move || assert_eq!(reader.read().len(), 1_000_000));
+        }
+    });
+    assert!(sidecar.process.peak_kib() < 200 << 10, "{}", sidecar.process.peak_kib());
+}
