@@ -75,3 +75,26 @@ fn a_client_that_never_reads_local_values_is_dropped_at_its_limit() {
     eventually(|| sidecar.metric("clients_dropped_total"), 1.0);
     assert!(sidecar.served("local") < 2000, "the limit is 267 replies, and the socket takes some");
 }
+
+#[test]
+fn an_mget_of_copies_skips_redis_only_for_a_client_that_may_run_it() {
+    let world = World::new();
+    world.redis.call("ACL SETUSER plain on nopass ~* +get");
+    let sidecar = world.sidecar(&format!("{PRODUCTS}local = true\nconsistency = 'strict'"));
+    let (mut client, read) = (sidecar.client(), "MGET product:1 product:2");
+    let is_local = |client: &mut Client, read: &str, keys: u64| {
+        let before = sidecar.served("local");
+        client.call(read);
+        sidecar.served("local") == before + keys
+    };
+    for version in 0..5 {
+        eventually(|| is_local(&mut client, read, 2), true);
+        world.pg.sql(&format!("update products set name = '{version}' where id = 2"));
+        assert_eq!(client.call(read), format!("[p1, {version}]"));
+    }
+    eventually(|| is_local(&mut client, read, 2), true);
+    assert_eq!(client.call("SET product:1 mine; MGET product:1 product:2"), "OK; [mine, 4]");
+    assert_eq!(client.call("AUTH plain x"), "OK");
+    eventually(|| is_local(&mut client, "GET product:2", 1), true);
+    assert!(client.call("MGET product:2").starts_with("-NOPERM"));
+}

@@ -54,7 +54,6 @@ fn each_release_leads_in_turn_and_nothing_is_stale_or_lost() {
         first.process.stop("TERM");
         eventually(|| second.leads() || third.leads(), true);
         eventually(|| world.redis.call("EXISTS product:600"), "0");
-        new.succeed(&["setup"]);
         let rolled_back = old.start();
         exercise(&world, &[&second, &third, &rolled_back], is_strict, 2);
 
@@ -66,5 +65,9 @@ fn each_release_leads_in_turn_and_nothing_is_stale_or_lost() {
         eventually(|| rolled_back.leads(), true);
         exercise(&world, &[&rolled_back], is_strict, 3);
         old.succeed(&["audit"]);
+
+        // It replaces the outbox's function, which purges, and the old release must read its rows.
+        new.succeed(&["setup"]);
+        world.pg.change_product(&world.redis, 1);
     }
 }

@@ -333,3 +333,21 @@ fn a_row_too_large_for_redis_is_served_and_spoils_no_other_fill() {
         (19, "[]".into())
     );
 }
+
+#[test]
+fn a_set_beats_a_load_in_flight_whether_or_not_it_removes_the_lease() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{SLOW}{GATED}"));
+    for (id, (ttl, keeps_lease)) in
+        (1..).zip([("", true), (" EX 600", true), (" PX 1", false), (" NX", false)])
+    {
+        let gate = world.pg.close_gate();
+        let mut reader = sidecar.client().sent(&format!("GET product:{id}"));
+        world.pg.await_gated_loads(1);
+        assert_eq!(sidecar.call(&format!("SET product:{id} mine{ttl}")), "OK");
+        assert_eq!(world.redis.call("KEYS *lease*") != "[]", keeps_lease, "{ttl}");
+        drop(gate);
+        assert_eq!(reader.read(), format!("p{id}"));
+        assert_ne!(world.redis.call(&format!("GET product:{id}")), format!("p{id}"));
+    }
+}

@@ -23,6 +23,7 @@ from .scenarios import (
     feed,
     filter,
     fleet,
+    latency,
     memory,
     proxy,
     purge,
@@ -36,6 +37,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         proxy,
+        latency,
         shortcuts,
         shapes,
         cold,

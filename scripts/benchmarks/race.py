@@ -34,6 +34,7 @@ WRITES = Expected(served=None, hits=False)
 class Result:
     rates: list[float] = field(default_factory=list)
     cpu_per_request: list[float] = field(default_factory=list)
+    redis_cpu_per_request: list[float] = field(default_factory=list)
     served: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -45,6 +46,10 @@ class Result:
         return median(self.cpu_per_request) * 1e6
 
     @property
+    def redis_cpu_microseconds(self) -> float:
+        return median(self.redis_cpu_per_request) * 1e6
+
+    @property
     def spread(self) -> str:
         return f"{rate(min(self.rates))} to {rate(max(self.rates))}"
 
@@ -54,9 +59,10 @@ class Result:
     def measure(self, server: Server, redis: Redis, load: Load, expected: Expected = HITS) -> None:
         """Adds one round."""
         before = server.served() if isinstance(server, Sidecar) else Counter()
-        hits, cpu = redis.hits(), server.cpu_seconds()
+        hits, cpu, redis_cpu = redis.hits(), server.cpu_seconds(), redis.cpu_seconds()
         self.rates.append(load.rate(server.port))
         self.cpu_per_request.append((server.cpu_seconds() - cpu) / load.requests)
+        self.redis_cpu_per_request.append((redis.cpu_seconds() - redis_cpu) / load.requests)
         if not isinstance(server, Sidecar):
             hits = redis.hits() - hits
             is_valid = not expected.hits or hits >= load.requests

@@ -26,6 +26,12 @@ def route(prefix: str, table: str, *settings: str, value: str = "body", ttl: str
     return "\n".join(["[[route]]", *lines, f'ttl = "{ttl}"', *settings])
 
 
+def built_route(prefix: str, table: str, *settings: str) -> str:
+    """A client-loaded route that follows the table. Fills are capped for its first second."""
+    lines = [f'key = "{prefix}:{{id:012}}"', 'loader = "client"', f'table = "{table}"']
+    return "\n".join(["[[route]]", *lines, 'build_timeout = "1s"', *settings])
+
+
 class Sidecar(Server):
     """Counts as started once the feed is live and every filter is built."""
 

@@ -27,7 +27,7 @@ class Traffic:
         self.stop = stop
         self.counts: Counter[str] = Counter()
         self._port, self._postgres = port, postgres
-        self._lock = threading.Lock()
+        self._lock, self._writing = threading.Lock(), threading.Lock()
         # For each row, when each of its versions was known to be committed.
         self._commits = [[float("-inf")] for _ in range(ROWS)]
 
@@ -36,8 +36,9 @@ class Traffic:
         with self._postgres.connect() as database:
             while not self.stop.wait(PAUSE):
                 row = _row(chance)
-                database.query(f"update products set version = version + 1 where id = {row}")
-                self._commits[row].append(time.monotonic())
+                with self._writing:
+                    database.query(f"update products set version = version + 1 where id = {row}")
+                    self._commits[row].append(time.monotonic())
                 self._count("commits")
 
     def visit(self, seed: int) -> None:
@@ -49,6 +50,7 @@ class Traffic:
                 with Client(self._port) as client:
                     for _ in range(chance.randint(1, MOST_BATCHES_PER_VISIT)):
                         self._read(client, chance)
+                        self._build(client, chance)
                         self._write(client, chance, f"session:{seed}")
                         self.stop.wait(PAUSE)
                     client.send([("GET", key("eventual", _row(chance)))] * chance.randrange(3))
@@ -57,13 +59,15 @@ class Traffic:
                 self.stop.wait(PAUSE)
 
     def _read(self, client: Client, chance: random.Random) -> None:
-        prefix = chance.choice(["eventual", "local", "strict"])
+        prefix = chance.choice(["eventual", "local", "strict", "joined"])
         rows = [_row(chance) for _ in range(READS_PER_BATCH - 1)]
         rows.insert(chance.randrange(READS_PER_BATCH), chance.randrange(ROWS, 10**12))
         keys = [key(prefix, row) for row in rows]
         must_show = time.monotonic() - (0 if prefix == "strict" else SETTLED_AFTER)
         replies: Reply
-        if chance.random() < 0.25:
+        if prefix == "joined":
+            replies = client.pipeline([("HGET", name, "text") for name in keys])
+        elif chance.random() < 0.25:
             replies = client.call("MGET", *keys)
         else:
             replies = client.pipeline([("GET", name) for name in keys])
@@ -72,6 +76,17 @@ class Traffic:
             return
         for name, row, reply in zip(keys, rows, replies):
             self._check(self._is_right(row, reply, must_show), f"{name} gave {reply!r}")
+
+    def _build(self, client: Client, chance: random.Random) -> None:
+        """As an application would, from the last commit that it knows of."""
+        row, must_show = _row(chance), time.monotonic()
+        reply = client.call("GET", key("built", row))
+        if reply is not None:
+            self._check(self._is_right(row, reply, must_show), f"built:{row} gave {reply!r}")
+            return
+        with self._writing:
+            value = f"{row}:{len(self._commits[row]) - 1}:"
+        client.call("SET", key("built", row), value, "EX", 30)
 
     def _is_right(self, row: int, reply: Reply, must_show: float) -> bool:
         if row >= ROWS or not isinstance(reply, bytes):

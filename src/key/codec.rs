@@ -194,14 +194,17 @@ impl KeyCodec {
         }
     }
 
-    /// The usual case, told without allocating: unpadded integers that break no rule.
+    /// The usual case, told without allocating: integers padded as the template says, that break no rule.
     fn is_plainly_canonical(&self, key: &[u8]) -> bool {
         let Some(captures) = self.template.capture(key) else { return false };
         let mut parts = self.template.placeholders().iter().zip(&self.parts).zip(captures);
         parts.all(|((placeholder, part), text)| {
             part.kind.is_integer()
-                && matches!(text, [b'1'..=b'9', ..])
-                && text.len() >= placeholder.width
+                && match text {
+                    [b'1'..=b'9', ..] => text.len() >= placeholder.width,
+                    [b'0', ..] => text.len() == placeholder.width,
+                    _ => false,
+                }
                 && self.valid_value(part, text).is_ok()
         })
     }

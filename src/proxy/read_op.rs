@@ -51,10 +51,9 @@ impl ReadOp {
         !matches!(self, Self::Mget | Self::Exists)
     }
 
-    /// Whether this process may give the whole reply without Redis.
-    #[inline]
-    pub fn may_skip_redis(self) -> bool {
-        matches!(self, Self::Get | Self::Hash(_))
+    /// Whether it is the command with which a login's access is proved.
+    pub fn is_probed(self) -> bool {
+        matches!(self, Self::Get | Self::Hash(HashRead::All))
     }
 
     /// Each key's part of a reply. None for an error, `QUEUED`, or the sum that `EXISTS` gives.

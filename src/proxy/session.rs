@@ -226,7 +226,9 @@ impl Session {
         }
         let spec = commands.find(&request);
         let mut to: Rc<dyn Recipient> = client.replies.clone();
-        if has_routes
+        if let Some(recipient) = writes.plain_set(client, upstream, &request) {
+            to = recipient;
+        } else if has_routes
             && verb != Verb::Ping
             && writes.touches_routes(client, upstream, verb, spec, &request)
         {

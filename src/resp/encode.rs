@@ -59,9 +59,9 @@ pub fn error(code: &str, cause: impl Display) -> Bytes {
 
 /// An array of frames that are already encoded.
 pub fn array<F: AsRef<[u8]>>(frames: &[F]) -> Bytes {
-    let mut out = BytesMut::from(format!("*{}\r\n", frames.len()).as_bytes());
-    frames.iter().for_each(|frame| out.extend_from_slice(frame.as_ref()));
-    out.freeze()
+    let (mut digits, frames) = (itoa::Buffer::new(), frames.iter().map(AsRef::as_ref));
+    let head: [&[u8]; 3] = [b"*", digits.format(frames.len()).as_bytes(), b"\r\n"];
+    head.into_iter().chain(frames).collect::<SmallVec<[_; 16]>>().concat().into()
 }
 
 fn encode(frame: &BorrowedFrame<'_>) -> Bytes {

@@ -61,5 +61,5 @@ def verdicts(case: str, rates: Rates) -> list[Row]:
         noted(f"{case}: keys loaded and filled a second", rate(rates.loads)),
         noted(f"{case}: queries a second", rate(rates.queries)),
         noted(f"{case}: pgbench's reads a second", rate(rates.pgbench)),
-        at_least(f"{case}: against pgbench", rates.loads / rates.pgbench, 1),
+        at_least(f"{case}: against pgbench", rates.loads / rates.pgbench, 1.8),
     ]

@@ -51,7 +51,7 @@ def idle(lab: Lab) -> list[Row]:
         each = (sidecar.memory() - alone) / clients
     return [
         under(f"Idle, with the feed and a filter of {lab.keys:,} rows", alone / MB, 20, "MB"),
-        under(f"Each of {clients:,} idle clients", each / 1000, 16, "KB"),
+        under(f"Each of {clients:,} idle clients", each / 1000, 8, "KB"),
     ]
 
 

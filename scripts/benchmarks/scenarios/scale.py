@@ -6,19 +6,22 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..lab import Lab, random_key
+from ..lab import Lab, key, random_key
 from ..load import Load
 from ..race import Result
 from ..redis import Redis
 from ..refusals import report_refusals
 from ..report import Row, judged, megabytes, paragraph, require, table, times
-from ..sidecar import NO_BUDGET, Sidecar, route
+from ..resp import Client
+from ..sidecar import NO_BUDGET, Sidecar, built_route, route
 
 FACTOR = 10
 # Work that is exactly linear would otherwise miss in every other run.
 TIME_ALLOWED = 1.2 * FACTOR
 MOST_ROUNDS = 3
 HOT_KEYS = 100
+BATCH = 200
+HASHES = '[[route]]\nkey = "product:{id:012}"\ntable = "products"\ntype = "hash"'
 
 
 class Cost(NamedTuple):
@@ -40,6 +43,14 @@ def growth(lab: Lab) -> Iterator[Row]:
     yield compare(
         f"keys: loading {lab.keys:,}, then {lab.keys * FACTOR:,}",
         lambda n: loading(lab, lab.keys * n),
+    )
+    yield compare(
+        f"hashes: loading {lab.keys // FACTOR:,}, then {lab.keys:,}",
+        lambda n: missing(lab, lab.keys // FACTOR * n, HASHES, "HGETALL"),
+    )
+    yield compare(
+        f"client-loaded keys: missing and filling {lab.keys // FACTOR:,}, then {lab.keys:,}",
+        lambda n: missing(lab, lab.keys // FACTOR * n, built_route("product", "products"), "GET"),
     )
     yield compare(
         "clients: 50, then 500, each as busy",
@@ -78,6 +89,21 @@ def loading(lab: Lab, keys: int) -> Cost:
         sidecar.fill("product", keys)
         seconds = time.monotonic() - began
         require(sidecar.served()["loaded"] == keys, "some cold keys were not loaded")
+        return Cost(seconds, sidecar.peak_memory())
+
+
+def missing(lab: Lab, keys: int, config: str, read: str) -> Cost:
+    """Reads every key, and fills those that it gets nil for."""
+    lab.create_table("products", keys)
+    with Redis(lab) as redis, Sidecar(lab, redis, [config], postgres_settings=NO_BUDGET) as sidecar:
+        began = time.monotonic()
+        with Client(sidecar.port) as client:
+            for first in range(0, keys, BATCH):
+                names = [key("product", n) for n in range(first, min(keys, first + BATCH))]
+                values = client.pipeline([(read, name) for name in names])
+                client.pipeline([("SET", name, "x") for name, it in zip(names, values) if not it])
+        seconds, served = time.monotonic() - began, sidecar.served()
+        require(served["loaded"] + served["client"] == keys, f"the keys were served as {served}")
         return Cost(seconds, sidecar.peak_memory())
 
 

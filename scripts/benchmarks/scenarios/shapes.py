@@ -1,4 +1,4 @@
-"""Other shapes of work: one client, writes, large values and many routes."""
+"""Other shapes of work: writes, large values and many routes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..race import WRITES, race
 from ..redis import Redis
 from ..report import paragraph, rate, require, table, times
 from ..resp import ask
-from ..sidecar import Sidecar, route
+from ..sidecar import Sidecar, built_route, route
 
 LARGE_KEYS, HUGE_KEYS = 100, 4
 WRITTEN = "w" * VALUE_SIZE
@@ -20,8 +20,8 @@ def run(lab: Lab) -> None:
     lab.create_table("large", LARGE_KEYS, 100_000)
     lab.create_table("huge", HUGE_KEYS, 10_000_000)
     get, put = ["GET", random_key("product")], ["SET", random_key("product"), WRITTEN]
+    fill = ["SET", random_key("built"), WRITTEN]
     reads = {
-        "`GET`, one client, no pipeline": Load(get, lab.sized(8_000), lab.keys, clients=1),
         "`GET` 100 KB, 50 clients": Load(
             ["GET", random_key("large")], lab.sized(4_000), LARGE_KEYS
         ),
@@ -32,8 +32,11 @@ def run(lab: Lab) -> None:
     writes = {
         "`SET`, 50 clients, no pipeline": Load(put, lab.sized(30_000), lab.keys),
         "`SET`, 50 clients, pipeline 16": Load(put, lab.sized(160_000), lab.keys, pipeline=16),
+        "`SET`, client-loaded, no pipeline": Load(fill, lab.sized(30_000), lab.keys),
+        "`SET`, client-loaded, pipeline 16": Load(fill, lab.sized(80_000), lab.keys, pipeline=16),
     }
     routes = [route("product", "products"), route("large", "large"), route("huge", "huge")]
+    routes.append(built_route("built", "products"))
     decoys = [route(f"product{number}", "large") for number in range(99)]
     with Redis(lab) as redis, peers(lab, redis) as others:
         with Sidecar(lab, redis, routes) as sidecar:
@@ -45,11 +48,14 @@ def run(lab: Lab) -> None:
                 races[work] = race(lab, redis, proxies, load, WRITES)
             ask(sidecar.port, "SET", key("product", 0), "last")
             require(ask(redis.port, "GET", key("product", 0)) == b"last", "a SET was not stored")
-        with Sidecar(lab, redis, [*decoys, routes[0]]) as sidecar:
-            sidecar.fill("product", lab.keys)
-            load = Load(get, lab.sized(480_000), lab.keys, pipeline=16)
-            work = "`GET` on the last of 100 routes, 50 clients, pipeline 16"
-            races[work] = race(lab, redis, [sidecar], load)
+        with (
+            Sidecar(lab, redis, routes[:1]) as alone,
+            Sidecar(lab, redis, [*decoys, routes[0]]) as crowded,
+        ):
+            alone.fill("product", lab.keys)
+            crowded.name = "100 routes"
+            load = Load(get, lab.sized(960_000), lab.keys, pipeline=16)
+            routing = race(lab, redis, [alone, crowded], load)
     names = [server.name for server in (redis, *proxies)]
     rows = []
     for work, results in races.items():
@@ -58,5 +64,7 @@ def run(lab: Lab) -> None:
         peer_rates = [results[peer.name].rate for peer in others if peer.name in results]
         against_peers = times(ours / max(peer_rates)) if peer_rates else ""
         rows.append([work, *rates, times(ours / results[redis.name].rate), against_peers])
-    paragraph("Requests a second, all on routed keys. These have no targets.")
+    paragraph("Requests a second, all on routed keys.")
     table(["Work", *names, "Against direct", "Against the best peer"], rows)
+    cost = times(routing[crowded.name].cpu_microseconds / routing[alone.name].cpu_microseconds)
+    paragraph(f"A pipelined hit on the last of 100 alike routes takes {cost} the CPU of one route.")

@@ -11,13 +11,24 @@ from typing import NamedTuple
 from ..lab import Lab
 from ..redis import Redis
 from ..report import judged, megabytes, paragraph, progress, require, table, targets
-from ..sidecar import Sidecar, route
+from ..sidecar import Sidecar, built_route, route
 from ..traffic import ROWS, VALUE_SQL, Traffic
 
 READERS = 4
 SAMPLES, SAMPLES_SHOWN = 120, 10
 # Connections that happen to be open: clients', and loads'.
 DESCRIPTOR_SLACK = 8
+JOINED = f"""
+[[route]]
+key = "joined:{{id:012}}"
+type = "hash"
+query = "select {VALUE_SQL} as text from links join products on id = target where source = $1"
+ttl = "30s"
+depends_on = [
+  {{ table = "links", columns = ["source"] }},
+  {{ table = "products", columns = ["id"], lookup = "select source from links where target = $1" }},
+]
+"""
 
 
 class Sample(NamedTuple):
@@ -29,10 +40,17 @@ class Sample(NamedTuple):
 
 def run(lab: Lab) -> None:
     lab.create_table("products", ROWS)
+    lab.postgres.run(
+        "drop table if exists links",
+        "create table links as select id as source, id as target from products",
+        "alter table links add primary key (source), add unique (target)",
+    )
     routes = [
         route("eventual", "products", value=VALUE_SQL, ttl="30s"),
         route("local", "products", "local = true", value=VALUE_SQL, ttl="30s"),
         route("strict", "products", 'consistency = "strict"', value=VALUE_SQL, ttl="30s"),
+        built_route("built", "products", 'consistency = "strict"').replace('"1s"', '"5s"'),
+        JOINED,
     ]
     with Redis(lab) as redis, Sidecar(lab, redis, routes) as sidecar:
         traffic = Traffic(sidecar.port, lab.postgres, threading.Event())

@@ -67,7 +67,7 @@ impl Refresher {
         }
         let is_worth_keeping = hits >= HITS_TO_COPY && size <= local.largest_value;
         if config.local && is_worth_keeping && local.tracking().is_some() && proof.was_allowed() {
-            // MGET, and a client with state, ask Redis even for a key that has a copy.
+            // A mixed MGET, and a client with state, ask Redis even for a key that has a copy.
             if local.copy(route, key, proof.login, Instant::now()).is_none() {
                 self.spawn_task(route, key, hash, Some(proof.login));
                 return true;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::prefix_index::PrefixIndex;
 use super::route::Route;
 use crate::config::{AlsoLoad, RouteConfig, RouteId, ValueType};
 use crate::key::Invalid;
@@ -20,8 +21,7 @@ pub struct RouteTable {
     next_id: RouteId,
     routes: Vec<Arc<Route>>,
     by_id: BTreeMap<RouteId, Arc<Route>>,
-    /// For each first byte, the routes that such a key could match, in order.
-    by_first_byte: Vec<Vec<Arc<Route>>>,
+    index: PrefixIndex,
     /// These spare the requests of other configs a closer look.
     loads_beyond_get: bool,
     has_guarded_routes: bool,
@@ -62,12 +62,7 @@ impl RouteTable {
     }
 
     fn of(reserved_prefix: Vec<u8>, routes: Vec<Arc<Route>>, next_id: RouteId) -> Self {
-        let starting_with = |byte| {
-            let fits =
-                |route: &&Arc<Route>| route.config.key.prefix().first().is_none_or(|b| *b == byte);
-            routes.iter().filter(fits).cloned().collect()
-        };
-        let by_first_byte = (0..=u8::MAX).map(starting_with).collect();
+        let index = PrefixIndex::new(&routes);
         let by_id = routes.iter().map(|route| (route.id, route.clone())).collect();
         let loads_beyond_get = routes.iter().any(|route| {
             route.config.value_type == ValueType::Hash
@@ -80,7 +75,7 @@ impl RouteTable {
             next_id,
             routes,
             by_id,
-            by_first_byte,
+            index,
             loads_beyond_get,
         }
     }
@@ -138,7 +133,7 @@ impl RouteTable {
 
     #[inline]
     pub fn find(&self, db: u32, key: &[u8]) -> Option<&Arc<Route>> {
-        let mut candidates = self.by_first_byte[usize::from(*key.first()?)].iter();
+        let mut candidates = self.index.candidates(key).iter();
         candidates
             .find(|route| route.config.db == db && route.config.key.matches(key))
             .filter(|_| !key.starts_with(&self.reserved_prefix))
@@ -197,6 +192,24 @@ mod tests {
         assert_eq!(found(0, "p:1"), Some("p:{id}"));
         assert_eq!(found(1, "p:1"), Some("{any} (db 1)"));
         assert_eq!([found(0, "q"), found(1, "ns:1:lease"), found(1, "")], [None; 3]);
+    }
+
+    #[test]
+    fn many_alike_routes_match_as_if_tried_in_turn() {
+        let keys =
+            ["p:a:{id}:x", "p:{id}:y", "p:ab{id}", "p:a{id}", "p1:{id}", "p12:{id}", "p", "{any}z"];
+        let text =
+            keys.map(|key| format!("[[route]]\nkey = '{key}'\nloader = 'client'\n")).concat();
+        let config = crate::config::Config::parse(None, &text, Default::default()).unwrap();
+        let (table, mut chance) =
+            (RouteTable::new("ns", &config.routes, None), fastrand::Rng::with_seed(1));
+        for _ in 0..20_000 {
+            let parts = (0..chance.usize(..6))
+                .filter_map(|_| chance.choice([":", ":", "a", "b", "1", "2", "x", "y", "z"]));
+            let key = std::iter::once("p").chain(parts).collect::<String>().into_bytes();
+            let first = table.iter().find(|it| it.config.key.matches(&key));
+            assert_eq!(table.find(0, &key).map(|it| it.id), first.map(|it| it.id));
+        }
     }
 
     #[test]

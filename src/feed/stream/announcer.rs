@@ -14,7 +14,7 @@ use tokio::sync::SetOnce;
 
 use super::change_stream::ChangeStream;
 use super::format::Head;
-use crate::cache::{Cache, Coverage, Invalidator, RoutedKey};
+use crate::cache::{Cache, Coverage, Invalidator, Route, RoutedKey};
 use crate::redis::{Client, Failure, Script};
 use crate::resp::{self, Value};
 
@@ -55,24 +55,26 @@ impl Announcer {
         })
     }
 
+    /// Whether other sidecars must hear of a write to one of the route's keys.
+    pub fn is_news(route: &Route) -> bool {
+        let remembers_more_than_rows =
+            route.config.filter_first || route.config.stale_for.is_some();
+        match route.coverage() {
+            coverage if route.config.is_loaded_by_sql() => {
+                coverage != Coverage::Live || remembers_more_than_rows
+            }
+            Coverage::Unfollowed => route.config.guards_fills() && route.wants_filter(),
+            _ => false,
+        }
+    }
+
     /// Passes on what the fleet would not otherwise hear of. Gives what to wait on, if anything.
     pub fn tell(
         self: &Rc<Self>,
         written: &[RoutedKey],
         deleted: &[RoutedKey],
     ) -> Option<Rc<SetOnce<()>>> {
-        let is_news = |it: &&RoutedKey| {
-            let route = &it.route;
-            let remembers_more_than_rows =
-                route.config.filter_first || route.config.stale_for.is_some();
-            match route.coverage() {
-                coverage if route.config.is_loaded_by_sql() => {
-                    coverage != Coverage::Live || remembers_more_than_rows
-                }
-                Coverage::Unfollowed => route.config.guards_fills() && route.wants_filter(),
-                _ => false,
-            }
-        };
+        let is_news = |it: &&RoutedKey| Self::is_news(&it.route);
         let is_deleted_again = |it: &&RoutedKey| it.route.config.delete_again_after.is_some();
         // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
         let could_be_held = |it: &&RoutedKey| match it.route.plan() {

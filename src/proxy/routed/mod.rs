@@ -7,6 +7,7 @@ pub mod fills;
 pub mod jitter;
 pub mod pending_read;
 pub mod pending_write;
+mod plain_set;
 pub mod reads;
 pub mod respelling;
 pub mod writes;

@@ -3,6 +3,7 @@
 //! Invariant: a key is loaded for a client only if Redis has just let it read that key, or is
 //! down and last let it read the route.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -59,6 +60,8 @@ pub struct PendingRead {
     pub op: ReadOp,
     pub routes: PinnedRoutes,
     pub has_strict_route: bool,
+    /// Whether Redis last let this client run the command, which a proof for the route does not show.
+    pub may_run: Cell<bool>,
     /// The era of Redis in which the read passed the barrier, if it did.
     pub trusted_era: Option<u64>,
 }
@@ -79,6 +82,7 @@ impl Recipient for PendingRead {
         let mut misses = Misses::new();
         let parts = reply.as_ref().ok().and_then(|frame| self.op.split(frame));
         let is_refused = parts.is_none();
+        self.may_run.set(!is_refused || self.op.is_probed());
         for (place, (key, part)) in
             self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
         {
@@ -117,7 +121,14 @@ impl Recipient for PendingRead {
 impl PendingRead {
     pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
         let has_strict_route = routes.iter().flatten().any(|it| it.route.config.strict);
-        Self { client: client.clone(), op, routes, has_strict_route, trusted_era: None }
+        Self {
+            client: client.clone(),
+            op,
+            routes,
+            has_strict_route,
+            may_run: Cell::new(op.is_probed()),
+            trusted_era: None,
+        }
     }
 
     pub fn with_trusted_era(&self, trusted_era: Option<u64>) -> Self {
@@ -220,7 +231,7 @@ impl PendingRead {
                 misses.iter().map(|_| Bytes::new()).collect()
             }
             None => {
-                if self.op.may_skip_redis()
+                if self.op.is_probed()
                     && reply.as_ref().is_ok_and(|frame| frame.starts_with(b"-NOPERM"))
                 {
                     self.routes.iter().flatten().for_each(|pinned| pinned.proof.revoke());

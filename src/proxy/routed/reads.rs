@@ -8,6 +8,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::pending_read::{ClientContext, PendingRead, PinnedRoute};
 use super::respelling::respelt;
 use crate::cache::{ReadAccess, Route, RouteTable};
@@ -20,6 +22,9 @@ use crate::proxy::verb::Verb;
 use crate::proxy::worker::Worker;
 use crate::redis::Link;
 use crate::resp::{self, Request};
+
+/// A larger reply to `MGET` is left to Redis, since it would be a copy.
+const MOST_LOCAL_BYTES: usize = 1 << 20;
 
 pub struct RoutedReads {
     worker: Rc<Worker>,
@@ -165,13 +170,17 @@ impl RoutedReads {
         let (route, own, now) = (&pinned.route, &self.worker.own, client.requests.arrived_at);
         // Behind a blocked command, an answer from here would be old by the time that it was due.
         let may_skip_redis = (route.config.local || route.config.filter_first)
-            && read.op.may_skip_redis()
+            && matches!(read.op, ReadOp::Get | ReadOp::Mget | ReadOp::Hash(_))
+            && read.may_run.get()
             && read.trusts_redis(route)
             && client.in_flight.writes.get() == 0
             && !upstream.holds_state()
             && upstream.dedicated_link().is_none_or(Link::is_idle);
         if !may_skip_redis {
             return false;
+        }
+        if read.op == ReadOp::Mget {
+            return route.config.local && self.answer_from_copies(pinned, request, client);
         }
         let (key, protocol) = (request.word(1), upstream.profile().protocol);
         if route.config.local
@@ -192,6 +201,33 @@ impl RoutedReads {
         absence
             .map(|reply| client.replies.say_remembered(read.op.encode(request, reply, protocol)))
             .is_some()
+    }
+
+    /// An `MGET` of keys that all have one.
+    fn answer_from_copies(
+        &self,
+        pinned: &PinnedRoute,
+        request: &Request,
+        client: &ClientConnection,
+    ) -> bool {
+        let (PinnedRoute { route, proof }, keys) = (pinned, ReadOp::Mget.keys(request));
+        let mut room = MOST_LOCAL_BYTES;
+        let copy = |key| {
+            let frame = self.worker.cache.local.copy(
+                route,
+                key,
+                proof.login,
+                client.requests.arrived_at,
+            )?;
+            room = room.checked_sub(frame.len())?;
+            Some(frame)
+        };
+        let Some(frames) = keys.map(copy).collect::<Option<SmallVec<[_; 8]>>>() else {
+            return false;
+        };
+        ReadOp::Mget.keys(request).for_each(|key| self.worker.own.refresher.local_hit(route, key));
+        client.replies.say_remembered(resp::array(&frames));
+        true
     }
 
     /// Waits until Redis reflects every commit made before the request arrived, if it soon will.

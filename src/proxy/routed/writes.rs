@@ -16,6 +16,7 @@ use super::field_writes::{FieldWrites, is_field_write};
 use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
 use super::pending_write::{PendingWrite, Touched};
+use super::plain_set::PlainSet;
 use super::respelling::respelt;
 use crate::cache::{Effect, RouteTable, RoutedKey};
 use crate::config::ValueType;
@@ -37,6 +38,7 @@ pub struct RoutedWrites {
     prepared: usize,
     /// The open transaction's routed writes, and their size.
     transaction: Option<(Touched, usize)>,
+    last_plain_set: Option<Rc<PlainSet>>,
 }
 
 pub enum Prepared {
@@ -66,7 +68,13 @@ fn is_forbidden(failure: &Failure) -> bool {
 
 impl RoutedWrites {
     pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
-        Self { worker: worker.clone(), routes: routes.clone(), prepared: 0, transaction: None }
+        Self {
+            worker: worker.clone(),
+            routes: routes.clone(),
+            prepared: 0,
+            transaction: None,
+            last_plain_set: None,
+        }
     }
 
     /// Called for each request.
@@ -77,6 +85,30 @@ impl RoutedWrites {
 
     pub fn reset(&mut self) {
         (self.prepared, self.transaction) = (0, None);
+    }
+
+    /// The recipient of its reply, if it is a `SET` that can be sent as it is.
+    #[inline]
+    pub fn plain_set(
+        &mut self,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        request: &Request,
+    ) -> Option<Rc<dyn Recipient>> {
+        let (lease_life, in_flight) = (self.worker.own.filler.lease_life(), &client.in_flight);
+        let route = PlainSet::route_of(&self.routes, upstream.db(), request, lease_life)?;
+        if !upstream.reads_get_values()
+            || in_flight.has_reads() && in_flight.may_be_reading(request.word(1))
+        {
+            return None;
+        }
+        self.last_plain_set.take_if(|last| last.route.id != route.id);
+        in_flight.writes.update(|count| count + 1);
+        Some(
+            self.last_plain_set
+                .get_or_insert_with(|| PlainSet::new(&self.worker, client, route))
+                .clone(),
+        )
     }
 
     pub fn touches_routes(
