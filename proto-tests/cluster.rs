@@ -399,3 +399,14 @@ fn hashes_and_indexed_purges_span_the_nodes() {
     }
     assert_eq!(sidecar.client().call("HSET price:99 n 7; HVALS price:99"), "0; [p99, 7]");
 }
+
+#[test]
+fn queued_transactions_count_against_the_buffers_bound() {
+    let cluster = Cluster::new();
+    let sidecar = cluster.settings().top("max_buffer_memory = '4MiB'").start();
+    let mut client = sidecar.client();
+    assert_eq!(client.call("MULTI"), "OK");
+    let set = format!("SET k {}", "x".repeat(1_000_000));
+    assert!((0..10).map(|_| client.call(&set)).filter(|reply| reply == "QUEUED").count() <= 5);
+    assert_eq!(sidecar.metric("clients_dropped_total"), 1.0);
+}

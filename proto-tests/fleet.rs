@@ -195,6 +195,33 @@ fn a_canary_with_a_new_route_takes_the_lead_and_purges_no_other() {
 }
 
 #[test]
+fn a_canary_that_could_not_lead_unseats_nobody() {
+    let world = World::new();
+    let leader = world.sidecar(PRODUCTS);
+    world.pg.as_superuser("create role thin login replication connection limit 2 in role app");
+    let settings = Settings::new(&world.redis.url());
+    let canary = settings
+        .postgres(&world.pg.url().replace("app@", "thin@"), &format!("{PRODUCTS}{NAMES}"))
+        .serve();
+    eventually(|| canary.process.log().contains("cannot take the lead"), true);
+    assert!(
+        leader.leads()
+            && !world.redis.call("XRANGE snowshed:1:{feed}:stream - +").contains("wants_lead")
+    );
+}
+
+#[test]
+fn a_member_with_a_lower_budget_still_has_its_part() {
+    let world = World::new();
+    let start = |budget: u32| {
+        world.sidecar(&format!("fleet_queries_per_second = {budget}\n{NO_FEED}{ONE_BY_ONE}"))
+    };
+    let fleet = [start(200), start(40)];
+    let shares = || fleet.each_ref().map(|it| it.metric("fleet_share").round());
+    flood(&fleet, || eventually(shares, [100.0, 20.0]));
+}
+
+#[test]
 fn commits_that_touch_no_route_do_not_each_enter_the_stream() {
     let world = World::new();
     world.pg.sql("create table other (id serial)");

@@ -38,3 +38,13 @@ fn large_cold_values_are_loaded_a_few_at_a_time() {
     });
     assert!(sidecar.process.peak_kib() < 200 << 10, "{}", sidecar.process.peak_kib());
 }
+
+#[test]
+fn idle_clients_keep_no_buffer_from_a_large_request() {
+    let redis = Redis::start(&[]);
+    let (sidecar, set) =
+        (Settings::new(&redis.url()).start(), format!("SET k {}", "x".repeat(200_000)));
+    let mut idle: Vec<_> = (0..500).map(|_| sidecar.client()).collect();
+    idle.iter_mut().for_each(|client| assert_eq!(client.call(&set), "OK"));
+    assert!(sidecar.process.peak_kib() < 70 << 10, "{}", sidecar.process.peak_kib());
+}

@@ -86,6 +86,21 @@ fn a_load_that_a_reload_overtakes_leaves_nothing_that_lasts() {
 }
 
 #[test]
+fn keys_that_the_leader_gives_to_an_earlier_route_are_not_vouched_for() {
+    let world = World::new();
+    let both = format!("[[route]]\nkey = 'product:1{{rest}}'\nloader = 'client'\n{PRODUCTS}");
+    world.setup(&both);
+    let [leader, follower] = [world.sidecar(&both), world.sidecar(&both)];
+    follower.reload(&world.settings(PRODUCTS));
+    eventually(|| follower.problems("rollout").contains("product:{id}"), true);
+    assert_eq!(follower.call("GET product:12"), "p12");
+    world.pg.sql("update products set name = 'new' where id = 12; insert into products values (1999, 'born')");
+    follower.soon("MGET product:12 product:1999", "[new, born]");
+    leader.reload(&world.settings(PRODUCTS));
+    leader.cache("product:1999", "born");
+}
+
+#[test]
 fn a_faulty_file_changes_nothing_and_is_reported_until_it_is_mended() {
     let mut world = World::new();
     let sidecar = world.sidecar(PRODUCTS);

@@ -47,6 +47,7 @@ impl Fleet {
                 RouteEpoch {
                     fingerprint: route.fingerprint.clone(),
                     basis: basis.clone(),
+                    shadowed_by: Vec::new(),
                     epoch: 1,
                 },
             )

@@ -16,7 +16,7 @@ use crate::problems::Problem;
 use crate::proxy::Server;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-const RETRY: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_secs(5);
 
 pub struct Reloader<'a> {
     pub options: &'a Options,
@@ -27,6 +27,8 @@ pub struct Reloader<'a> {
 
 enum Refusal {
     Faulty(Vec<String>),
+    /// The routes do not fit Postgres, which a migration may mend.
+    Unfit(Vec<String>),
     /// Postgres could not say whether the routes fit it.
     Untried(String),
 }
@@ -43,7 +45,8 @@ impl Reloader<'_> {
             }
             text = self.options.file_contents();
             let outcome = self.reload().await;
-            retries = matches!(outcome, Err(Refusal::Untried(_)));
+            retries = matches!(outcome, Err(Refusal::Untried(_)))
+                || watches && matches!(outcome, Err(Refusal::Unfit(_)));
             let problems = match outcome {
                 Ok(config) => {
                     watches = config.watch_config;
@@ -57,7 +60,7 @@ impl Reloader<'_> {
                         })
                         .collect()
                 }
-                Err(Refusal::Faulty(faults)) => {
+                Err(Refusal::Faulty(faults) | Refusal::Unfit(faults)) => {
                     faults.iter().map(|it| format!("the config was not reloaded: {it}")).collect()
                 }
                 Err(Refusal::Untried(why)) => {
@@ -117,7 +120,7 @@ impl Reloader<'_> {
             .await
             .map_err(|error| Refusal::Untried(error.to_string()))?;
         if !findings.faults.is_empty() {
-            return Err(Refusal::Faulty(findings.faults));
+            return Err(Refusal::Unfit(findings.faults));
         }
         match routes
             .iter()

@@ -79,8 +79,11 @@ impl FilterSource {
         search: &mut Search,
     ) -> Result<Obtained, Failure> {
         // The lock first: a copy that is stored between the two looks is then seen.
-        let is_locked =
-            self.redis.call(&[b"EXISTS", &copy.key("lock")]).await?.integer() == Some(1);
+        let lock_life = self.redis.call(&[b"PTTL", &copy.key("lock")]).await?.integer();
+        if lock_life == Some(-1) {
+            // No sidecar made it, so none would ever remove it.
+            self.extend_lock(copy, LOCK_AFTER_COPY_MS).await;
+        }
         if let Some(header) = copy.header().await?.filter(|it| Some(it.id) != search.refused_copy) {
             match copy.adopt(&header).await {
                 Ok(()) if copy.route.filter.is_overfull() => {}
@@ -96,7 +99,7 @@ impl FilterSource {
             }
             (search.refused_copy, search.refusals) = (Some(header.id), search.refusals + 1);
         }
-        if is_locked {
+        if lock_life != Some(-2) {
             search.asked_at = None;
             return Ok(Obtained::NotYet);
         }

@@ -34,8 +34,12 @@ pub async fn keep_filters(feed: Arc<Feed>, database: Arc<Database>, membership: 
 
 async fn keep_building(Feed { cache, .. }: &Feed, source: &FilterSource) {
     let (mut schedule, mut searches) = (BTreeMap::new(), BTreeMap::new());
+    let mut routes = cache.routes();
     loop {
-        let routes = cache.routes();
+        let earlier = std::mem::replace(&mut routes, cache.routes());
+        for gone in earlier.iter().filter(|it| routes.get(it.id).is_none()) {
+            cache.metrics.problems.clear(Problem::Filter, &gone.name);
+        }
         schedule.retain(|id, _| routes.get(*id).is_some());
         searches.retain(|id, _| routes.get(*id).is_some_and(|it| it.needs_filter_built(false)));
         for route in routes.iter() {

@@ -171,7 +171,7 @@ impl Membership {
                 self.size.set((grant.others.count as usize).saturating_add(1));
                 cache.lease_waiters.other_sidecars.store(grant.others.count as usize, Relaxed);
                 strict_reads.set_other_probers(Some(grant.others.probing as usize));
-                self.take(budget.and(self.budget()).map(|_| grant.share));
+                self.take(budget.and(self.budget()).map(|budget| budget * grant.share));
             }
             Err(failure) => {
                 self.share.borrow_mut().note_outage();
@@ -185,7 +185,7 @@ impl Membership {
     }
 
     fn take_equal_share(&self) {
-        self.take(self.budget().map(|budget| self.share.borrow().equal(budget)));
+        self.take(self.budget().map(|budget| budget * self.share.borrow().equal()));
     }
 
     fn take(&self, share: Option<f64>) {
@@ -207,7 +207,7 @@ impl MemberStatus {
             is_this_sidecar,
             leader: member.leader,
             fleet_queries_per_second: budget,
-            share: budget.map(|_| (member.totals.share * 10.0).round() / 10.0),
+            share: budget.map(|it| (member.totals.share * f64::from(it) * 10.0).round() / 10.0),
             extra_routes: only_in(theirs, ours),
             missing_routes: only_in(ours, theirs),
             changed_routes: theirs.keys().filter(differs).cloned().collect(),

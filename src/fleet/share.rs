@@ -19,7 +19,8 @@ const GRACE: Duration = Duration::from_secs(5);
 /// The fleet that is assumed by one who has never reached Redis.
 const UNKNOWN_SIZE: f64 = 10.0;
 
-/// Sums over members. All but the counts are in queries a second.
+/// Sums over members. All but the counts are parts of the budget, since a rollout may give members
+/// different ones.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
@@ -75,22 +76,22 @@ impl Share {
     }
 
     /// What each member takes while Redis cannot be asked.
-    pub fn equal(&self, budget: f64) -> f64 {
-        budget / self.size.unwrap_or(UNKNOWN_SIZE)
+    pub fn equal(&self) -> f64 {
+        1.0 / self.size.unwrap_or(UNKNOWN_SIZE)
     }
 
     /// Whether it holds or needs so much that the others should hear from it often.
     pub fn is_busy(&self, budget: f64) -> bool {
-        self.is_short || self.rate * HEADROOM > self.equal(budget) * FLOOR
+        self.is_short || self.rate * HEADROOM > budget * self.equal() * FLOOR
     }
 
     pub fn claim(&self, budget: f64) -> Claim {
-        let (equal, others) = (self.equal(budget), self.others);
+        let (equal, others) = (self.equal(), self.others);
         let floor = equal * FLOOR;
-        let demand = if self.is_short { budget } else { (self.rate * HEADROOM).min(budget) };
+        let demand = if self.is_short { 1.0 } else { (self.rate * HEADROOM / budget).min(1.0) };
         let (base, excess) = (demand.clamp(floor, equal), (demand - equal).max(0.0));
         let absent = (self.size.unwrap_or(UNKNOWN_SIZE) - 1.0 - others.sharing).max(0.0);
-        let room = budget - absent * equal;
+        let room = 1.0 - absent * equal;
         let (spare, all_excess) = ((room - others.base - base).max(0.0), others.excess + excess);
         let extra = if all_excess > spare {
             spare * excess / all_excess
@@ -114,9 +115,9 @@ mod tests {
 
     #[test]
     fn demand_takes_what_the_idle_leave_and_no_one_is_denied_an_equal_share() {
-        let idle = Totals { count: 9.0, sharing: 9.0, base: 18.0, ..Totals::default() };
-        let busy = Totals { base: 90.0, excess: 810.0, ..idle };
-        let unsharing = Totals { sharing: 4.0, base: 8.0, ..idle };
+        let idle = Totals { count: 9.0, sharing: 9.0, base: 0.18, ..Totals::default() };
+        let busy = Totals { base: 0.9, excess: 8.1, ..idle };
+        let unsharing = Totals { sharing: 4.0, base: 0.08, ..idle };
         let wanted = [
             (0, false, idle),
             (5, true, idle),
@@ -125,7 +126,7 @@ mod tests {
             (5, true, unsharing),
         ]
         .map(|(queries, is_short, others)| {
-            member(queries, is_short, others, Instant::now()).claim(100.0).wanted.round()
+            (member(queries, is_short, others, Instant::now()).claim(100.0).wanted * 100.0).round()
         });
         assert_eq!(wanted, [10.0, 82.0, 2.0, 10.0, 42.0]);
     }
@@ -137,7 +138,7 @@ mod tests {
         let mut share = member(5, true, nine, now);
         let wanted = [0, 4, 6].map(|seconds| {
             share.note_others(Totals::default(), now + Duration::from_secs(seconds));
-            share.claim(100.0).wanted.round()
+            (share.claim(100.0).wanted * 100.0).round()
         });
         assert_eq!(wanted, [10.0, 10.0, 100.0]);
     }

@@ -267,6 +267,12 @@ impl Session {
     #[inline]
     async fn wait_for_input(&mut self) -> Result<bool, Closed> {
         let ClientConnection { requests, replies, .. } = &mut self.client;
+        let mut queued = self.fills.queued_bytes();
+        if let Some(cluster) = &mut self.upstream.cluster {
+            cluster.most_bytes = replies.limits.get().max_request_size;
+            queued = queued.max(cluster.queued_bytes());
+        }
+        replies.share.set_queued(queued);
         replies.flush();
         poll_fn(|context| {
             if replies.is_closed() {

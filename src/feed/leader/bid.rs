@@ -4,9 +4,10 @@
 //! settings, so no two can take it from each other. One that cannot lead asks ever less often.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::cache::RouteTable;
+use crate::cache::{Route, RouteTable};
 use crate::feed::view::FeedView;
 
 /// How long the others leave the lead to one who has asked for it.
@@ -34,7 +35,12 @@ impl Bidder {
         let (covered, uncovered) = (&beat.state.epochs, beat.uncovered.as_ref()?);
         let has_more =
             ours.keys().any(|name| !covered.contains_key(name) && !uncovered.contains_key(name));
-        let has_all = covered.iter().all(|(name, it)| ours.get(name) == Some(&it.fingerprint));
+        // With a new route that takes keys from another, it would not vouch for the others' route.
+        let has_all = covered.iter().all(|(name, theirs)| {
+            let is_same =
+                |it: &Arc<Route>| it.name == *name && it.shadowed_by == theirs.shadowed_by;
+            table.iter().any(is_same) && ours.get(name) == Some(&theirs.fingerprint)
+        });
         if !has_more || !has_all || self.next.is_some_and(|(at, _)| now < at) {
             return None;
         }

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::{join_all, try_join_all};
+
 use super::bid::{Bidder, is_outbid};
 use super::candidate::{Candidate, Leadership};
 use super::catalog_poller::poll_catalog;
@@ -25,7 +27,7 @@ const OUTBOX_HELD: &str = "another session holds the outbox's advisory lock, and
 
 pub async fn stand_for_election(candidate: Candidate) {
     let (feed, mut stop) = (&candidate.feed, candidate.stop.clone());
-    let mut bidder = Bidder::default();
+    let (mut bidder, mut rest) = (Bidder::default(), SHORTEST_PAUSE);
     while !*stop.borrow() {
         let leadership = tokio::select! {
             leadership = win(&candidate, &mut bidder) => leadership,
@@ -38,11 +40,15 @@ pub async fn stand_for_election(candidate: Candidate) {
             );
         }
         feed.set_leader(true);
+        let began = Instant::now();
         let outcome = serve_term(&candidate, leadership).await;
         feed.set_leader(false);
         if let Err(error) = outcome {
             feed.report_trouble(format!("gave up the lead, because {error}"));
-            tokio::time::sleep(SHORTEST_PAUSE).await;
+            // One whose terms keep failing leaves the others time to stand.
+            rest = if began.elapsed() < LONGEST_PAUSE * 2 { rest } else { SHORTEST_PAUSE };
+            tokio::time::timeout(rest, stop.changed()).await.ok();
+            rest = (rest * 2).min(LONGEST_PAUSE);
         }
     }
 }
@@ -60,7 +66,7 @@ async fn win(candidate: &Candidate, bidder: &mut Bidder) -> Leadership {
                 bidder.bid(&view, &routes, now),
             )
         };
-        if bid.is_some() {
+        if bid.is_some() && has_connections_to_lead(candidate).await {
             tracing::info!(
                 "asking for the lead, because the leader lacks one of this sidecar's routes"
             );
@@ -83,6 +89,20 @@ async fn win(candidate: &Candidate, bidder: &mut Bidder) -> Leadership {
         }
         let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
         is_vacant = tokio::time::timeout(jittered, feed.vacancy.notified()).await.is_ok();
+    }
+}
+
+/// A leader must not step down for one who cannot take its place.
+async fn has_connections_to_lead(Candidate { feed, database, .. }: &Candidate) -> bool {
+    match try_join_all([(); 3].map(|()| database.connect(Purpose::Control))).await {
+        Ok(connections) => {
+            join_all(connections.into_iter().map(Connection::close)).await;
+            true
+        }
+        Err(error) => {
+            feed.report_trouble(format!("cannot take the lead for a new route: {error}"));
+            false
+        }
     }
 }
 

@@ -101,7 +101,7 @@ impl PurgeTracker {
             .map(|state| state.epochs.get(&route.name))
         {
             _ if doubt.is_some() => RouteState::Unfollowed,
-            Some(Some(it)) if it.fingerprint == route.fingerprint => {
+            Some(Some(it)) if it.covers(route) => {
                 RouteState::Covered { basis: it.basis.clone(), epoch: it.epoch }
             }
             // What the application has cached so far may be stale.
@@ -228,6 +228,7 @@ impl PurgeTracker {
                 route.name.clone(),
                 RouteEpoch {
                     fingerprint: route.fingerprint.clone(),
+                    shadowed_by: route.shadowed_by.clone(),
                     basis: basis.clone(),
                     epoch: *epoch,
                 },

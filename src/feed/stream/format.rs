@@ -88,7 +88,7 @@ pub struct LeaderState {
 impl LeaderState {
     /// The route's epoch, if the leader has the same settings for it.
     pub fn epoch(&self, route: &Route) -> Option<&RouteEpoch> {
-        self.epochs.get(&route.name).filter(|it| it.fingerprint == route.fingerprint)
+        self.epochs.get(&route.name).filter(|it| it.covers(route))
     }
 
     /// Changes whenever a key of the route may have appeared without being listed.
@@ -113,10 +113,21 @@ pub struct RouteEpoch {
     /// The fingerprint of the route's settings.
     #[serde(rename = "route")]
     pub fingerprint: String,
+    /// The leader's earlier routes that may take some of its keys. An older leader leaves it out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shadowed_by: Vec<String>,
     #[serde(flatten)]
     pub basis: Basis,
     /// Changes with each purge.
     pub epoch: u32,
+}
+
+impl RouteEpoch {
+    /// The leader deletes no key that an earlier route of its own takes.
+    pub fn covers(&self, route: &Route) -> bool {
+        self.fingerprint == route.fingerprint
+            && self.shadowed_by.iter().all(|it| route.shadowed_by.contains(it))
+    }
 }
 
 /// Fingerprints of a route's tables, and of whatever else its SQL uses.

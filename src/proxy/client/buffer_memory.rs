@@ -37,6 +37,8 @@ pub struct BufferShare {
     worker: mpsc::UnboundedSender<u64>,
     input: Cell<usize>,
     output: Cell<usize>,
+    /// A transaction that is kept here until its `EXEC`.
+    queued: Cell<usize>,
 }
 
 impl BufferMemory {
@@ -73,13 +75,18 @@ impl BufferShare {
         client: u64,
         worker: &mpsc::UnboundedSender<u64>,
     ) -> Self {
-        let (input, output) = Default::default();
-        Self { memory: memory.clone(), client, worker: worker.clone(), input, output }
+        let (input, output, queued) = Default::default();
+        Self { memory: memory.clone(), client, worker: worker.clone(), input, output, queued }
     }
 
     #[inline]
     pub fn set_input(&self, bytes: usize) {
         self.set(&self.input, bytes);
+    }
+
+    #[inline]
+    pub fn set_queued(&self, bytes: usize) {
+        self.set(&self.queued, bytes);
     }
 
     /// False if the client is to be closed.
@@ -96,7 +103,7 @@ impl BufferShare {
 
     #[cold]
     fn recount(&self, part: &Cell<usize>, bytes: usize) -> bool {
-        let held = || self.input.get() + self.output.get();
+        let held = || self.input.get() + self.output.get() + self.queued.get();
         let (before, mut holders) = (held(), self.memory.holders.lock());
         part.set(bytes);
         if !holders.closing.contains(&self.client) {
@@ -115,6 +122,7 @@ impl Drop for BufferShare {
     fn drop(&mut self) {
         self.set_input(0);
         self.set_output(0);
+        self.set_queued(0);
         self.memory.holders.lock().closing.remove(&self.client);
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
@@ -17,6 +17,8 @@ use crate::resp::{Request, RequestLimits, RequestScanner, Violation};
 
 const SMALLEST_READ: usize = 1024;
 const LARGEST_READ: usize = 64 * 1024;
+/// A client that waits keeps no larger buffer, since only what it holds is counted.
+const MOST_KEPT: usize = 8 * 1024;
 /// How much is read while earlier requests are held up.
 const READ_AHEAD: usize = 256 * 1024;
 /// And while one is blocked, when only the end of the input shows that the client has left.
@@ -28,6 +30,8 @@ pub struct Requests {
     share: Rc<BufferShare>,
     input: BytesMut,
     read_size: usize,
+    /// The size of the allocation that `input` is the rest of.
+    allocated: usize,
     scanner: RequestScanner,
     scanned: VecDeque<Request>,
     violation: Option<Violation>,
@@ -45,6 +49,7 @@ impl Requests {
             share,
             input,
             read_size: SMALLEST_READ,
+            allocated: 0,
             scanner,
             scanned,
             violation,
@@ -112,9 +117,16 @@ impl Requests {
             // Doubling keeps a large request linear, without believing a length that it only
             // claims.
             self.input.reserve(self.read_size.max(self.input.len()));
+            self.allocated = self.input.capacity();
         }
         let room = self.input.capacity() - self.input.len();
-        let count = ready!(pin!(self.reader.read_buf(&mut self.input)).poll(context)).unwrap_or(0);
+        let Poll::Ready(count) = pin!(self.reader.read_buf(&mut self.input)).poll(context) else {
+            if self.allocated > MOST_KEPT && self.input.len() < SMALLEST_READ {
+                (self.input, self.allocated) = (BytesMut::from(&self.input[..]), 0);
+            }
+            return Poll::Pending;
+        };
+        let count = count.unwrap_or(0);
         self.has_ended = count == 0;
         self.share.set_input(self.input.len());
         self.arrived_at = Instant::now();

@@ -32,6 +32,7 @@ pub struct Transaction {
 pub struct ClusterSession {
     pub dispatcher: Rc<Dispatcher>,
     transaction: Option<Transaction>,
+    pub most_bytes: usize,
     /// The connection that holds the client's `WATCH`, and its slot.
     watch: Option<(Rc<Link>, u16)>,
 }
@@ -41,8 +42,13 @@ impl ClusterSession {
         Self {
             dispatcher: Dispatcher::new(&worker.topology, &worker.pool),
             transaction: None,
+            most_bytes: worker.config.limits.max_request_size,
             watch: None,
         }
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.transaction.as_ref().map_or(0, |transaction| transaction.bytes)
     }
 
     pub fn is_in_transaction(&self) -> bool {
@@ -167,7 +173,7 @@ impl ClusterSession {
                 format_args!("unknown command, or wrong number of arguments, for '{name}'"),
             ));
         }
-        let most = worker.config.limits.max_request_size;
+        let most = self.most_bytes;
         let transaction = self.transaction.get_or_insert_default();
         if request_slots(verb, spec, &request)
             .into_iter()

@@ -60,6 +60,10 @@ impl RoutedFills {
         }
     }
 
+    pub fn queued_bytes(&self) -> usize {
+        self.transaction.as_ref().map_or(0, |transaction| transaction.bytes)
+    }
+
     pub fn is_idle(&self) -> bool {
         self.transaction.is_none() && self.replies.is_empty()
     }
