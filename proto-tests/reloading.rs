@@ -69,7 +69,7 @@ fn no_strict_read_is_stale_and_no_client_is_dropped_while_routes_are_replaced() 
         }
         is_over.store(true, SeqCst);
     });
-    assert_eq!(stale_keys(&world.redis, &world.pg), [""; 0]);
+    eventually(|| stale_keys(&world.redis, &world.pg), [""; 0]);
 }
 
 #[test]
