@@ -57,7 +57,7 @@ spec:
               memory: 128Mi
             # No CPU limit: throttling would stall every Redis call of the application.
             limits:
-              memory: 256Mi
+              memory: 320Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

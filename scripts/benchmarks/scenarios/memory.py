@@ -20,7 +20,7 @@ WIDE = "repeat(body, 10)"
 PATIENT = 'timeout = "20s"'
 BUFFER_SETTING = 64 << 20
 # The constant in the manual's formula, for the process and its loads in flight.
-BASE = 100 << 20
+BASE = 128 << 20
 
 
 def run(lab: Lab) -> None:
