@@ -97,4 +97,8 @@ fn an_mget_of_copies_skips_redis_only_for_a_client_that_may_run_it() {
     assert_eq!(client.call("AUTH plain x"), "OK");
     eventually(|| is_local(&mut client, "GET product:2", 1), true);
     assert!(client.call("MGET product:2").starts_with("-NOPERM"));
+    world.redis.call("ACL SETUSER plain +mget");
+    eventually(|| is_local(&mut client, "MGET product:2", 1), true);
+    world.redis.call("ACL SETUSER plain -mget");
+    eventually(|| client.call("MGET product:2").starts_with("-NOPERM"), true);
 }

@@ -351,3 +351,26 @@ fn a_set_beats_a_load_in_flight_whether_or_not_it_removes_the_lease() {
         assert_ne!(world.redis.call(&format!("GET product:{id}")), format!("p{id}"));
     }
 }
+
+#[test]
+fn a_refresh_leaves_a_value_that_was_set_again_meanwhile() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{SLOW}{GATED}"));
+    let gate = world.pg.close_gate();
+    let is_refreshing = || {
+        sidecar.client().call(&format!("SET product:1 p1 PX 4000{}", "; GET product:1".repeat(20)));
+        eventually(
+            || {
+                world.redis.call("EXISTS product:1") == "0"
+                    || world.pg.waiting_for("advisory") != "0"
+            },
+            true,
+        );
+        world.redis.call("KEYS *lease*") != "[]"
+    };
+    eventually(is_refreshing, true);
+    assert_eq!(sidecar.call("SET product:1 p1 EX 36000"), "OK");
+    drop(gate);
+    eventually(|| world.redis.call("KEYS *lease*"), "[]");
+    assert!(world.redis.life("product:1") > 30_000_000);
+}

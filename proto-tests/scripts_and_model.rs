@@ -85,7 +85,9 @@ fn leases_and_fills() {
                 }
                 3..6 if !held.is_empty() => {
                     let lease = held.swap_remove(fastrand::usize(..held.len()));
-                    let value = Settlement::Value(step.to_string().into(), Some(LIFE));
+                    // A refresh replaces only a value that is about to expire.
+                    let life = if fastrand::bool() { LIFE } else { Duration::from_secs(5) };
+                    let value = Settlement::Value(step.to_string().into(), Some(life));
                     let settlement =
                         fastrand::choice([value, Settlement::Absent, Settlement::Release]).unwrap();
                     let real = store.settle(route, &key, lease.clone(), settlement.clone()).await;

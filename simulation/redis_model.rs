@@ -14,6 +14,7 @@ use snowshed::feed::{
 use super::record_model::Record;
 
 const ABSENT: Bytes = Bytes::from_static(b"absent");
+const REFRESH_WINDOW: Duration = Duration::from_secs(5);
 const ABSENT_LIFE: Duration = Duration::from_millis(200);
 const PAGE: usize = 128;
 
@@ -82,6 +83,9 @@ impl RedisModel {
         self.leases.0.remove(key);
         match settlement {
             _ if self.values.get(key, now).map(digest).unwrap_or_default() != lease.digest => {
+                return Settled::Refused;
+            }
+            _ if self.values.0.get(key).is_some_and(|(_, until)| *until > now + REFRESH_WINDOW) => {
                 return Settled::Refused;
             }
             Settlement::Release => return Settled::Refused,

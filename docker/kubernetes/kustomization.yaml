@@ -10,7 +10,7 @@ resources:
 images:
   - name: snowshed
     newName: registry.example.com/snowshed
-    newTag: 0.1.0
+    newTag: 0.2.0
   - name: application
     newName: registry.example.com/shop
     newTag: 1.0.0

@@ -13,7 +13,7 @@ mod read;
 mod routes;
 mod worker_cache;
 
-pub use access::read_access::{Proof, ReadAccess};
+pub use access::read_access::{PROOF_LIFE, Proof, ReadAccess};
 pub use build::build_waiter::MissedRequest;
 pub use build::open_misses::OwnMisses;
 pub use build::owed_builds::OwedBuilds;

@@ -9,7 +9,7 @@ resources:
 images:
   - name: snowshed
     newName: registry.example.com/snowshed
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 generatorOptions:
   disableNameSuffixHash: true

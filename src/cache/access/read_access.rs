@@ -15,7 +15,7 @@ use crate::config::RouteId;
 use crate::redis::Credentials;
 
 const MAX_LOGINS: usize = 4096;
-const GOOD_FOR: Duration = Duration::from_secs(3);
+pub const PROOF_LIFE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct AcceptedLogins {
@@ -137,7 +137,7 @@ impl Proof {
     }
 
     pub fn grant(&self, asked_at: Instant) {
-        self.good_until.set(asked_at + GOOD_FOR);
+        self.good_until.set(asked_at + PROOF_LIFE);
     }
 
     pub fn revoke(&self) {

@@ -20,7 +20,7 @@ use crate::resp::Value;
 
 /// How shortly before its expiry a refresh may replace a value with another.
 pub const LAST_MOMENT: Duration = Duration::from_millis(250);
-/// The most time that a key may have left when its refresh begins.
+/// The most time that a key may have left when its refresh begins. `settle.lua` knows it too.
 pub const LONGEST_REFRESH_WINDOW: Duration = Duration::from_secs(5);
 
 pub enum Warmed {
@@ -43,6 +43,11 @@ impl Filler {
 
     pub fn lease_life(&self) -> Duration {
         self.cache.loads.timeout + LEASE_MARGIN
+    }
+
+    /// A value that lasts longer than this cannot be replaced under any lease from before it.
+    pub fn life_beyond_leases(&self) -> Duration {
+        self.lease_life().max(LONGEST_REFRESH_WINDOW + LAST_MOMENT) + LONGEST_REFRESH_WINDOW
     }
 
     pub async fn load(

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
-use crate::cache::{Alias, Miss, MissedRequest, Proof, ReadReply, Route, Waits};
+use crate::cache::{Alias, Miss, MissedRequest, PROOF_LIFE, Proof, ReadReply, Route, Waits};
 use crate::config::OnInvalid;
 use crate::metrics::Served;
 use crate::proxy::client::connection::ClientConnection;
@@ -60,8 +60,8 @@ pub struct PendingRead {
     pub op: ReadOp,
     pub routes: PinnedRoutes,
     pub has_strict_route: bool,
-    /// Whether Redis last let this client run the command, which a proof for the route does not show.
-    pub may_run: Cell<bool>,
+    /// When Redis last let this client run the command, which a proof for the route does not show.
+    allowed_at: Cell<Option<Instant>>,
     /// The era of Redis in which the read passed the barrier, if it did.
     pub trusted_era: Option<u64>,
 }
@@ -82,7 +82,9 @@ impl Recipient for PendingRead {
         let mut misses = Misses::new();
         let parts = reply.as_ref().ok().and_then(|frame| self.op.split(frame));
         let is_refused = parts.is_none();
-        self.may_run.set(!is_refused || self.op.is_probed());
+        if !self.op.is_probed() {
+            self.allowed_at.set((!is_refused).then(|| self.timing().0));
+        }
         for (place, (key, part)) in
             self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
         {
@@ -126,13 +128,18 @@ impl PendingRead {
             op,
             routes,
             has_strict_route,
-            may_run: Cell::new(op.is_probed()),
+            allowed_at: Cell::new(None),
             trusted_era: None,
         }
     }
 
     pub fn with_trusted_era(&self, trusted_era: Option<u64>) -> Self {
         Self { trusted_era, ..self.clone() }
+    }
+
+    #[inline]
+    pub fn may_run(&self, now: Instant) -> bool {
+        self.op.is_probed() || self.allowed_at.get().is_some_and(|at| now < at + PROOF_LIFE)
     }
 
     /// It is asked again at each step, since Redis may go back in time while the read is out.

@@ -1,7 +1,7 @@
 //! A `SET` that needs no lease removed first, and so costs no more round trips than any command.
 //!
-//! Invariant: it leaves a value that outlasts every lease taken before it, and no fill replaces a
-//! value. Should Redis lose that value, the feed still removes the lease of a row that changed.
+//! Invariant: it leaves a value that outlasts every lease taken before it, and no fill or refresh
+//! replaces such a value. Should Redis lose it, the feed still removes the lease of a row that changed.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -38,12 +38,12 @@ impl PlainSet {
         routes: &'a RouteTable,
         db: u32,
         request: &Request,
-        lease_life: Duration,
+        least_life: Duration,
     ) -> Option<&'a Arc<Route>> {
         let (key, life) = key_and_life(request)?;
         let route = routes.find(db, key)?;
         let config = &route.config;
-        let is_plain = life > lease_life
+        let is_plain = life > least_life
             && config.is_loaded_by_sql()
             && config.value_type == ValueType::String
             && config.jitter_writes.is_none()

@@ -171,7 +171,7 @@ impl RoutedReads {
         // Behind a blocked command, an answer from here would be old by the time that it was due.
         let may_skip_redis = (route.config.local || route.config.filter_first)
             && matches!(read.op, ReadOp::Get | ReadOp::Mget | ReadOp::Hash(_))
-            && read.may_run.get()
+            && read.may_run(now)
             && read.trusts_redis(route)
             && client.in_flight.writes.get() == 0
             && !upstream.holds_state()

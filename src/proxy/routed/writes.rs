@@ -95,8 +95,9 @@ impl RoutedWrites {
         upstream: &Upstream,
         request: &Request,
     ) -> Option<Rc<dyn Recipient>> {
-        let (lease_life, in_flight) = (self.worker.own.filler.lease_life(), &client.in_flight);
-        let route = PlainSet::route_of(&self.routes, upstream.db(), request, lease_life)?;
+        let (least_life, in_flight) =
+            (self.worker.own.filler.life_beyond_leases(), &client.in_flight);
+        let route = PlainSet::route_of(&self.routes, upstream.db(), request, least_life)?;
         if !upstream.reads_get_values()
             || in_flight.has_reads() && in_flight.may_be_reading(request.word(1))
         {
