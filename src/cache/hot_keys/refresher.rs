@@ -15,7 +15,7 @@ use crate::cache::cache::Cache;
 use crate::cache::load::scheduler::Priority;
 use crate::cache::local::local_cache::LocalValue;
 use crate::cache::read::cached_value::cached_value;
-use crate::cache::read::filler::{Filler, LONGEST_REFRESH_WINDOW};
+use crate::cache::read::filler::Filler;
 use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::Route;
 use crate::config::Expiry;
@@ -196,8 +196,9 @@ impl Refresher {
         else {
             return left;
         };
+        let leases = &self.filler.leases;
         let window =
-            (ttl / 10).min(LONGEST_REFRESH_WINDOW).max(self.filler.lease_life()).min(ttl / 3);
+            (ttl / 10).clamp(leases.lease_life(), leases.longest_refresh_window()).min(ttl / 3);
         // An uncovered route's fills are meant to expire at once.
         if left > window || route.coverage() == Coverage::Uncovered {
             return left.abs_diff(window);

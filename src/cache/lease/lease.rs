@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+/// A lease outlives its load's deadline by this much, to cover the fill.
+pub const LEASE_MARGIN: Duration = Duration::from_millis(500);
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lease {
     pub token: Bytes,

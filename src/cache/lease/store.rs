@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::lease::{Claim, Lease, Settled, Settlement};
+use super::lease::{Claim, LEASE_MARGIN, Lease, Settled, Settlement};
 use super::script_batch::{ScriptBatcher, milliseconds};
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
@@ -20,6 +20,7 @@ use crate::resp::Value;
 /// In milliseconds: long enough for the other sidecars' next look, and too short for a flood to
 /// fill Redis.
 const ABSENT_MARK: &str = "200";
+const USUAL_REFRESH_WINDOW: Duration = Duration::from_secs(5);
 
 pub struct LeaseStore {
     cache: Arc<Cache>,
@@ -63,6 +64,15 @@ impl LeaseStore {
             holder: RandomState::new().hash_one(0),
             issued: Cell::new(0),
         }
+    }
+
+    pub fn lease_life(&self) -> Duration {
+        self.cache.loads.timeout + LEASE_MARGIN
+    }
+
+    /// The most time that a key may have left when its refresh begins.
+    pub fn longest_refresh_window(&self) -> Duration {
+        self.lease_life().max(USUAL_REFRESH_WINDOW)
     }
 
     fn scripts(&self, route: &Route) -> &Scripts {
@@ -147,7 +157,15 @@ impl LeaseStore {
         let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
         let send = async |life: Bytes, value: Bytes| {
             let arguments = [token.clone(), digest.clone(), life, value];
-            self.scripts(route).settle.call(route, Vec::new, &keys, &arguments).await
+            self.scripts(route)
+                .settle
+                .call(
+                    route,
+                    || vec![milliseconds(self.longest_refresh_window())],
+                    &keys,
+                    &arguments,
+                )
+                .await
         };
         let is_large = value.len() > LARGEST_SHARED;
         let answer = send(life, value).await;

@@ -17,8 +17,6 @@ use crate::cache::local::local_cache::{LocalCache, LocalValue, Reservation};
 use crate::cache::routes::coverage::{Coverage, UNVOUCHED_LIFE};
 use crate::cache::routes::route::Route;
 
-/// A lease outlives its load's deadline by this much, to cover the fill.
-pub const LEASE_MARGIN: Duration = Duration::from_millis(500);
 /// The wait between looks at someone else's lease is short at first, as most loads are.
 pub const FIRST_PAUSE: Duration = Duration::from_millis(1);
 pub const LONGEST_PAUSE: Duration = Duration::from_millis(25);
@@ -208,6 +206,7 @@ impl FillPolicy {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cache::lease::lease::LEASE_MARGIN;
     use crate::config::{Config, RouteId};
     use crate::postgres::Database;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::answer::{Answer, LoadResult};
-use super::fill_policy::{FillAction, FillEvent, FillPolicy, LEASE_MARGIN};
+use super::fill_policy::{FillAction, FillEvent, FillPolicy};
 use super::slow_reads::Waits;
 use crate::cache::cache::Cache;
 use crate::cache::lease::lease::Claim;
@@ -20,8 +20,6 @@ use crate::resp::Value;
 
 /// How shortly before its expiry a refresh may replace a value with another.
 pub const LAST_MOMENT: Duration = Duration::from_millis(250);
-/// The most time that a key may have left when its refresh begins. `settle.lua` knows it too.
-pub const LONGEST_REFRESH_WINDOW: Duration = Duration::from_secs(5);
 
 pub enum Warmed {
     Filled,
@@ -41,13 +39,9 @@ impl Filler {
         Self { cache: cache.clone(), redis: redis.clone(), leases: LeaseStore::new(cache, redis) }
     }
 
-    pub fn lease_life(&self) -> Duration {
-        self.cache.loads.timeout + LEASE_MARGIN
-    }
-
     /// A value that lasts longer than this cannot be replaced under any lease from before it.
     pub fn life_beyond_leases(&self) -> Duration {
-        self.lease_life().max(LONGEST_REFRESH_WINDOW + LAST_MOMENT) + LONGEST_REFRESH_WINDOW
+        self.leases.longest_refresh_window() * 2 + LAST_MOMENT
     }
 
     pub async fn load(
@@ -68,7 +62,7 @@ impl Filler {
     /// Reloads a key that has at most `window` left, unless another sidecar is doing so.
     pub async fn refresh(&self, route: &Arc<Route>, key: &Bytes, window: Duration) {
         let policy = self.policy(route.clone(), key.clone());
-        let life = self.lease_life().max(window + LAST_MOMENT);
+        let life = self.leases.lease_life().max(window + LAST_MOMENT);
         if let Some(lease) = self.leases.acquire_for_refresh(route, key, life, window).await {
             route.metrics.refreshes.add(1);
             self.run(policy, Some(Claim::Granted(lease)), Priority::Normal).await;
@@ -81,7 +75,7 @@ impl Filler {
             return Warmed::Skipped;
         }
         let policy = self.policy(route.clone(), key.clone());
-        match self.leases.acquire(route, key, self.lease_life()).await {
+        match self.leases.acquire(route, key, self.leases.lease_life()).await {
             Ok(granted @ Claim::Granted(_)) => {
                 match self.run(policy, Some(granted), Priority::Normal).await.answer {
                     Answer::Value(_) => Warmed::Filled,
@@ -147,14 +141,14 @@ impl Filler {
     }
 
     async fn acquire(&self, FillPolicy { route, key, .. }: &FillPolicy) -> Option<Claim> {
-        let claim = self.leases.acquire(route, key, self.lease_life()).await;
+        let claim = self.leases.acquire(route, key, self.leases.lease_life()).await;
         claim.inspect_err(|failure| self.cache.report_refusal(failure)).ok()
     }
 
     /// A client may have set the value, and chosen how long it should last.
     async fn wait_for_expiry(&self, route: &Route, key: &[u8]) {
         let redis = self.redis.in_db(route.config.db);
-        let deadline = Instant::now() + LONGEST_REFRESH_WINDOW.max(self.lease_life());
+        let deadline = Instant::now() + self.leases.longest_refresh_window();
         while let Ok(Value::Integer(left @ 0..)) = redis.call(&[b"PTTL", key]).await
             && let Some(rest) = Duration::from_millis(left.unsigned_abs()).checked_sub(LAST_MOMENT)
             && Instant::now() < deadline
