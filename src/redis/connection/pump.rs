@@ -25,6 +25,8 @@ use crate::resp::{self, ReplyScanner, Request, WriteQueue};
 
 const SMALLEST_READ: usize = 2 * 1024;
 const LARGEST_READ: usize = 128 * 1024;
+/// Then other tasks run, such as the one that frees the buffers of a client who is dropped.
+const BYTES_PER_TURN: usize = 1 << 20;
 /// Silence is sampled this many times in a timeout.
 const TICKS: u32 = 8;
 
@@ -233,7 +235,7 @@ impl<'a> Pump<'a> {
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<io::Error> {
-        let state = self.state;
+        let (state, mut bytes_read) = (self.state, 0);
         loop {
             if state.abandoned.get() {
                 return Poll::Ready(io::Error::other("it is no longer needed"));
@@ -248,8 +250,12 @@ impl<'a> Pump<'a> {
             }
             match self.read(context) {
                 Poll::Pending => break,
-                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Ok(count)) => bytes_read += count,
                 Poll::Ready(Err(error)) => return Poll::Ready(error),
+            }
+            if bytes_read > BYTES_PER_TURN {
+                context.waker().wake_by_ref();
+                break;
             }
         }
         state.waker.set(Some(context.waker().clone()));
@@ -281,7 +287,7 @@ impl<'a> Pump<'a> {
         Ok(())
     }
 
-    fn read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let announced = self.scanner.known_length().saturating_sub(self.input.len());
         // More room than a large reply needs would double its buffer, which its client then holds.
         let needed = if announced > 0 { announced } else { self.read_size / 2 };
@@ -297,7 +303,7 @@ impl<'a> Pump<'a> {
             self.read_size = (self.read_size * 2).min(LARGEST_READ);
         }
         self.state.progress.update(|count| count + 1);
-        Poll::Ready(self.deliver())
+        Poll::Ready(self.deliver().map(|()| count))
     }
 
     fn deliver(&mut self) -> io::Result<()> {
