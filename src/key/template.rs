@@ -84,7 +84,8 @@ impl Template {
 
     #[inline]
     fn walk<'a>(&self, key: &'a [u8], mut found: impl FnMut(&'a [u8])) -> Option<()> {
-        let mut rest = key.strip_prefix(self.prefix())?;
+        // Comparing with an empty string is slow, as glibc's AVX-512 memcmp stalls on its pointer.
+        let mut rest = if self.prefix.is_empty() { key } else { key.strip_prefix(self.prefix())? };
         let Some((last, inner)) = self.placeholders.split_last() else {
             return rest.is_empty().then_some(());
         };
@@ -100,7 +101,10 @@ impl Template {
             found(&rest[..end]);
             rest = &rest[end + placeholder.suffix.len()..];
         }
-        rest.strip_suffix(last.suffix.as_bytes()).filter(|text| !text.is_empty()).map(found)
+        if !last.suffix.is_empty() {
+            rest = rest.strip_suffix(last.suffix.as_bytes())?;
+        }
+        (!rest.is_empty()).then(|| found(rest))
     }
 
     /// Appends the key for these column values, given as Postgres prints them.
