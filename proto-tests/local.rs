@@ -44,6 +44,23 @@ fn a_local_value_follows_every_source_of_change() {
 }
 
 #[test]
+fn requests_behind_a_local_hit_are_answered_as_if_each_came_alone() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{PRODUCTS}local = true"));
+    let mut client = sidecar.client();
+    for (behind, expected) in [
+        ("GET product:2; GET product:5000; GET other", format!("p2; {NIL}; {NIL}")),
+        ("SELECT 1; GET product:1; SELECT 0", format!("OK; {NIL}; OK")),
+        ("MULTI; GET product:1; EXEC", "OK; QUEUED; [p1]".into()),
+        ("SET product:1 mine; GET product:1; DEL product:1", "OK; mine; 1".into()),
+        (&["GET product:1"; 100].join("; "), ["p1"; 100].join("; ")),
+    ] {
+        until_local(&sidecar, &mut client, "p1");
+        assert_eq!(client.call(&format!("GET product:1; {behind}")), format!("p1; {expected}"));
+    }
+}
+
+#[test]
 fn a_local_value_never_outlives_its_key() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}local = true\nrefresh_ahead = false"));

@@ -31,4 +31,5 @@ pub use stream::format::{
     RouteEpoch, StoredMark, StreamEntry,
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
+pub use strict::probe_waiter::ProbeWaiter;
 pub use tasks::{follow_feed, start_feed};

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 
 use crate::cache::{Cache, WorkerCache};
 use crate::config::Config;
-use crate::feed::{Announcer, Feed};
+use crate::feed::{Announcer, Feed, ProbeWaiter};
 use crate::proxy::login::login_checker::{HandshakeCache, LoginChecker};
 use crate::redis::{Client, Commands, ConnectOrder, Failure, Pool, Profile, Topology};
 use crate::resp::{Protocol, Request};
@@ -25,6 +25,7 @@ pub struct Worker {
     pub topology: Arc<Topology>,
     pub own: WorkerCache,
     pub announcer: Rc<Announcer>,
+    pub probe_waiter: ProbeWaiter,
     /// For snowshed's own commands.
     pub redis: Client,
     /// For the clients' commands.
@@ -53,6 +54,7 @@ impl Worker {
             topology,
             own,
             announcer,
+            probe_waiter: ProbeWaiter::default(),
             redis,
             pool,
             script_pool,

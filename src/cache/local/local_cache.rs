@@ -4,6 +4,7 @@
 //! and any invalidation in between cancels that reservation.
 
 use std::hash::BuildHasher;
+use std::hint::black_box;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::fast::{FixedState, RandomState};
-use parking_lot::Mutex;
-use quick_cache::sync::{Cache, DefaultLifecycle};
-use quick_cache::{Equivalent, OptionsBuilder, Weighter};
+use parking_lot::{Mutex, RwLock};
+use quick_cache::unsync::{Cache, DefaultLifecycle};
+use quick_cache::{Equivalent, Weighter};
 use smallvec::SmallVec;
 
 use crate::cache::routes::coverage::{Coverage, UNVOUCHED_LIFE};
@@ -23,6 +24,7 @@ use crate::resp;
 
 const STRIPES: usize = 4096;
 const SHARDS: usize = 8;
+const MOST_PREFETCHED: usize = 128;
 /// What an entry costs beside its key and value, allocator and table included.
 const OVERHEAD: usize = 384;
 
@@ -34,6 +36,15 @@ pub struct LocalEntry {
     pub fresh_until: Instant,
     /// Until when the value may stand in for a failed load.
     usable_until: Instant,
+}
+
+impl LocalEntry {
+    /// While the feed does not vouch for the route, an entry is fresh for a second at most.
+    #[inline]
+    fn fresh_value(&self, route: &Route, now: Instant) -> Option<&LocalValue> {
+        let is_believed = !route.coverage().is_doubtful() || now < self.asked_at + UNVOUCHED_LIFE;
+        (now < self.fresh_until && is_believed).then_some(&self.value)
+    }
 }
 
 #[derive(Clone)]
@@ -94,8 +105,11 @@ impl Weighter<Key, Stored> for EntrySize {
     }
 }
 
+type Shard = Cache<Key, Stored, EntrySize, RandomState>;
+
 pub struct LocalCache {
-    entries: Cache<Key, Stored, EntrySize, RandomState>,
+    shards: [RwLock<Shard>; SHARDS],
+    shard_hasher: RandomState,
     /// Each counts the invalidations of the keys that hash to it.
     versions: Vec<Mutex<u64>>,
     /// Odd while Redis reports every write to a local route; changes whenever one may be missed.
@@ -105,19 +119,13 @@ pub struct LocalCache {
 
 impl LocalCache {
     pub fn new(bytes: usize) -> Self {
-        let mut options = OptionsBuilder::new();
-        options
-            .shards(SHARDS)
-            .weight_capacity(bytes as u64)
-            .estimated_items_capacity(bytes / OVERHEAD);
-        let options = options.build().expect("both capacities are set");
+        let shard = |_| {
+            let (bytes, hasher) = ((bytes / SHARDS) as u64, RandomState::default());
+            RwLock::new(Cache::with(bytes, EntrySize, hasher, DefaultLifecycle::default()))
+        };
         Self {
-            entries: Cache::with_options(
-                options,
-                EntrySize,
-                RandomState::default(),
-                DefaultLifecycle::default(),
-            ),
+            shards: std::array::from_fn(shard),
+            shard_hasher: RandomState::default(),
             versions: (0..STRIPES).map(|_| Mutex::new(0)).collect(),
             tracking: AtomicU64::new(0),
             largest_value: bytes / SHARDS / 4,
@@ -125,35 +133,50 @@ impl LocalCache {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.entries.weight()
+        self.shards.iter().map(|shard| shard.read().weight()).sum()
     }
 
     /// The entry, however old.
-    #[inline]
     pub fn get(&self, route: &Route, key: &[u8]) -> Option<LocalEntry> {
-        let (generation, entry) = self.entries.get(&Lookup(route.id, key))?;
-        (generation == route.generation()).then_some(entry)
+        self.read(route, key, |entry| Some(entry.clone()))
     }
 
-    /// While the feed does not vouch for the route, an entry is fresh for a second at most.
     #[inline]
     pub fn fresh(&self, route: &Route, key: &[u8], now: Instant) -> Option<LocalValue> {
-        let entry = self.get(route, key).filter(|entry| now < entry.fresh_until)?;
-        (!route.coverage().is_doubtful() || now < entry.asked_at + UNVOUCHED_LIFE)
-            .then_some(entry.value)
+        self.read(route, key, |entry| entry.fresh_value(route, now).cloned())
     }
 
     /// Redis's reply for the key, if there is a copy that this login may have.
     #[inline]
     pub fn copy(&self, route: &Route, key: &[u8], login: u64, now: Instant) -> Option<Arc<[u8]>> {
-        let LocalValue::Copy { frame, tracking, readers } = self.fresh(route, key, now)? else {
-            return None;
-        };
-        (self.tracking() == Some(tracking) && readers.contains(&login)).then_some(frame)
+        self.read(route, key, |entry| match entry.fresh_value(route, now)? {
+            LocalValue::Copy { frame, tracking, readers } => (self.tracking() == Some(*tracking)
+                && readers.contains(&login))
+            .then(|| frame.clone()),
+            _ => None,
+        })
+    }
+
+    /// Brings the copies of these keys into the processor's cache, and changes nothing. Lookups
+    /// that take no lock between them wait for memory together, and not in turn.
+    pub fn prefetch<'a>(&self, route: &Route, keys: impl Iterator<Item = &'a [u8]>) {
+        let keys: SmallVec<[_; MOST_PREFETCHED]> =
+            keys.take(MOST_PREFETCHED).map(|key| (self.shard_number(key), key)).collect();
+        let shards = self.shards.each_ref().map(RwLock::try_read);
+        let peek =
+            |(number, key): &(usize, &[u8])| shards[*number].as_ref()?.peek(&Lookup(route.id, key));
+        for (generation, entry) in
+            keys.iter().filter_map(peek).collect::<SmallVec<[_; MOST_PREFETCHED]>>()
+        {
+            if let LocalValue::Copy { frame, .. } = &entry.value {
+                let lines = [0, 64, 128].map(|at| frame.get(at).or(frame.last()).copied());
+                black_box((*generation, entry.fresh_until, Arc::strong_count(frame), lines));
+            }
+        }
     }
 
     pub fn last_known(&self, route: &Route, key: &[u8], now: Instant) -> Option<Bytes> {
-        let (generation, entry) = self.entries.get(&Lookup(route.id, key))?;
+        let (generation, entry) = self.shard(key).read().get(&Lookup(route.id, key))?.clone();
         let is_usable = generation >= route.oldest_usable_generation() && now < entry.usable_until;
         entry.value.bytes().filter(|_| is_usable).map(Bytes::copy_from_slice)
     }
@@ -191,10 +214,11 @@ impl LocalCache {
             return;
         }
         if value.bytes().is_some_and(|bytes| bytes.len() > self.largest_value) {
-            self.entries.remove(&Lookup(route.id, key));
+            self.shard(key).write().remove(&Lookup(route.id, key));
         } else {
             let entry = LocalEntry { value, asked_at, fresh_until: asked_at + life, usable_until };
-            self.entries.insert(Key(route.id, key.into()), (reservation.generation, entry));
+            let stored = (reservation.generation, entry);
+            self.shard(key).write().insert(Key(route.id, key.into()), stored);
         }
     }
 
@@ -210,7 +234,7 @@ impl LocalCache {
     ) {
         let mut version = self.version(key).lock();
         *version += 1;
-        self.entries.remove_if(&Lookup(route.id, key), |(_, entry)| should_go(entry));
+        self.shard(key).write().remove_if(&Lookup(route.id, key), |(_, entry)| should_go(entry));
     }
 
     #[inline]
@@ -221,6 +245,28 @@ impl LocalCache {
     /// Ends the current period of tracking, and every copy with it.
     pub fn restart_tracking(&self, live: bool) {
         self.tracking.store((self.tracking.load(SeqCst) | 1) + 1 + u64::from(live), SeqCst);
+    }
+
+    #[inline]
+    fn read<T>(
+        &self,
+        route: &Route,
+        key: &[u8],
+        take: impl FnOnce(&LocalEntry) -> Option<T>,
+    ) -> Option<T> {
+        let shard = self.shard(key).read();
+        let (generation, entry) = shard.get(&Lookup(route.id, key))?;
+        (*generation == route.generation()).then(|| take(entry))?
+    }
+
+    #[inline]
+    fn shard(&self, key: &[u8]) -> &RwLock<Shard> {
+        &self.shards[self.shard_number(key)]
+    }
+
+    #[inline]
+    fn shard_number(&self, key: &[u8]) -> usize {
+        self.shard_hasher.hash_one(key) as usize % SHARDS
     }
 
     /// Two keys that share one only cancel each other's reservations, so the hash needs no secret.

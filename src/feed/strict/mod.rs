@@ -2,4 +2,5 @@
 
 pub mod barrier;
 pub mod position_prober;
+pub mod probe_waiter;
 pub mod strict_reads;

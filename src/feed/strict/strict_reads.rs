@@ -73,15 +73,14 @@ impl StrictReads {
         barrier.release(now);
     }
 
-    pub fn join(&self) -> SharedProbe {
-        let probe = self.barrier.lock().join();
-        self.wanted.notify_one();
-        probe
-    }
-
     /// Waits until everything committed before the call has been applied, if it soon is.
     pub async fn pass(&self) -> BarrierResult {
-        let probe = self.join();
+        let probe = self.barrier.lock().join();
+        self.wanted.notify_one();
+        Self::result_of(&probe).await
+    }
+
+    pub(super) async fn result_of(probe: &SharedProbe) -> BarrierResult {
         let result = tokio::time::timeout(LONGEST_BARRIER_WAIT * 2, probe.wait()).await;
         result.copied().unwrap_or_else(|_| BarrierResult::failed(Instant::now()))
     }

@@ -69,7 +69,18 @@ impl Requests {
 
     /// The next few requests that have arrived whole.
     pub fn look_ahead(&mut self) -> &VecDeque<Request> {
-        while self.scanned.len() < LOOK_AHEAD
+        self.scan_ahead(LOOK_AHEAD)
+    }
+
+    /// At most so many of the same, unless an earlier look has seen the next request.
+    #[inline]
+    pub fn look_ahead_once(&mut self, most: usize) -> Option<&VecDeque<Request>> {
+        let is_new = self.scanned.is_empty() && !self.input.is_empty();
+        is_new.then(|| self.scan_ahead(most))
+    }
+
+    fn scan_ahead(&mut self, most: usize) -> &VecDeque<Request> {
+        while self.scanned.len() < most
             && let Ok(Some(request)) = self.scan()
         {
             self.scanned.push_back(request);

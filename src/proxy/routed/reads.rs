@@ -25,6 +25,7 @@ use crate::resp::{self, Request};
 
 /// A larger reply to `MGET` is left to Redis, since it would be a copy.
 const MOST_LOCAL_BYTES: usize = 1 << 20;
+const PREFETCHED_REQUESTS: usize = 31;
 
 pub struct RoutedReads {
     worker: Rc<Worker>,
@@ -163,7 +164,7 @@ impl RoutedReads {
         &self,
         read: &PendingRead,
         request: &Request,
-        client: &ClientConnection,
+        client: &mut ClientConnection,
         upstream: &Upstream,
     ) -> bool {
         let [Some(pinned)] = &read.routes[..] else { return false };
@@ -178,6 +179,14 @@ impl RoutedReads {
             && upstream.dedicated_link().is_none_or(Link::is_idle);
         if !may_skip_redis {
             return false;
+        }
+        if route.config.local
+            && let Some(behind) = client.requests.look_ahead_once(PREFETCHED_REQUESTS)
+        {
+            // A guess, since a pipeline's requests tend to be alike. A wrong one costs a lookup.
+            let alike = std::iter::once(request).chain(behind);
+            let alike = alike.take_while(|it| it.word(0) == request.word(0));
+            self.worker.cache.local.prefetch(route, alike.flat_map(|it| read.op.keys(it)));
         }
         if read.op == ReadOp::Mget {
             return route.config.local && self.answer_from_copies(pinned, request, client);
@@ -244,7 +253,7 @@ impl RoutedReads {
             && !self.last_barrier.as_ref().is_some_and(covers_request)
         {
             client.replies.flush();
-            self.last_barrier = Some(feed.strict_reads.pass().await);
+            self.last_barrier = Some(self.worker.probe_waiter.pass(&feed.strict_reads).await);
         }
         let era = self.last_barrier.filter(covers_request).and_then(|result| result.era);
         let era = era.filter(|_| strict().all(|route| feed.is_trusted(route, era)));
