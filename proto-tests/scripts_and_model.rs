@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use redis_model::RedisModel;
 use snowshed::cache::{
     Cache, Claim, Effect, Invalidator, KeyHistory, Lease, LeaseStore, MissKind, OwnMisses,
@@ -190,6 +191,32 @@ fn build_records() {
             }
         }
         assert!(verdicts.iter().all(|count| *count > 20), "{verdicts:?}");
+    });
+}
+
+#[test]
+fn entries_for_one_key_in_one_script_call_see_each_other() {
+    against_redis(async |cache, redis, server| {
+        let (store, route) =
+            (RecordStore::new(cache, redis), &cache.routes().guarded().next().unwrap().clone());
+        let keys = ["b:1", "b:2", "b:1", "b:1"].map(Bytes::from);
+        let open_misses = async |key: &[u8]| {
+            let name = cache.keyspace.beside(Companion::BuildRecord, key);
+            let stored = redis.call(&[b"GET", &name]).await.unwrap();
+            serde_json::from_slice::<serde_json::Value>(stored.text()).unwrap()["fresh"].clone()
+        };
+        let miss = |key| store.miss(route, key, MissKind::Untrusted, OwnMisses::default());
+        try_join_all(keys.iter().map(miss)).await.unwrap();
+        assert_eq!([open_misses(b"b:1").await, open_misses(b"b:2").await], [3, 1]);
+        let fill = async |key: &Bytes| {
+            let words = ["SET".into(), key.clone(), "v".into()].into();
+            let writes = [Write { effect: Effect::Set, words }];
+            store.fill(route, key, KeyHistory::Unchanged, OwnMisses::default(), &writes).await
+        };
+        try_join_all(keys[..3].iter().map(fill)).await.unwrap();
+        assert_eq!([open_misses(b"b:1").await, open_misses(b"b:2").await], [1, 0]);
+        assert!(server.call("INFO commandstats").contains("cmdstat_eval:calls=2,"));
+        assert!(server.call("INFO commandstats").contains("cmdstat_evalsha:calls=2,"));
     });
 }
 

@@ -52,9 +52,19 @@ impl Keyspace {
     }
 
     pub fn beside(&self, companion: Companion, key: &[u8]) -> Vec<u8> {
+        self.with_name(companion, key, |parts| parts.concat())
+    }
+
+    /// Hands `take` the same name in parts.
+    pub fn with_name<T>(
+        &self,
+        companion: Companion,
+        key: &[u8],
+        take: impl FnOnce(&[&[u8]]) -> T,
+    ) -> T {
         let mut digits = itoa::Buffer::new();
         let tag = digits.format(self.tags[usize::from(key_slot(key))]);
-        [self.prefix.as_bytes(), companion.name(), b":{", tag.as_bytes(), b"}:", key].concat()
+        take(&[self.prefix.as_bytes(), companion.name(), b":{", tag.as_bytes(), b"}:", key])
     }
 
     /// What the names of all such companions start with.

@@ -6,12 +6,14 @@ mod queue;
 mod reply;
 mod request;
 mod value;
+mod words;
 
 pub use encode::{Protocol, array, bulk, command, error, number};
 pub use queue::WriteQueue;
 pub use reply::{ReplyScanner, bulk_body, elements, error_text, is_error, is_nil};
 pub use request::{Request, RequestLimits, RequestScanner, Violation};
 pub use value::Value;
+pub use words::Words;
 
 /// Parses a decimal as strictly as Redis does: no plus sign, padding or spaces.
 pub fn integer(text: &[u8]) -> Option<i64> {

@@ -30,7 +30,8 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
-        let digest = ScriptBatcher::new(include_str!("lua/digest.lua"), redis);
+        let source = include_str!("lua/digest.lua");
+        let digest = ScriptBatcher::new(source, &[Companion::Invalidated], cache, redis);
         Self { cache: cache.clone(), redis: redis.clone(), digest }
     }
 
@@ -80,8 +81,7 @@ impl Observer {
 
     /// Also gives whether the application has lately invalidated the key.
     async fn digest(&self, RoutedKey { route, key }: &RoutedKey) -> Option<(Bytes, bool)> {
-        let keys = [key.clone(), self.cache.keyspace.beside(Companion::Invalidated, key).into()];
-        let answer = self.digest.call(route, Vec::new, &keys, &[]).await;
+        let answer = self.digest.call(route, Vec::new, key, &[]).await;
         match answer.inspect_err(|failure| self.cache.report_refusal(failure)).ok()?.0.items() {
             [Value::Text(digest), Value::Integer(marks)] => {
                 Some((Bytes::copy_from_slice(digest), *marks > 0))

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::open_misses::OwnMisses;
 use super::recent_changes::CHANGE_IN_REDIS;
@@ -65,7 +66,6 @@ pub struct Filled {
 }
 
 pub struct RecordStore {
-    cache: Arc<Cache>,
     change: ScriptBatcher,
     look: ScriptBatcher,
     miss: ScriptBatcher,
@@ -77,9 +77,9 @@ pub struct RecordStore {
 
 impl RecordStore {
     pub fn new(cache: &Arc<Cache>, redis: &Client) -> Self {
-        let batcher = |source| ScriptBatcher::new(source, redis);
+        let companions = &[Companion::Lease, Companion::BuildRecord];
+        let batcher = |source| ScriptBatcher::new(source, companions, cache, redis);
         Self {
-            cache: cache.clone(),
             change: batcher(with_records!("#!lua flags=allow-oom\n", "lua/change.lua")),
             look: batcher(with_records!("", "lua/look.lua")),
             miss: batcher(with_records!("", "lua/miss.lua")),
@@ -112,9 +112,10 @@ impl RecordStore {
         own: OwnMisses,
     ) -> Result<RecordedMiss, Failure> {
         let kind = ["leased", "unleased", "untrusted", "reread", "refresh"][kind as usize];
-        let arguments = [&[kind.into()][..], &own_misses(own)].concat();
+        let mut packed = Packed::default();
+        packed.text(kind).own_misses(own);
         let times = [route.builds.holds.patience(), route.builds.refresh_window()];
-        Ok(match self.call(&self.miss, route, key, &times, &arguments).await? {
+        Ok(match self.call(&self.miss, route, key, &times, &[&packed.0]).await? {
             Value::Text(value) => RecordedMiss::Value(value),
             listed => RecordedMiss::Counted(record_id(&listed).unwrap_or_default()),
         })
@@ -128,13 +129,14 @@ impl RecordStore {
         own: OwnMisses,
         writes: &[Write],
     ) -> Result<Filled, Failure> {
-        let mut arguments = vec![history.name().into(), milliseconds(route.builds.draw_cap())];
-        arguments.extend(own_misses(own));
-        arguments.extend([number(u8::from(own.has_reread)), number(writes.len())]);
+        let mut packed = Packed::default();
+        packed.text(history.name()).number(route.builds.draw_cap().as_millis() as f64);
+        packed.own_misses(own).number(own.has_reread).number(writes.len() as f64);
         for Write { effect, words } in writes {
-            arguments.extend([effect.name().into(), number(words.len())]);
-            arguments.extend_from_slice(words);
+            packed.text(effect.name()).number(words.len() as f64);
         }
+        let words = writes.iter().flat_map(|write| &write.words).map(|word| &word[..]);
+        let arguments: SmallVec<[_; 8]> = std::iter::once(&packed.0[..]).chain(words).collect();
         let suspect_life = if route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
         let is_made = writes.iter().all(|write| write.words.is_empty());
         let script = if is_made { &self.judge } else { &self.fill };
@@ -159,21 +161,41 @@ impl RecordStore {
         route: &Route,
         key: &Bytes,
         times: &[Duration],
-        arguments: &[Bytes],
+        arguments: &[&[u8]],
     ) -> Result<Value, Failure> {
-        let beside = |companion| self.cache.keyspace.beside(companion, key).into();
-        let keys = [key.clone(), beside(Companion::Lease), beside(Companion::BuildRecord)];
         let opening = || {
             let times = [&[route.builds.hold, route.builds.build_timeout], times].concat();
             let id = number(fastrand::u64(1..1 << 62));
             std::iter::once(id).chain(times.into_iter().map(milliseconds)).collect()
         };
-        Ok(script.call(route, opening, &keys, arguments).await?.0)
+        Ok(script.call(route, opening, key, arguments).await?.0)
     }
 }
 
-fn own_misses(own: OwnMisses) -> [Bytes; 3] {
-    [number(own.record), number(own.recorded), number(own.unrecorded)]
+/// Several values as one argument, which `struct.unpack` takes apart. Each argument costs Redis
+/// an allocation, and Lua another.
+#[derive(Default)]
+struct Packed(SmallVec<[u8; 96]>);
+
+impl Packed {
+    /// Its format is `s`.
+    fn text(&mut self, text: &str) -> &mut Self {
+        self.0.extend_from_slice(text.as_bytes());
+        self.0.push(0);
+        self
+    }
+
+    /// Its format is `<d`.
+    fn number(&mut self, number: impl Into<f64>) -> &mut Self {
+        self.0.extend_from_slice(&number.into().to_le_bytes());
+        self
+    }
+
+    fn own_misses(&mut self, own: OwnMisses) -> &mut Self {
+        self.text(itoa::Buffer::new().format(own.record))
+            .number(own.recorded)
+            .number(own.unrecorded)
+    }
 }
 
 fn record_id(answer: &Value) -> Option<u64> {

@@ -6,24 +6,32 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::SetOnce;
 
+use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
 use crate::config::RouteId;
-use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
-use crate::resp::Value;
+use crate::redis::{Client, Companion, Failure, LARGEST_SHARED, Script};
+use crate::resp::{Value, Words};
 
 const MOST_KEYS: usize = 128;
 const MOST_BYTES: usize = 256 * 1024;
 
-/// Its script takes the first key of every entry, then the second of each, and so on. It gives one
-/// answer for each entry.
+/// Its script takes the key of every entry, then the first companion of each, and so on. It gives
+/// one answer for each entry.
 pub struct ScriptBatcher {
-    script: Rc<Script>,
+    script: Rc<BatchedScript>,
     redis: Client,
     open: RefCell<BTreeMap<RouteId, Rc<ScriptBatch>>>,
+}
+
+struct BatchedScript {
+    script: Script,
+    companions: &'static [Companion],
+    cache: Arc<Cache>,
 }
 
 #[derive(Default)]
@@ -36,21 +44,22 @@ struct ScriptBatch {
 
 #[derive(Default)]
 struct Contents {
-    /// Entry by entry.
-    keys: Vec<Bytes>,
-    arguments: Vec<Bytes>,
-    entries: usize,
+    keys: Words,
+    arguments: Words,
     bytes: usize,
     is_closed: bool,
 }
 
 impl ScriptBatcher {
-    pub fn new(source: &'static str, redis: &Client) -> Self {
-        Self {
-            script: Rc::new(Script::new(source)),
-            redis: redis.clone(),
-            open: RefCell::default(),
-        }
+    pub fn new(
+        source: &'static str,
+        companions: &'static [Companion],
+        cache: &Arc<Cache>,
+        redis: &Client,
+    ) -> Self {
+        let script =
+            BatchedScript { script: Script::new(source), companions, cache: cache.clone() };
+        Self { script: Rc::new(script), redis: redis.clone(), open: RefCell::default() }
     }
 
     /// Gives the entry's answer, and the first of its batch's opening arguments.
@@ -58,27 +67,50 @@ impl ScriptBatcher {
         &self,
         route: &Route,
         opening: impl Fn() -> Vec<Bytes>,
-        keys: &[Bytes],
-        arguments: &[Bytes],
+        key: &[u8],
+        arguments: &[&[u8]],
     ) -> Result<(Value, Bytes), Failure> {
-        let attempt = async || {
-            let (batch, number) = self.join(route, &opening, keys, arguments);
-            let answers = batch.answers.wait().await.as_ref().map_err(Failure::clone)?;
-            let answer = answers.items().get(number).cloned().unwrap_or(Value::Nil);
-            Ok((answer, batch.opening.first().cloned().unwrap_or_default()))
-        };
-        self.redis.topology.minding_slots(attempt).await
+        let bytes = key.len() * (1 + self.script.companions.len())
+            + arguments.iter().map(|it| it.len()).sum::<usize>();
+        if bytes > MOST_BYTES {
+            return Box::pin(self.call_alone(route, opening(), key, arguments, bytes)).await;
+        }
+        // As `Topology::minding_slots`, whose future is too large to have one for each key.
+        loop {
+            let knew_slots = self.redis.topology.has_slots();
+            let (batch, number) = self.join(route, &opening, key, arguments, bytes);
+            match batch.answers.wait().await {
+                Ok(answers) => return Ok(answer(answers, number, &batch.opening)),
+                Err(_) if !knew_slots && self.redis.topology.has_slots() => {}
+                Err(failure) => return Err(failure.clone()),
+            }
+        }
+    }
+
+    /// A large value is not copied into a batch.
+    async fn call_alone(
+        &self,
+        route: &Route,
+        opening: Vec<Bytes>,
+        key: &[u8],
+        arguments: &[&[u8]],
+        bytes: usize,
+    ) -> Result<(Value, Bytes), Failure> {
+        let redis = self.redis.in_db(route.config.db);
+        let redis = if bytes > LARGEST_SHARED { redis.apart() } else { redis };
+        let answers = self.script.run(&redis, vec![key], &opening, arguments.iter().copied());
+        Ok(answer(&answers.await?, 0, &opening))
     }
 
     fn join(
         &self,
         route: &Route,
         opening: impl Fn() -> Vec<Bytes>,
-        keys: &[Bytes],
-        arguments: &[Bytes],
+        key: &[u8],
+        arguments: &[&[u8]],
+        bytes: usize,
     ) -> (Rc<ScriptBatch>, usize) {
         let mut open = self.open.borrow_mut();
-        let bytes = keys.iter().chain(arguments).map(Bytes::len).sum::<usize>();
         let has_room =
             |contents: &Contents| !contents.is_closed && contents.bytes + bytes <= MOST_BYTES;
         let batch = match open.get(&route.id).filter(|batch| has_room(&batch.contents.borrow())) {
@@ -86,7 +118,6 @@ impl ScriptBatcher {
             None => {
                 let batch = Rc::new(ScriptBatch { opening: opening(), ..ScriptBatch::default() });
                 let redis = self.redis.in_db(route.config.db);
-                let redis = if bytes > LARGEST_SHARED { redis.apart() } else { redis };
                 tokio::task::spawn_local(batch.clone().send(redis, self.script.clone()));
                 open.insert(route.id, batch.clone());
                 batch
@@ -94,24 +125,46 @@ impl ScriptBatcher {
         };
         let mut contents = batch.contents.borrow_mut();
         contents.bytes += bytes;
-        contents.entries += 1;
-        contents.keys.extend_from_slice(keys);
-        contents.arguments.extend_from_slice(arguments);
-        contents.is_closed = contents.entries == MOST_KEYS || self.redis.topology.has_slots();
-        (batch.clone(), contents.entries - 1)
+        contents.keys.push(&[key]);
+        arguments.iter().for_each(|argument| contents.arguments.push(&[argument]));
+        let entries = contents.keys.count();
+        contents.is_closed = entries == MOST_KEYS || self.redis.topology.has_slots();
+        (batch.clone(), entries - 1)
     }
 }
 
 impl ScriptBatch {
-    async fn send(self: Rc<Self>, redis: Client, script: Rc<Script>) {
-        let Contents { keys, arguments, entries, .. } =
+    async fn send(self: Rc<Self>, redis: Client, script: Rc<BatchedScript>) {
+        let Contents { keys, arguments, .. } =
             self.contents.replace(Contents { is_closed: true, ..Contents::default() });
-        let width = keys.len() / entries;
-        let columns = (0..width).flat_map(|column| keys[column..].iter().step_by(width));
-        let keys: Vec<_> = columns.map(|key| &key[..]).collect();
-        let arguments: Vec<_> = self.opening.iter().chain(&arguments).map(|it| &it[..]).collect();
-        self.answers.set(redis.eval(&script, &keys, &arguments).await).ok();
+        let answers = script.run(&redis, keys.iter().collect(), &self.opening, arguments.iter());
+        self.answers.set(answers.await).ok();
     }
+}
+
+impl BatchedScript {
+    async fn run<'a>(
+        &self,
+        redis: &Client,
+        keys: Vec<&[u8]>,
+        opening: &'a [Bytes],
+        arguments: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Value, Failure> {
+        let mut names = Words::default();
+        for companion in self.companions {
+            for key in &keys {
+                self.cache.keyspace.with_name(*companion, key, |parts| names.push(parts));
+            }
+        }
+        let keys: Vec<_> = keys.into_iter().chain(names.iter()).collect();
+        let arguments: Vec<_> = opening.iter().map(|it| &it[..]).chain(arguments).collect();
+        redis.eval(&self.script, &keys, &arguments).await
+    }
+}
+
+fn answer(answers: &Value, number: usize, opening: &[Bytes]) -> (Value, Bytes) {
+    let answer = answers.items().get(number).cloned().unwrap_or(Value::Nil);
+    (answer, opening.first().cloned().unwrap_or_default())
 }
 
 pub fn number(number: impl itoa::Integer) -> Bytes {

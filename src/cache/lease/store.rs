@@ -14,7 +14,7 @@ use super::script_batch::{ScriptBatcher, milliseconds};
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
 use crate::config::ValueType;
-use crate::redis::{Client, Failure, LARGEST_SHARED, Script};
+use crate::redis::{Client, Companion, Failure, LARGEST_SHARED, Script};
 use crate::resp::Value;
 
 /// In milliseconds: long enough for the other sidecars' next look, and too short for a flood to
@@ -39,15 +39,19 @@ struct Scripts {
 
 /// The scripts for one type of value, which the file `$access` reads and writes.
 macro_rules! scripts {
-    ($access:literal, $redis:expr) => {
+    ($access:literal, $cache:expr, $redis:expr) => {
         Scripts {
             acquire: ScriptBatcher::new(
                 concat!(include_str!($access), include_str!("lua/acquire.lua")),
+                &[Companion::Lease],
+                $cache,
                 $redis,
             ),
             renew: Script::new(concat!(include_str!($access), include_str!("lua/renew.lua"))),
             settle: ScriptBatcher::new(
                 concat!(include_str!($access), include_str!("lua/settle.lua")),
+                &[Companion::Lease],
+                $cache,
                 $redis,
             ),
         }
@@ -59,8 +63,8 @@ impl LeaseStore {
         Self {
             cache: cache.clone(),
             redis: redis.clone(),
-            strings: scripts!("lua/string.lua", redis),
-            hashes: scripts!("lua/hash.lua", redis),
+            strings: scripts!("lua/string.lua", cache, redis),
+            hashes: scripts!("lua/hash.lua", cache, redis),
             holder: RandomState::new().hash_one(0),
             issued: Cell::new(0),
         }
@@ -94,9 +98,8 @@ impl LeaseStore {
         key: &Bytes,
         life: Duration,
     ) -> Result<Claim, Failure> {
-        let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
         let opening = || vec![self.token(), milliseconds(life)];
-        let (answer, token) = self.scripts(route).acquire.call(route, opening, &keys, &[]).await?;
+        let (answer, token) = self.scripts(route).acquire.call(route, opening, key, &[]).await?;
         Ok(match answer {
             Value::Text(value) => Claim::Value(value),
             Value::Integer(1) => Claim::Granted(Lease { token, digest: Bytes::new() }),
@@ -149,28 +152,20 @@ impl LeaseStore {
         Lease { token, digest }: Lease,
         settlement: Settlement,
     ) -> Result<Settled, Failure> {
-        let (life, value) = match settlement {
-            Settlement::Value(value, life) => (life.map_or("forever".into(), milliseconds), value),
-            Settlement::Absent => ("absent".into(), ABSENT_MARK.into()),
-            Settlement::Release => ("release".into(), Bytes::new()),
+        let mut digits = itoa::Buffer::new();
+        let (life, value): (_, &[u8]) = match &settlement {
+            Settlement::Value(value, Some(life)) => (digits.format(life.as_millis() as u64), value),
+            Settlement::Value(value, None) => ("forever", value),
+            Settlement::Absent => ("absent", ABSENT_MARK.as_bytes()),
+            Settlement::Release => ("release", b""),
         };
-        let keys = [key.clone(), self.cache.keyspace.lease(key).into()];
-        let send = async |life: Bytes, value: Bytes| {
-            let arguments = [token.clone(), digest.clone(), life, value];
-            self.scripts(route)
-                .settle
-                .call(
-                    route,
-                    || vec![milliseconds(self.longest_refresh_window())],
-                    &keys,
-                    &arguments,
-                )
-                .await
-        };
-        let is_large = value.len() > LARGEST_SHARED;
-        let answer = send(life, value).await;
-        if is_large && answer.is_err() {
-            send("release".into(), Bytes::new()).await.ok();
+        let (script, mut arguments) =
+            (&self.scripts(route).settle, [&token, &digest, life.as_bytes(), value]);
+        let opening = || vec![milliseconds(self.longest_refresh_window())];
+        let answer = script.call(route, opening, key, &arguments).await;
+        if value.len() > LARGEST_SHARED && answer.is_err() {
+            arguments[2..].copy_from_slice(&[b"release", b""]);
+            Box::pin(script.call(route, opening, key, &arguments)).await.ok();
         }
         Ok(match answer?.0 {
             Value::Integer(1) => Settled::Stored,

@@ -51,8 +51,8 @@ impl Filler {
         fills: bool,
         priority: Priority,
     ) -> LoadResult {
-        let policy = self.policy(route, key);
-        let claim = if fills { self.acquire(&policy).await } else { None };
+        let policy = &mut self.policy(route, key);
+        let claim = if fills { self.acquire(policy).await } else { None };
         let was_cached = matches!(claim, Some(Claim::Value(_)));
         let mut result = self.run(policy, claim, priority).await;
         result.was_cached = was_cached;
@@ -61,7 +61,7 @@ impl Filler {
 
     /// Reloads a key that has at most `window` left, unless another sidecar is doing so.
     pub async fn refresh(&self, route: &Arc<Route>, key: &Bytes, window: Duration) {
-        let policy = self.policy(route.clone(), key.clone());
+        let policy = &mut self.policy(route.clone(), key.clone());
         let life = self.leases.lease_life().max(window + LAST_MOMENT);
         if let Some(lease) = self.leases.acquire_for_refresh(route, key, life, window).await {
             route.metrics.refreshes.add(1);
@@ -74,7 +74,7 @@ impl Filler {
         if !self.cache.routes().is_loadable(route, key) {
             return Warmed::Skipped;
         }
-        let policy = self.policy(route.clone(), key.clone());
+        let policy = &mut self.policy(route.clone(), key.clone());
         match self.leases.acquire(route, key, self.leases.lease_life()).await {
             Ok(granted @ Claim::Granted(_)) => {
                 match self.run(policy, Some(granted), Priority::Normal).await.answer {
@@ -94,7 +94,7 @@ impl Filler {
 
     async fn run(
         &self,
-        mut policy: FillPolicy,
+        policy: &mut FillPolicy,
         claim: Option<Claim>,
         priority: Priority,
     ) -> LoadResult {
@@ -102,9 +102,9 @@ impl Filler {
         let (mut waits, mut waiter, mut cost) = (Waits::default(), None, None);
         loop {
             let action = policy.handle(event, &self.cache.local, Instant::now());
-            let FillPolicy { route, key, .. } = &policy;
+            let FillPolicy { route, key, .. } = &*policy;
             event = match action {
-                FillAction::Acquire => FillEvent::Claimed(self.acquire(&policy).await),
+                FillAction::Acquire => FillEvent::Claimed(Box::pin(self.acquire(policy)).await),
                 FillAction::Wait(pause) => {
                     let waiter = waiter.get_or_insert_with(|| self.cache.lease_waiters.join());
                     let left = policy.deadline.saturating_duration_since(Instant::now());

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use smallvec::SmallVec;
 
 use super::fill_command::FillCommand;
 use super::jitter::add_jitter;
@@ -32,11 +33,14 @@ pub struct FillBatch<'a> {
 
 struct KeyWrites {
     key: RoutedKey,
-    writes: Vec<Write>,
+    writes: SmallVec<[Write; 1]>,
     /// The request of each.
-    requests: Vec<usize>,
+    requests: SmallVec<[usize; 2]>,
     needs_no_redis: bool,
 }
+
+/// The replies to one request's writes.
+type Parts = SmallVec<[Value; 1]>;
 
 /// Why a key's writes were not made.
 enum Obstacle {
@@ -114,7 +118,7 @@ impl<'a> FillBatch<'a> {
         if self.keys.iter().zip(&permissions).any(is_barred) {
             return vec![None; self.commands.len()];
         }
-        let mut parts = vec![Some(Vec::new()); self.commands.len()];
+        let mut parts = vec![Some(Parts::new()); self.commands.len()];
         let all: Vec<_> = self.keys.iter().zip(permissions).collect();
         for together in all.chunks(CALLS_AT_ONCE) {
             let stores =
@@ -135,7 +139,7 @@ impl<'a> FillBatch<'a> {
                 }
             }
         }
-        let reply = |(command, parts): (&FillCommand, Option<Vec<Value>>)| {
+        let reply = |(command, parts): (&FillCommand, Option<Parts>)| {
             Some(command.reply(&parts?, self.profile.protocol))
         };
         self.commands.iter().zip(parts).map(reply).collect()

@@ -88,16 +88,19 @@ impl FillCommand {
     }
 
     /// One for each key, which is its second word.
-    pub fn writes(self, request: &Request) -> Vec<Write> {
-        let words: Vec<_> = request.words().map(|word| request.frame().slice_ref(word)).collect();
+    pub fn writes(self, request: &Request) -> impl Iterator<Item = Write> {
         let width = match self.form {
             Form::Mset => 2,
             Form::Del => 1,
-            _ => words.len() - 1,
+            _ => request.word_count() - 1,
         };
-        let part =
-            |part: &[Bytes]| Write { effect: self.effect, words: [&words[..1], part].concat() };
-        words[1..].chunks(width).map(part).collect()
+        let mut words = request.words();
+        let name = words.next();
+        (0..(request.word_count() - 1) / width).map(move |_| {
+            let part = name.into_iter().chain(words.by_ref().take(width));
+            let words = part.map(|word| request.frame().slice_ref(word)).collect();
+            Write { effect: self.effect, words }
+        })
     }
 
     fn value_position(self) -> Option<usize> {

@@ -259,18 +259,22 @@ impl PendingRead {
         tokio::task::spawn_local(async move {
             let is_last = || self.client.replies.last_tag() == tag;
             let missed = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
-            let load = async |it: MissedKey| {
+            let load = async |it: &MissedKey| {
                 let mut waits = waits;
-                let part = self.read_through(&it, &owned, &missed, &mut waits).await;
-                self.note_miss(&it, arrived_at, waits);
+                let part = self.read_through(it, &owned, &missed, &mut waits).await;
+                self.note_miss(it, arrived_at, waits);
                 (it.place, part)
             };
-            let mut loads =
-                futures_util::stream::iter(misses).map(load).buffer_unordered(LOADS_AT_ONCE);
-            while let Some((place, part)) = loads.next().await {
-                parts[place] = part;
-                if resp::is_error(&parts[place]) {
-                    break;
+            if let [only] = &misses[..] {
+                parts[only.place] = load(only).await.1;
+            } else {
+                let mut loads =
+                    futures_util::stream::iter(&misses).map(load).buffer_unordered(LOADS_AT_ONCE);
+                while let Some((place, part)) = loads.next().await {
+                    parts[place] = part;
+                    if resp::is_error(&parts[place]) {
+                        break;
+                    }
                 }
             }
             self.finish(tag, Ok(self.op.join(&parts)));

@@ -1,10 +1,11 @@
 -- Readers are about to get nil. ARGV[4]: how long builds may take, in ms. ARGV[5]: the most ms that
--- a key may have left for a refresh. Then for each key: the kind of miss, and three for
--- `add_lost_misses`.
+-- a key may have left for a refresh. Then for each key, packed in one: the kind of miss, and three
+-- for `add_lost_misses`.
 -- Gives for each a value that the reader can have instead, or else its record's id in a list.
 local answers, patience, window = {}, tonumber(ARGV[4]), tonumber(ARGV[5])
 for at = 1, count do
-  local key, lease, kind = KEYS[at], KEYS[count + at], ARGV[4 * at + 2]
+  local key, lease = KEYS[at], KEYS[count + at]
+  local kind, id, recorded, unrecorded = struct.unpack('<ssdd', ARGV[5 + at])
   local value = kind ~= 'untrusted' and kind ~= 'reread' and redis.pcall('GET', key)
   local record = read_record(at)
   if value and kind == 'refresh' and record.refreshed_until == 0 then
@@ -17,7 +18,7 @@ for at = 1, count do
   if type(value) == 'string' then
     answers[at] = value
   else
-    add_lost_misses(record, unpack(ARGV, 4 * at + 3, 4 * at + 5))
+    add_lost_misses(record, id, recorded, unrecorded)
     if kind == 'reread' then
       record.uncounted_until = math.max(record.uncounted_until, now + patience)
     else

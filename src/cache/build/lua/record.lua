@@ -15,14 +15,20 @@
 local count, hold, build_timeout = #KEYS / 3, tonumber(ARGV[2]), tonumber(ARGV[3])
 local deadlines = {'fresh_until', 'stale_until', 'older_until', 'uncounted_until',
   'suspect_until', 'changed_until', 'cap_until', 'replace_until', 'refreshed_until'}
-local zeroed, now = {__index = function() return 0 end}, nil
+local zeroed = {__index = {fresh = 0, stale = 0, older = 0, fresh_until = 0, stale_until = 0,
+  older_until = 0, uncounted_until = 0, suspect_until = 0, changed_until = 0, cap_until = 0,
+  replace_until = 0, refreshed_until = 0}}
+-- One call may name a key twice, so what it writes takes the place of what it first found.
+local now, found
+local written = {}
 
 local function read_record(at)
   if not now then
     local time = redis.call('TIME')
     now = time[1] * 1000 + math.floor(time[2] / 1000)
+    found = redis.call('MGET', unpack(KEYS, 2 * count + 1))
   end
-  local text = redis.call('GET', KEYS[2 * count + at])
+  local text = written[KEYS[at]] or found[at]
   local record = setmetatable(text and cjson.decode(text) or {id = ARGV[1]}, zeroed)
   if not text then return record end
   if record.older > 0 and record.older_until <= now then
@@ -37,16 +43,22 @@ local function read_record(at)
     record.stale = nil
   end
   if record.fresh_until <= now then record.fresh = nil end
-  for _, name in ipairs(deadlines) do
-    if record[name] <= now then record[name] = nil end
+  for at = 1, #deadlines do
+    if record[deadlines[at]] <= now then record[deadlines[at]] = nil end
   end
   return record
 end
 
 local function write_record(at, record)
   local last = 0
-  for _, name in ipairs(deadlines) do last = math.max(last, rawget(record, name) or 0) end
-  if last > 0 then redis.call('SET', KEYS[2 * count + at], cjson.encode(record), 'PXAT', last) end
+  for at = 1, #deadlines do
+    local deadline = record[deadlines[at]]
+    if deadline > last then last = deadline end
+  end
+  if last > 0 then
+    written[KEYS[at]] = cjson.encode(record)
+    redis.call('SET', KEYS[2 * count + at], written[KEYS[at]], 'PXAT', last)
+  end
 end
 
 local function add_stale(record, misses, deadline)
