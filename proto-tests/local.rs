@@ -61,6 +61,26 @@ fn requests_behind_a_local_hit_are_answered_as_if_each_came_alone() {
 }
 
 #[test]
+fn requests_behind_a_reset_meet_the_limits_of_a_client_with_no_login() {
+    let world = World::new();
+    world.redis.call("ACL SETUSER app on >a ~* +@all");
+    let built = "[[route]]\nkey = 'built:{id}'\nloader = 'client'\ntable = 'products'";
+    let sidecar = world.sidecar(&format!("{PRODUCTS}local = true\n{built}"));
+    // The sidecar's own connections stay logged in.
+    let mut admin = world.redis.client();
+    for first in ["GET product:1", "SET built:1 v", "DEL product:2"] {
+        assert_eq!(admin.call("ACL SETUSER default nopass"), "OK");
+        let mut client = sidecar.client();
+        assert_eq!(client.call("AUTH app a"), "OK");
+        until_local(&sidecar, &mut client, "p1");
+        client.call(first);
+        assert_eq!(admin.call("ACL SETUSER default >sesame"), "OK");
+        let script = format!("{first}; RESET; MGET {}; QUIT", ["k"; 12].join(" "));
+        assert_has(client.sent(&script).read_to_end(), "unauthenticated multibulk length");
+    }
+}
+
+#[test]
 fn a_local_value_never_outlives_its_key() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}local = true\nrefresh_ahead = false"));

@@ -1,7 +1,8 @@
 //! Waits at the barrier for all of one worker's strict reads, so that a probe wakes the thread
 //! once and its reads go to Redis in one write.
 //!
-//! Invariant: a read gets the result of the probe that it joined, and of no other.
+//! Invariant: a read gets the result of the probe that it joined, and of no other. Its reads time
+//! out together, so while the prober is stuck, later ones go to Postgres without waiting.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -59,6 +60,18 @@ mod tests {
             let probe = begin_probe();
             reads.barrier.lock().end_probe(probe, None, Instant::now());
             assert_eq!(late.wait().await.era, None);
+        };
+        tokio::task::LocalSet::new().run_until(steps).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn reads_stop_waiting_for_a_stuck_prober_until_it_sends_their_probe() {
+        let (reads, waiter) = (StrictReads::default(), ProbeWaiter::default());
+        let steps = async {
+            assert_eq!(waiter.pass(&reads).await.era, None);
+            assert_eq!(waiter.join(&reads).get().map(|result| result.era), Some(None));
+            reads.barrier.lock().begin_probe(Instant::now()).unwrap();
+            assert!(waiter.join(&reads).get().is_none());
         };
         tokio::task::LocalSet::new().run_until(steps).await;
     }

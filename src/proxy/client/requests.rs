@@ -80,7 +80,10 @@ impl Requests {
     }
 
     fn scan_ahead(&mut self, most: usize) -> &VecDeque<Request> {
+        // The requests after a `RESET` may have lower limits.
+        let is_reset = |request: &Request| request.word(0).eq_ignore_ascii_case(b"reset");
         while self.scanned.len() < most
+            && !self.scanned.back().is_some_and(|last| last.word_count() == 1 && is_reset(last))
             && let Ok(Some(request)) = self.scan()
         {
             self.scanned.push_back(request);
