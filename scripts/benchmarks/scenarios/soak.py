@@ -18,6 +18,9 @@ READERS = 4
 SAMPLES, SAMPLES_SHOWN = 120, 10
 # Connections that happen to be open: clients', and loads'.
 DESCRIPTOR_SLACK = 8
+# The join has no filter, so its made-up keys are remembered until this is full. That must happen
+# in the first quarter, or it would look like a leak.
+MEMORY = 'memory = "4MiB"'
 JOINED = f"""
 [[route]]
 key = "joined:{{id:012}}"
@@ -52,7 +55,7 @@ def run(lab: Lab) -> None:
         built_route("built", "products", 'consistency = "strict"').replace('"1s"', '"5s"'),
         JOINED,
     ]
-    with Redis(lab) as redis, Sidecar(lab, redis, routes) as sidecar:
+    with Redis(lab) as redis, Sidecar(lab, redis, routes, settings=MEMORY) as sidecar:
         traffic = Traffic(sidecar.port, lab.postgres, threading.Event())
         samples = watch(lab, sidecar, traffic)
         served = sidecar.served()
