@@ -16,7 +16,7 @@ use crate::postgres_model::{ROWS, version_of};
 use crate::reading::pass_barrier;
 use crate::redis_model::RedisModel;
 use crate::sidecar::Sidecar;
-use crate::world::{BUILD_TIMEOUT, Fill, pick};
+use crate::world::{BUILD_TIMEOUT, Fill, Overlap, World, pick};
 
 /// Redis remembers a change for only so long.
 const LONGEST_SEND: Duration = Duration::from_secs(1);
@@ -81,7 +81,8 @@ async fn store(sidecar: Rc<Sidecar>, Fill { route, row, version, built_from }: F
     let history = route.history(key, sent_at);
     let own = misses.begin_call(key, sidecar.feed.topology.era(), sent_at);
     let fill = |redis: &mut RedisModel, now: Instant| {
-        if now - built_from >= BUILD_TIMEOUT || world.is_shared_tier && now - sent_at > LONGEST_SEND
+        if world.is_shared_tier && now - sent_at > LONGEST_SEND
+            || !admit_fill(world, key, built_from, now)
         {
             return None;
         }
@@ -96,4 +97,16 @@ async fn store(sidecar: Rc<Sidecar>, Fill { route, row, version, built_from }: F
     let record = sidecar.redis(fill).await.ok().flatten();
     misses.end_call(key, own, record, sidecar.now());
     route.builds.note_fill(key, sidecar.now());
+}
+
+/// Refuses a fill once its build, with those that it overlaps, has run for `build_timeout`.
+fn admit_fill(world: &World, key: &Bytes, built_from: Instant, now: Instant) -> bool {
+    let mut overlaps = world.overlaps.borrow_mut();
+    let earlier = overlaps.entry(key.clone()).or_default();
+    earlier.retain(|it| now - it.until < BUILD_TIMEOUT);
+    let joined = earlier.iter().rev().take_while(|it| it.until > built_from);
+    let from = joined.map(|it| it.from).fold(built_from, Instant::min);
+    let is_in_time = now - from < BUILD_TIMEOUT;
+    earlier.extend(is_in_time.then_some(Overlap { from, until: now }));
+    is_in_time
 }

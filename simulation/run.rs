@@ -39,7 +39,11 @@ pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let (world, faults) = (World::new(settings), Rc::default());
         let mut fleet = [(); 3].map(|()| start_sidecar(&world, &faults));
-        for _ in 0..SPELLS {
+        for spell in 0..SPELLS {
+            // Only a key that has been left alone this long has its fills stored with no cap.
+            if spell > 0 && fastrand::u8(..3) == 0 {
+                sleep(BUILD_TIMEOUT).await;
+            }
             suffer(&world, &faults, &mut fleet).await;
             recover(&world, &faults, &mut fleet).await;
             if let Some(broken) = world.broken.take() {

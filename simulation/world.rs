@@ -84,6 +84,12 @@ pub struct Fill {
     pub built_from: Instant,
 }
 
+/// Builds of one key that have overlapped without a break, up to a fill.
+pub struct Overlap {
+    pub from: Instant,
+    pub until: Instant,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Counts {
     pub runs: u64,
@@ -141,6 +147,7 @@ pub struct World {
     /// which are late, so Redis loses none.
     pub is_shared_tier: bool,
     pub fills_for_anyone: RefCell<Vec<Fill>>,
+    pub overlaps: RefCell<BTreeMap<Bytes, Vec<Overlap>>>,
     issued: Cell<u64>,
     pub counts: RefCell<Counts>,
     pub broken: RefCell<Option<String>>,
@@ -165,6 +172,7 @@ impl World {
             has_busy_clients: fastrand::u8(..6) == 0,
             is_shared_tier: fastrand::u8(..4) == 0,
             fills_for_anyone: RefCell::default(),
+            overlaps: RefCell::default(),
             issued: Cell::new(0),
             counts: RefCell::new(Counts { runs: 1, ..Counts::default() }),
             broken: RefCell::default(),
