@@ -69,6 +69,20 @@ fn a_fill_is_refused_in_redis_before_its_sidecar_has_heard_of_the_change() {
 }
 
 #[test]
+fn a_writers_fill_is_suspect_before_its_sidecar_has_heard_of_the_change() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '2s'"));
+    await_quiet(&sidecar);
+    // The leader goes on deleting, while the stream goes unread.
+    world.redis.call("ACL SETUSER default -xread");
+    eventually(|| world.redis.call("ACL LOG").contains("xread"), true);
+    world.pg.change_product(&world.redis, 1);
+    assert_eq!(sidecar.client().call("SET product:1 old"), "OK");
+    let life = world.redis.life("product:1");
+    assert!(life != -1 && life <= 1000, "{life}");
+}
+
+#[test]
 fn a_change_caps_fresh_fills_for_a_while_and_a_new_sidecar_knows_of_it() {
     let world = World::new();
     let settings = format!("{BUILT}build_timeout = '12s'");
