@@ -150,8 +150,8 @@ fn writes_that_cannot_be_taken_over_are_judged_afterwards() {
 #[test]
 fn replies_are_the_bytes_that_redis_would_send() {
     let (world, plain) = (World::new(), Redis::start(&[]));
-    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '1ms'\nhold = '1ms'"));
-    await_quiet(&sidecar);
+    // A late heartbeat, or a miss that expires while its fill is on the way, would shorten a TTL.
+    let sidecar = world.sidecar(&format!("{NO_FEED}{BUILT}{PATIENT}"));
     let commands = "SET K V,SET K V NX,SET K V XX GET,SET K V NX XX,SET K V EX 0,SET K V PX 9000000 GET,\
         SET K V KEEPTTL,SET K V EX x,SET K V IFEQ get,SET K V EXAT 1,SET K,SETEX K 9000 V,SETEX K -1 V,\
         PSETEX K 9000000 V,SETNX K V,MSET K V K V,MSET K V K,MSET K V other V,EXPIRE K 9000 NX,\
