@@ -8,6 +8,7 @@ fn the_clients_that_hold_most_are_closed_on_any_worker() {
     redis.call(&format!("SET big {}", "x".repeat(1_000_000)));
     let sidecar =
         Settings::new(&redis.url()).top("workers = 2\nmax_buffer_memory = '32MiB'").start();
+    let idle = sidecar.process.peak_kib();
     let (mut modest, flood) = (sidecar.client(), vec!["GET big"; 30].join("; "));
     let mut stuck: Vec<_> = (0..20).map(|_| sidecar.client().sent(&flood)).collect();
     // The other ten send a request that never ends.
@@ -19,7 +20,9 @@ fn the_clients_that_hold_most_are_closed_on_any_worker() {
     eventually(|| sidecar.metric("clients_dropped_total") >= 20.0, true);
     assert_eq!(modest.call("GET big").len(), 1_000_000);
     assert!(sidecar.metric("buffer_bytes") <= f64::from(32 << 20));
-    assert!(sidecar.process.peak_kib() < 150 << 10, "{}", sidecar.process.peak_kib());
+    // The manual's formula. With no limit it grows twice as much.
+    let grown = sidecar.process.peak_kib() - idle;
+    assert!(grown < (128 + 48 + 16) << 10, "{grown}");
     drop(stuck);
     eventually(|| sidecar.metric("buffer_bytes"), 0.0);
 }
