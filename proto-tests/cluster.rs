@@ -388,6 +388,8 @@ fn hashes_and_indexed_purges_span_the_nodes() {
         query = 'select name, n from products, rate where products.id = $1'
         depends_on = [{ table = 'products', columns = ['id'] }, { table = 'rate' }]";
     let sidecar = cluster.settings().postgres(&pg.url(), route).start();
+    // Before any purge, which could come between the two.
+    assert_eq!(sidecar.client().call("HSET price:99 n 7; HVALS price:99"), "0; [p99, 7]");
     for rate in 0..3 {
         for id in 1..=12 {
             let read = || sidecar.call(&format!("HGET price:{id} n"));
@@ -397,7 +399,6 @@ fn hashes_and_indexed_purges_span_the_nodes() {
         assert!(cluster.nodes.iter().all(|node| node.call("KEYS price:*") != "[]"));
         pg.sql("update rate set n = n + 1");
     }
-    assert_eq!(sidecar.client().call("HSET price:99 n 7; HVALS price:99"), "0; [p99, 7]");
 }
 
 #[test]
