@@ -116,8 +116,14 @@ fn command_table(input: &[u8]) {
 
 fn replication_messages(input: &[u8]) {
     let (route, columns) = (RouteId::sequence().next().unwrap(), vec!["id".into()]);
-    let watches =
-        [Watch { route, dependency: 0, relations: [1].into(), columns, spells_key: true }];
+    let watches = [Watch {
+        route,
+        dependency: 0,
+        relations: [1].into(),
+        columns,
+        padded: Vec::new(),
+        spells_key: true,
+    }];
     let (mut decoder, mut changes) = (Decoder::default(), HashSet::new());
     for message in input.split(|byte| *byte == 0xff) {
         decoder.decode(message, &watches, &mut changes).ok();

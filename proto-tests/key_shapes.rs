@@ -151,3 +151,122 @@ fn placeholders_that_cannot_be_enumerated_are_refused() {
     assert_has(refusal("params.page = { min = 1, max = 501 }"), "1002 keys, and 1000 is the most");
     assert_has(refusal("params.page = { values = [] }"), "expected a list");
 }
+
+#[test]
+fn a_padded_column_names_the_key_that_its_partner_spells() {
+    for changes in ["logical", "outbox"] {
+        let world = World::new();
+        world.pg.sql(
+            "create table stock (id char(8) primary key, name char(8), n int); insert into stock values ('1', 'p1', 1);
+            alter table stock replica identity full; alter table products replica identity full",
+        );
+        let route = |column: &str| {
+            format!(
+                "[[route]]\nkey = '{column}:{{k}}'
+                query = 'select n from products p join stock s on s.name = p.name where p.{column} = $1'
+                depends_on = [{{ table = 'products', columns = ['{column}'] }}, {{ table = 'stock', columns = ['{column}'] }}]\n"
+            )
+        };
+        let config = format!("changes = '{changes}'\n{}{}", route("id"), route("name"));
+        world.setup(&config);
+        let sidecar = world.sidecar(&config);
+        ["id:1", "name:p1"].iter().for_each(|key| sidecar.cache(key, "1"));
+        world.pg.sql("update stock set n = 2");
+        sidecar.soon("MGET id:1 name:p1", "[2, 2]");
+    }
+}
+
+#[test]
+fn columns_that_would_spell_one_key_in_two_ways_are_refused() {
+    let world = World::new();
+    world.pg.as_superuser("create extension citext");
+    world.pg.sql(
+        "create table t (a text, b citext, c numeric(8, 2), d date, e int, f char(9));
+        alter table t replica identity full",
+    );
+    for (one, other, rules, is_followed) in [
+        ("a", "b", "", false),
+        ("a", "c", "", false),
+        ("a", "d", "", false),
+        ("a", "b", IGNORES_CASE, true),
+        ("c", "e", "", true),
+        ("a", "e", "", true),
+        ("a", "f", "", true),
+    ] {
+        let route = format!(
+            "[[route]]\nkey = 'k:{{email}}'\nloader = 'client'\nconsistency = 'strict'\n{rules}
+            depends_on = [{{ table = 't', columns = ['{one}'] }}, {{ table = 't', columns = ['{other}'] }}]"
+        );
+        let (status, report) = world.settings(&route).command(&["check"]);
+        let is_refused = report.contains("do not spell {email} alike");
+        assert_eq!((status == 0, is_refused), (is_followed, !is_followed), "{other}: {report}");
+    }
+}
+
+#[test]
+fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
+    for changes in ["logical", "outbox"] {
+        let world = World::new();
+        world.pg.as_superuser("create extension citext");
+        world.pg.sql(
+            "create table t (name citext, price numeric(8, 2), v text, primary key (name, price));
+            insert into t values ('Ab', 5, 'old')",
+        );
+        let routes = [
+            ("name", "name = $1::text", "Ab"),
+            ("name", "name = $1::varchar", "Ab"),
+            ("name", "name = $1::text::citext", "aB"),
+            ("price", "price::text = $1", "5.00"),
+            ("price", "price = $1 :: TEXT :: numeric", "05.0"),
+        ];
+        let (mut config, mut read) = (format!("changes = '{changes}'\n"), "MGET".to_owned());
+        for (n, (column, condition, key)) in routes.iter().enumerate() {
+            config += &format!(
+                "[[route]]\nkey = 't{n}:{{k}}'\nquery = 'select v from t where {condition}'
+                keys = 'select {column} from t'\ndepends_on = [{{ table = 't', columns = ['{column}'] }}]\n"
+            );
+            read += &format!(" t{n}:{key}");
+        }
+        world.setup(&config);
+        let sidecar = world.sidecar(&config);
+        assert_eq!(sidecar.call(&read), "[old, old, old, old, old]");
+        world.pg.sql("update t set v = 'new'");
+        sidecar.soon(&read, "[new, new, new, new, new]");
+    }
+}
+
+#[test]
+fn check_warns_of_a_number_or_date_that_no_column_must_equal() {
+    let world = World::new();
+    world.pg.sql("create table t (id int, day date, primary key (id, day))");
+    for (column, condition, is_equal) in [
+        ("id", "id = $1", true),
+        ("id", "id = $1::bigint and id < $1 + 9", true),
+        ("day", "day = $1", true),
+        ("day", "day = $1::text::date", true),
+        ("id", "id >= $1", false),
+        ("id", "id + 1 = $1", false),
+        ("day", "to_char(day, 'YYYYMMDD')::int = $1", false),
+        ("day", "to_char(day, 'YYYYMMDD') = $1", false),
+    ] {
+        let route = format!(
+            "[[route]]\nkey = 'k:{{k}}'\nquery = \"select count(*) from t where {condition}\"
+            depends_on = [{{ table = 't', columns = ['{column}'] }}]"
+        );
+        let report = world.settings(&route).command(&["check"]).1;
+        assert_eq!(report.contains("only the key that equals"), !is_equal, "{condition}: {report}");
+    }
+}
+
+#[test]
+fn a_sidecar_that_cannot_yet_lower_a_key_keeps_no_capitals() {
+    let redis = Redis::start(&[]);
+    let route = format!(
+        "[[route]]\nkey = 'U:{{email}}'\nloader = 'client'\ntable = 'users'\n{IGNORES_CASE}"
+    );
+    let closed = format!("postgres://app@127.0.0.1:{}/shop", free_port());
+    let sidecar = Settings::new(&redis.url()).postgres(&closed, &route).serve();
+    assert_eq!(sidecar.client().call("SET U:Kim@x old; SET U:bo@x old"), "OK; OK");
+    let [capital, lower] = ["U:Kim@x", "U:bo@x"].map(|key| redis.life(key));
+    assert!(capital != -1 && capital <= 1000 && lower == -1, "{capital} {lower}");
+}

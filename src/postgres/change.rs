@@ -22,7 +22,9 @@ pub struct Watch {
     pub dependency: usize,
     pub relations: HashSet<u32>,
     pub columns: Vec<String>,
-    /// Whether those are the placeholders, printed just as a key spells them.
+    /// Those that are `char(n)`, whose padding counts in no comparison.
+    pub padded: Vec<String>,
+    /// Whether the columns are the placeholders, printed just as a key spells them.
     pub spells_key: bool,
 }
 
@@ -56,6 +58,10 @@ pub enum ColumnValue<'a> {
 impl Watch {
     pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> RowChange {
         let value = |column: &String| match cell(column) {
+            ColumnValue::Text(text) if self.padded.contains(column) => {
+                let padding = text.iter().rev().take_while(|byte| **byte == b' ').count();
+                Some(Some(text[..text.len() - padding].to_vec()))
+            }
             ColumnValue::Text(text) => Some(Some(text.to_vec())),
             ColumnValue::Null => Some(None),
             ColumnValue::Unchanged | ColumnValue::Unknown => None,

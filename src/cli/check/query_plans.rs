@@ -29,14 +29,21 @@ pub async fn check_comparisons(
     };
     for (at, kind) in plan.codec.kinds().enumerate() {
         let (placeholder, rule) = (&route.key.placeholders()[at].name, &route.rules[at]);
-        if !matches!(kind, Kind::Text | Kind::Char | Kind::Numeric)
-            || !is_keyed(at)
-            || rule.values.is_some()
-        {
-            continue;
-        }
         let comparisons: Vec<_> =
             explained.nodes.iter().flat_map(|it| it.comparisons(at + 1)).collect();
+        let has_one_spelling = kind.is_integer() || matches!(kind, Kind::Uuid | Kind::Date);
+        let is_held = route.dependencies().iter().any(|it| it.column_for(at).is_some());
+        if let Some(first) = comparisons.first().filter(|_| has_one_spelling && is_held)
+            && comparisons.iter().all(|it| it.column.is_none())
+        {
+            report.warning(format_args!(
+                "route {name:?}: its query compares {{{placeholder}}} by {}, and a change deletes only the key that equals its column; if others depend on the row, give the table a `lookup`, or leave `columns` out of `depends_on`",
+                first.text
+            ));
+        }
+        if has_one_spelling || kind == Kind::Citext || !is_keyed(at) || rule.values.is_some() {
+            continue;
+        }
         let loose = || comparisons.iter().filter(|it| it.column.is_none());
         let setting = format!("params.{placeholder} = {{ case = \"insensitive\" }}");
         match (loose().any(|it| it.ignores_case()), rule.ignores_case) {

@@ -6,4 +6,5 @@ pub mod key_types;
 pub mod publication;
 pub mod relations;
 pub mod slots;
+mod spelling_conflict;
 pub mod survey;

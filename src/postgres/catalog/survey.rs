@@ -10,7 +10,9 @@ use serde_json::json;
 
 use super::relations::{Column, Relation, ServerFacts};
 use super::slots::Slot;
+use super::spelling_conflict::spelling_conflict;
 use crate::config::{Changes, Dependency, Reach, RouteConfig, RouteId};
+use crate::key::Kind;
 use crate::postgres::change::Watch;
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::database::Database;
@@ -217,15 +219,20 @@ impl RouteSurvey {
             // A publication may name a partition's changes after any table above it.
             let relations =
                 family.iter().flat_map(|table| table.ancestors.iter().copied().chain([table.oid]));
+            let is_padded =
+                |it: &&Column| it.base.kind() == Some(Kind::Char) && columns.contains(&it.name);
+            let padded = family[0].columns.iter().filter(is_padded).map(|it| it.name.clone());
             route_survey.watches.push(Watch {
                 route: id,
                 relations: relations.collect(),
+                padded: padded.collect(),
                 columns,
                 dependency: position,
                 spells_key,
             });
             route_survey.families.push(family);
         }
+        route_survey.obstacles.extend(spelling_conflict(route, &route_survey.families));
         route_survey.fingerprint =
             sha1_smol::Sha1::from(json!(facts).to_string()).hexdigest()[..16].to_owned();
         Ok(route_survey)

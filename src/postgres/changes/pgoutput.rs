@@ -140,6 +140,7 @@ mod tests {
 
     fn changes(column: &str, message: &[u8]) -> Result<HashSet<RowChange>, Error> {
         let watches = [Watch {
+            padded: Vec::new(),
             route: route(),
             relations: [7].into(),
             columns: vec![column.into()],

@@ -34,15 +34,17 @@ impl Connection {
 }
 
 /// A query may take a date, say, as text and cast it. The key is then a date all the same.
-pub fn kind_of_parameter(parameter: Kind, columns: &[Kind]) -> Kind {
-    match (parameter, columns) {
-        (Kind::Text, [first, ..])
-            if columns.iter().all(|it| it == first && !it.is_printed_as_stored()) =>
-        {
-            *first
-        }
-        _ => parameter,
-    }
+/// `is_cast` says whether it does so wherever it uses the parameter.
+pub fn kind_of_parameter(parameter: Kind, is_cast: bool, columns: &[Kind]) -> Kind {
+    let Some(&column) = columns.iter().find(|it| !it.is_printed_as_stored()) else {
+        return parameter;
+    };
+    let is_alike = |it: &Kind| *it == column || column == Kind::Numeric && it.is_integer();
+    // Compared as text, `5.00` and `Ab` are not the `5` and `ab` that these would make of them.
+    let is_compared_as_text = !is_cast && matches!(column, Kind::Numeric | Kind::Citext);
+    let is_columns =
+        parameter == Kind::Text && !is_compared_as_text && columns.iter().all(is_alike);
+    if is_columns { column } else { parameter }
 }
 
 /// With no query: the kind of the first column that holds or lists it, or else what its rule implies.

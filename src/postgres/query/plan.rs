@@ -11,7 +11,7 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::key_rows::KeyColumns;
 use super::lookup::LookupQuery;
-use super::parameters::replace_parameters;
+use super::parameters::{is_cast_from_text, replace_parameters};
 use super::placeholder_kinds::{kind_of_parameter, kinds_without_query};
 use super::value::select_value;
 use crate::config::{RouteConfig, Source, ValueType};
@@ -211,7 +211,7 @@ impl Connection {
         };
         let kinds = found.parameters.iter().zip(&held).zip(1..).map(|((parameter, held), n)| {
             let name = &parameter.name;
-            parameter.kind().map(|kind| kind_of_parameter(kind, held)).ok_or_else(|| {
+            parameter.kind().map(|kind| kind_of_parameter(kind, is_cast_from_text(query, n), held)).ok_or_else(|| {
                 Error::unfit(format!("${n} is {name}, but a placeholder must be {KEY_TYPES}; write ${n}::text::{name}"))
             })
         });
