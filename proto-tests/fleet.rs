@@ -234,3 +234,38 @@ fn commits_that_touch_no_route_do_not_each_enter_the_stream() {
     assert!(entries() - before <= 56.0 * began.elapsed().as_secs_f64() + 5.0);
     assert!(fleet.iter().all(|it| it.call("GET product:1") == "new"));
 }
+
+#[test]
+fn a_filter_outlives_a_purge_only_if_the_leader_has_its_keys() {
+    let world = World::new();
+    let route = "[[route]]\nkey = 'product:{id}'\nquery = 'select name from products where id = $1'
+        depends_on = [{ table = 'products' }]\nconsistency = 'strict'\n";
+    let leader = world.sidecar(route);
+    let follower = world.sidecar(&format!("{route}keys = 'select id from products'"));
+    leader.cache("product:1", "p1");
+    world.pg.sql("insert into products values (0, 'born')");
+    eventually(|| world.redis.call("EXISTS product:1"), "0");
+    follower.cache("product:1", "p1");
+    follower.settle();
+    assert_eq!(follower.call("GET product:0"), "born");
+}
+
+#[test]
+fn a_guarded_route_is_purged_once_the_last_member_guards_it() {
+    let guarded = format!("{NAMES}{BUILT}");
+    for before in [NAMES.to_owned(), format!("{guarded}observe = true")] {
+        let world = World::new();
+        world.setup(&guarded);
+        let (canary, last) = (world.sidecar(&guarded), world.settings(&before).serve());
+        canary.cache("name:2", "p2");
+        assert_eq!(last.call("GET product:1"), NIL);
+        world.pg.change_product(&world.redis, 1);
+        assert_eq!(last.client().call("SET product:1 old; TTL product:1"), "OK; -1");
+        eventually(|| canary.problems("rollout").contains("fills are not guarded"), true);
+        assert_eq!(world.redis.call("GET product:1"), "old");
+        last.reload(&world.settings(&guarded));
+        eventually(|| world.redis.call("EXISTS product:1"), "0");
+        eventually(|| canary.problems("rollout"), "");
+        assert!(canary.leads());
+    }
+}

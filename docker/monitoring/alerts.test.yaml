@@ -55,8 +55,8 @@ tests:
         exp_alerts:
           - exp_labels: { job: shop, severity: warning }
             exp_annotations:
-              summary: "Sidecars with a route that the leader lacks: 1"
-              description: Its values last a second. Finish the rollout, or undo it.
+              summary: "Sidecars with a route that others lack: 1"
+              description: Its values last a second, or its fills are not all guarded. Finish the rollout, or undo it.
 
   - name: every sidecar reports the same slot, which counts once
     interval: 30s

@@ -28,8 +28,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Sidecars with a route that the leader lacks: {{ $value }}"
-          description: Its values last a second. Finish the rollout, or undo it.
+          summary: "Sidecars with a route that others lack: {{ $value }}"
+          description: Its values last a second, or its fills are not all guarded. Finish the rollout, or undo it.
 
       - alert: SnowshedWalRetained
         # Half of a max_slot_wal_keep_size of 1GB. Keep it below yours.

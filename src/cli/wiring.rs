@@ -53,6 +53,7 @@ impl Parts {
     /// For a command that is no use unless both servers answer and every route has its SQL.
     pub async fn connected(config: &Config) -> Result<Self> {
         let parts = Self::new(config)?;
+        parts.membership.is_command.set(true);
         start_discovery(&parts.feed.topology).await;
         parts.redis.call(&[b"PING"]).await?;
         let findings = inspect(&parts.feed, &parts.table, parts.database()?).await?;

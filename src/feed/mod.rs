@@ -6,6 +6,7 @@ mod feed;
 mod follower;
 mod leader;
 mod planner;
+mod rollouts;
 mod server_watch;
 mod status;
 mod stream;
@@ -27,8 +28,8 @@ pub use status::FeedState;
 pub use stream::announcer::Announcer;
 pub use stream::change_stream::ChangeStream;
 pub use stream::format::{
-    Appended, Author, Basis, EntryId, Head, Heartbeat, Inheritance, LeaderState, Mark, Page,
-    RouteEpoch, StoredMark, StreamEntry,
+    Appended, Author, Basis, EntryId, Head, Heartbeat, Inheritance, KeysEpoch, LeaderState, Mark,
+    Page, RouteEpoch, StoredMark, StreamEntry,
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use strict::probe_waiter::ProbeWaiter;

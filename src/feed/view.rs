@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::rollouts::Rollouts;
 use crate::cache::Route;
 use crate::feed::stream::format::{EntryId, Heartbeat, RouteEpoch};
 
@@ -27,6 +28,7 @@ pub struct FeedView {
     pub bid: Option<(BTreeMap<String, String>, Instant)>,
     /// The filters that have lately been asked for, and when.
     pub wanted_filters: BTreeMap<String, Instant>,
+    pub rollouts: Rollouts,
     pub retained_wal: Option<u64>,
     /// What the last look at the catalog found wrong.
     pub warnings: Vec<String>,

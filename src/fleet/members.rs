@@ -21,6 +21,8 @@ pub struct Member {
     pub name: String,
     pub version: String,
     pub leader: bool,
+    /// It is `warm` or `audit`, and has no clients.
+    pub command: bool,
     /// A digest of its `Routes`.
     pub routes: String,
     /// Its `fleet_queries_per_second`, or 0.

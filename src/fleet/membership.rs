@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::members::{Member, Members, Routes};
+use super::rollout_watch::watch_rollouts;
 use super::share::{Claim, Share, Totals};
 use crate::feed::Feed;
 use crate::redis::Client;
@@ -25,7 +26,7 @@ const PATIENCE: Duration = Duration::from_millis(300);
 
 pub struct Membership {
     feed: Arc<Feed>,
-    members: Members,
+    members: Rc<Members>,
     id: String,
     name: String,
     share: RefCell<Share>,
@@ -37,6 +38,8 @@ pub struct Membership {
     /// In queries a second, if there is a fleet budget.
     pub granted: Cell<Option<f64>>,
     pub size: Cell<usize>,
+    /// Whether this process serves no clients.
+    pub is_command: Cell<bool>,
 }
 
 /// One entry of `fleet` in `/status`.
@@ -60,7 +63,7 @@ impl Membership {
         let host = gethostname::gethostname();
         Rc::new(Self {
             feed: feed.clone(),
-            members: Members::new(&feed.cache.keyspace, redis),
+            members: Rc::new(Members::new(&feed.cache.keyspace, redis)),
             id: format!("{:016x}", fastrand::u64(..)),
             name: format!("{}/{}", host.display(), std::process::id()),
             share: RefCell::default(),
@@ -70,6 +73,7 @@ impl Membership {
             last_list: RefCell::default(),
             granted: Cell::new(None),
             size: Cell::new(0),
+            is_command: Cell::new(false),
         })
     }
 
@@ -101,6 +105,7 @@ impl Membership {
                 this.announce().await;
             }
         });
+        tokio::task::spawn_local(watch_rollouts(self.feed.clone(), self.members.clone()));
     }
 
     pub async fn leave(&self) {
@@ -151,6 +156,7 @@ impl Membership {
             name: self.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             leader: self.feed.view.lock().is_leader,
+            command: self.is_command.get(),
             routes: sha1_smol::Sha1::from(serde_json::json!(routes).to_string()).hexdigest(),
             budget: budget.unwrap_or(0.0) as u32,
             totals: Totals {

@@ -6,6 +6,7 @@ mod filter_source;
 mod filter_upkeep;
 mod members;
 mod membership;
+mod rollout_watch;
 mod share;
 
 pub use filter_upkeep::keep_filters;

@@ -25,6 +25,8 @@ pub struct Route {
     pub name: String,
     /// The same on every sidecar that would load the same values.
     pub fingerprint: String,
+    /// The same on those whose filters would also be built from the same tables.
+    pub keys_fingerprint: String,
     pub config: RouteConfig,
     /// The earlier routes that may take some of its keys.
     pub shadowed_by: Vec<String>,
@@ -64,6 +66,7 @@ impl Route {
             id,
             name: config.name(),
             fingerprint: fingerprint(config, database),
+            keys_fingerprint: keys_fingerprint(config),
             config: config.clone(),
             shadowed_by,
             expects_feed,
@@ -163,6 +166,14 @@ impl Route {
             && self.with_plan(|plan| plan.codec.has_free_spelling()).unwrap_or(false)
     }
 
+    /// Whether a placeholder that ignores case has a capital letter in this key.
+    pub fn has_ignored_capital(&self, key: &[u8]) -> bool {
+        let texts = self.config.key.capture(key).into_iter().flatten();
+        texts.zip(&self.config.rules).any(|(text, rule)| {
+            rule.ignores_case && String::from_utf8_lossy(text).contains(char::is_uppercase)
+        })
+    }
+
     pub fn wants_filter(&self) -> bool {
         self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
     }
@@ -210,6 +221,15 @@ fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
         sql = serde_json::json!([sql, session.time_zone, session.date_style]);
     }
     sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
+}
+
+fn keys_fingerprint(route: &RouteConfig) -> String {
+    let keys = match &route.source {
+        Source::Table { .. } => serde_json::Value::Null,
+        Source::Query { keys, .. } => serde_json::json!(keys),
+        Source::Client(it) => serde_json::json!([it.keys, it.table, route.filter != Some(false)]),
+    };
+    sha1_smol::Sha1::from(keys.to_string()).hexdigest()[..16].to_owned()
 }
 
 /// What leads from a row to its keys, besides the names of its columns.

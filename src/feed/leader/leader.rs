@@ -164,6 +164,11 @@ impl Leader {
         self.is_in_doubt |= self.purges.owe(route, "a client swapped its database", now);
     }
 
+    /// Until now, some member stored its fills unjudged.
+    pub fn note_rollout_ended(&mut self, route: RouteId, now: Instant) {
+        self.is_in_doubt |= self.purges.owe(route, "every sidecar now guards its fills", now);
+    }
+
     /// The purge that was last started for the route has succeeded.
     pub fn note_purged(&mut self, route: RouteId, now: Instant) {
         self.purges.note_purged(route, now);

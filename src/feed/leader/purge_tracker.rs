@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::takeover::Takeover;
 use crate::cache::{Route, RouteTable};
 use crate::config::RouteId;
-use crate::feed::stream::format::{Basis, Inheritance, RouteEpoch};
+use crate::feed::stream::format::{Basis, Inheritance, KeysEpoch, RouteEpoch};
 
 const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A route that is purged again and again for one cause is logged this often.
@@ -113,14 +113,12 @@ impl PurgeTracker {
         };
         let track = |route: &Arc<Route>| {
             let state = state(route);
-            let keys_epoch = inherited.as_ref().and_then(|it| it.keys_epochs.get(&route.name));
+            let keys_epoch = inherited.as_ref().and_then(|it| it.earlier_keys_epoch(route));
             (
                 route.id,
                 TrackedRoute {
                     route: route.clone(),
-                    keys_epoch: keys_epoch
-                        .copied()
-                        .filter(|_| matches!(state, RouteState::Covered { .. })),
+                    keys_epoch: keys_epoch.filter(|_| matches!(state, RouteState::Covered { .. })),
                     owes_only_for_rows: false,
                     state,
                     cause: None,
@@ -237,11 +235,12 @@ impl PurgeTracker {
         self.routes.values().filter_map(epoch).collect()
     }
 
-    pub fn keys_epochs(&self) -> BTreeMap<String, u32> {
-        self.routes
-            .values()
-            .filter_map(|it| Some((it.route.name.clone(), it.keys_epoch?)))
-            .collect()
+    pub fn keys_epochs(&self) -> BTreeMap<String, KeysEpoch> {
+        let epoch = |TrackedRoute { route, keys_epoch, .. }: &TrackedRoute| {
+            let keys = route.keys_fingerprint.clone();
+            Some((route.name.clone(), KeysEpoch { keys, epoch: (*keys_epoch)? }))
+        };
+        self.routes.values().filter_map(epoch).collect()
     }
 
     /// Why each route that could be covered is not.

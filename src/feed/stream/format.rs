@@ -71,10 +71,9 @@ pub struct LeaderState {
     /// The routes, by name, that are followed and owe no purge.
     #[serde(rename = "covers")]
     pub epochs: BTreeMap<String, RouteEpoch>,
-    /// For a route that has been purged for its values alone, the last epoch before that. A filter
-    /// that was sound then still is. An older leader leaves it out.
+    /// For the routes that have been purged for their values alone. An older leader leaves it out.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub keys_epochs: BTreeMap<String, u32>,
+    pub keys_epochs: BTreeMap<String, KeysEpoch>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
     /// When Postgres last recovered from a crash.
@@ -93,7 +92,13 @@ impl LeaderState {
 
     /// Changes whenever a key of the route may have appeared without being listed.
     pub fn keys_epoch(&self, route: &Route) -> Option<u32> {
-        self.keys_epochs.get(&route.name).copied().or(self.epoch(route).map(|it| it.epoch))
+        self.earlier_keys_epoch(route).or(self.epoch(route).map(|it| it.epoch))
+    }
+
+    /// The leader has judged by its own `keys`, which says nothing of any other.
+    pub fn earlier_keys_epoch(&self, route: &Route) -> Option<u32> {
+        let listed = self.keys_epochs.get(&route.name);
+        listed.filter(|it| it.keys == route.keys_fingerprint).map(|it| it.epoch)
     }
 
     pub fn timeline(&self) -> Option<u32> {
@@ -128,6 +133,14 @@ impl RouteEpoch {
         self.fingerprint == route.fingerprint
             && self.shadowed_by.iter().all(|it| route.shadowed_by.contains(it))
     }
+}
+
+/// An earlier epoch of a route. A filter that was sound then still is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct KeysEpoch {
+    /// The fingerprint of what the leader would build the filter from.
+    pub keys: String,
+    pub epoch: u32,
 }
 
 /// Fingerprints of a route's tables, and of whatever else its SQL uses.
