@@ -51,3 +51,19 @@ fn idle_clients_keep_no_buffer_from_a_large_request() {
     idle.iter_mut().for_each(|client| assert_eq!(client.call(&set), "OK"));
     assert!(sidecar.process.peak_kib() < 70 << 10, "{}", sidecar.process.peak_kib());
 }
+
+#[test]
+fn one_request_for_many_large_cold_values_counts_as_they_arrive() {
+    let world = World::new();
+    let route = PRODUCTS.replace("'name'", "\"repeat('x', 1000000)\"");
+    let sidecar =
+        world.settings(&format!("{NO_FEED}{route}")).top("max_buffer_memory = '32MiB'").start();
+    let mget = |ids: std::ops::Range<u32>| {
+        ids.fold("MGET".to_owned(), |all, id| format!("{all} product:{id}"))
+    };
+    assert!(sidecar.client().sent(&mget(1..401)).is_closed());
+    assert!(sidecar.process.peak_kib() < 300 << 10, "{}", sidecar.process.peak_kib());
+    let mut modest = sidecar.client();
+    assert!(modest.call(&mget(501..511)).len() > 10_000_000);
+    eventually(|| sidecar.metric("buffer_bytes"), 0.0);
+}

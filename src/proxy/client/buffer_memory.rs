@@ -39,6 +39,9 @@ pub struct BufferShare {
     output: Cell<usize>,
     /// A transaction that is kept here until its `EXEC`.
     queued: Cell<usize>,
+    /// The loaded parts of replies that are not yet whole, in steps and exactly.
+    gathered: Cell<usize>,
+    gathered_bytes: Cell<usize>,
 }
 
 impl BufferMemory {
@@ -75,8 +78,9 @@ impl BufferShare {
         client: u64,
         worker: &mpsc::UnboundedSender<u64>,
     ) -> Self {
-        let (input, output, queued) = Default::default();
-        Self { memory: memory.clone(), client, worker: worker.clone(), input, output, queued }
+        let (input, output, queued, gathered, gathered_bytes) = Default::default();
+        let (memory, worker) = (memory.clone(), worker.clone());
+        Self { memory, client, worker, input, output, queued, gathered, gathered_bytes }
     }
 
     #[inline]
@@ -87,6 +91,17 @@ impl BufferShare {
     #[inline]
     pub fn set_queued(&self, bytes: usize) {
         self.set(&self.queued, bytes);
+    }
+
+    /// False if the client is to be closed.
+    pub fn add_gathered(&self, bytes: usize) -> bool {
+        self.gathered_bytes.update(|total| total + bytes);
+        self.set(&self.gathered, self.gathered_bytes.get())
+    }
+
+    pub fn remove_gathered(&self, bytes: usize) {
+        self.gathered_bytes.update(|total| total - bytes);
+        self.set(&self.gathered, self.gathered_bytes.get());
     }
 
     /// False if the client is to be closed.
@@ -103,7 +118,8 @@ impl BufferShare {
 
     #[cold]
     fn recount(&self, part: &Cell<usize>, bytes: usize) -> bool {
-        let held = || self.input.get() + self.output.get() + self.queued.get();
+        let held =
+            || self.input.get() + self.output.get() + self.queued.get() + self.gathered.get();
         let (before, mut holders) = (held(), self.memory.holders.lock());
         part.set(bytes);
         if !holders.closing.contains(&self.client) {
@@ -123,6 +139,7 @@ impl Drop for BufferShare {
         self.set_input(0);
         self.set_output(0);
         self.set_queued(0);
+        self.set(&self.gathered, 0);
         self.memory.holders.lock().closing.remove(&self.client);
     }
 }

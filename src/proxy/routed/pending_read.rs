@@ -270,12 +270,20 @@ impl PendingRead {
             } else {
                 let mut loads =
                     futures_util::stream::iter(&misses).map(load).buffer_unordered(LOADS_AT_ONCE);
+                let (replies, mut gathered) = (&self.client.replies, 0);
                 while let Some((place, part)) = loads.next().await {
+                    gathered += part.len();
+                    if !replies.share.add_gathered(part.len()) {
+                        replies.abort();
+                        parts.clear();
+                        break;
+                    }
                     parts[place] = part;
                     if resp::is_error(&parts[place]) {
                         break;
                     }
                 }
+                replies.share.remove_gathered(gathered);
             }
             self.finish(tag, Ok(self.op.join(&parts)));
             // Lets the other loads that have just ended go out in the same write.
