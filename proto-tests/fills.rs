@@ -351,3 +351,44 @@ fn a_nil_that_is_never_answered_expires_although_its_key_keeps_changing() {
     assert!(!is_cached_between_changes());
     eventually(&mut is_cached_between_changes, true);
 }
+
+#[test]
+fn a_nil_that_was_not_read_through_is_a_miss_all_the_same() {
+    let world = World::new();
+    let fleet = [(); 2].map(|()| world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}")));
+    world.redis.call("SET product:999 there");
+    let reads = [
+        "GETEX K EX 600",
+        "MULTI; GET K; EXEC",
+        "MULTI; GETEX K; EXEC",
+        "MULTI; PING; GET other; MGET product:999 K; GET product:999; EXEC",
+        "MULTI; GET product:999; EXEC; MULTI; INCR n; GETEX K PERSIST; EXEC",
+    ];
+    for (id, read) in (1..).zip(reads) {
+        let key = format!("product:{id}");
+        assert_has(fleet[0].client().call(&read.replace(" K", &format!(" {key}"))), NIL);
+        world.pg.change_product(&world.redis, id);
+        assert_eq!(fleet[1].call(&format!("GET {key}")), NIL);
+        assert_eq!(fleet[1].call(&format!("SET {key} old")), "OK");
+        assert_eq!(world.redis.life(&key), -2, "{read}");
+    }
+    assert_eq!(world.redis.call("KEYS snowshed:1:build:*:product:999"), "[]");
+}
+
+#[test]
+fn a_destination_that_redis_does_not_list_as_a_key_is_judged() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}"));
+    let shapes = [
+        "SELECT 3; SET K old; MOVE K 0",
+        "SELECT 3; SET from old; COPY from K REPLACE db 0",
+        "RPUSH list 1; SORT list LIMIT 0 1 BY store STORE K",
+    ];
+    for (id, shape) in (1..).zip(shapes) {
+        sidecar.call(&format!("GET product:{id}"));
+        world.pg.change_product(&world.redis, id);
+        let said = sidecar.client().call(&shape.replace(" K", &format!(" product:{id}")));
+        assert!(said.ends_with("; 1"), "{said}");
+        assert_eq!(world.redis.life(&format!("product:{id}")), -2, "{shape}");
+    }
+}

@@ -119,7 +119,7 @@ impl Session {
         }
         let Self { client, upstream, login, reads, writes, fills, .. } = self;
         client.replies.muted.set(login.reply_mode.next());
-        writes.advance();
+        writes.advance(verb, upstream);
         client.in_flight.builds.wake();
         upstream.choose_pool(verb);
         if login.access.is_none()

@@ -14,8 +14,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::sync::OnceCell;
 
+use super::miss_count::count_miss;
 use super::owed_builds::OwedBuilds;
-use super::record_store::{Look, MissKind, RecordStore, RecordedMiss};
+use super::record_store::{Look, MissKind, RecordStore};
 use super::shared_look::{LookOutcome, SharedLook};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -107,7 +108,7 @@ impl BuildWaiter {
         // What Redis holds for such a key is from before the outage.
         let is_outdated = kind != MissKind::Reread && self.cache.owed_deletes.includes(route, key);
         let recorded = if is_outdated { MissKind::Untrusted } else { kind };
-        if is_guarded && let Some(value) = self.count(routed, recorded).await {
+        if is_guarded && let Some(value) = count_miss(&self.invalidator, routed, recorded).await {
             return Ok(Some(StoredValue::new(value)));
         }
         if !is_guarded && kind != MissKind::Reread {
@@ -184,24 +185,6 @@ impl BuildWaiter {
             }
         }
         Err(MissKind::Unleased)
-    }
-
-    /// Enters the miss in the key's record. Gives the value if one has appeared.
-    async fn count(&self, RoutedKey { route, key }: &RoutedKey, kind: MissKind) -> Option<Bytes> {
-        let (misses, asked_at) = (&route.builds.misses, Instant::now());
-        let own = misses.begin_call(key, self.invalidator.era(), asked_at);
-        let outcome = self.records.miss(route, key, kind, own).await;
-        let outcome = outcome.inspect_err(|failure| self.cache.report_refusal(failure)).ok();
-        let record = if let Some(RecordedMiss::Counted(id)) = outcome { Some(id) } else { None };
-        misses.end_call(key, own, record, Instant::now());
-        if let Some(RecordedMiss::Value(value)) = outcome {
-            return Some(value);
-        }
-        route.metrics.refreshes.add(usize::from(kind == MissKind::Refresh));
-        if kind != MissKind::Reread {
-            misses.open(key, record.map(|id| (own, id)), asked_at, Instant::now());
-        }
-        None
     }
 }
 

@@ -9,7 +9,9 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 
+use super::miss_count::count_miss;
 use super::observer::Observer;
+use super::record_store::MissKind;
 use super::write::{Effect, KeyHistory, Write};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -63,13 +65,28 @@ impl FillGuard {
                 route.metrics.fills(verdict).add(1);
                 builds.note_fill(key, now);
             }
+            // Of those that change only a TTL, `GETEX` alone gives nil.
+            if write.effect == Effect::Expire && matches!(reply, Value::Nil) {
+                Box::pin(self.count_misses(std::slice::from_ref(routed))).await;
+            }
             replies.push(reply);
         }
         Ok(replies)
     }
 
+    /// For nils that Redis has given to reads which were not read through. If they went
+    /// uncounted, their fills would pass for those of later misses.
+    pub async fn count_misses(&self, keys: &[RoutedKey]) {
+        for together in keys.chunks(CALLS_AT_ONCE) {
+            let count = |routed| count_miss(&self.invalidator, routed, MissKind::Untrusted);
+            join_all(together.iter().map(count)).await;
+        }
+    }
+
     fn history(&self, route: &Route, key: &[u8], now: Instant) -> KeyHistory {
         match self.cache.routes().spelling(route, key) {
+            // Only Postgres can say how to lower it, and a change deletes only the lowered key.
+            Spelling::Unknown(_) if route.has_ignored_capital(key) => KeyHistory::Unfollowable,
             // It may be the application's own counter or lock. Its record still shows a late fill.
             Spelling::Unknown(_) => KeyHistory::Unchanged,
             Spelling::Alias(_) if route.expects_feed => {

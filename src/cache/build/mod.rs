@@ -3,6 +3,7 @@
 pub mod build_waiter;
 pub mod fill_guard;
 pub mod holds;
+mod miss_count;
 pub mod observer;
 pub mod open_misses;
 pub mod owed_builds;

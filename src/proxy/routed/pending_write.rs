@@ -2,7 +2,7 @@
 //!
 //! Invariant: nothing is done in snowshed's name for a write that Redis refused, and a delete is
 //! acknowledged only once the fleet has been told and any second delete is on record. A write to
-//! a guarded key is acknowledged only once it has been judged.
+//! a guarded key is acknowledged only once it has been judged, and a nil once it is counted.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -12,6 +12,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::SetOnce;
 
 use super::field_writes::is_field_write;
+use super::forwarded_read::ForwardedRead;
 use crate::cache::{Effect, RoutedKey};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
@@ -30,6 +31,7 @@ pub struct Touched {
     pub partial: Vec<RoutedKey>,
     /// Those whose values the application builds.
     pub built: Vec<(RoutedKey, Effect)>,
+    pub reads: Vec<ForwardedRead>,
     pub flushes: bool,
     /// The routes' databases that it swaps for others.
     pub swapped: BTreeSet<u32>,
@@ -42,6 +44,7 @@ impl Touched {
         self.partial.extend(other.partial);
         self.deleted.extend(other.deleted);
         self.built.extend(other.built);
+        self.reads.extend(other.reads);
         self.flushes |= other.flushes;
         self.swapped.extend(other.swapped);
     }
@@ -80,7 +83,7 @@ impl Recipient for PendingWrite {
     fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         let (
             Worker { cache, announcer, own, .. },
-            Touched { written, deleted, partial, built, flushes, swapped, .. },
+            Touched { written, deleted, partial, built, reads, flushes, swapped, .. },
         ) = (&*self.worker, &self.touched);
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these two mean that nothing happened.
@@ -112,13 +115,17 @@ impl Recipient for PendingWrite {
                 || frame.starts_with(b"-NOSCRIPT")
         };
         let partial = if refusal.is_some_and(has_not_run) { &[][..] } else { partial };
-        let is_awaited =
-            built.iter().any(|(it, _)| it.route.config.guards_fills()) || !partial.is_empty();
-        let follow_up = (!built.is_empty() || !partial.is_empty()).then(|| {
+        let missed = reply.as_ref().map_or(Vec::new(), |it| ForwardedRead::missed_keys(reads, it));
+        let is_awaited = built.iter().any(|(it, _)| it.route.config.guards_fills())
+            || !partial.is_empty()
+            || !missed.is_empty();
+        let follow_up = (is_awaited || !built.is_empty()).then(|| {
             let (guard, invalidator, partial) =
                 (own.fill_guard.clone(), own.invalidator.clone(), partial.to_vec());
             tokio::task::spawn_local(async move {
                 guard.follow_up(&built).await;
+                // Only now, as no write in the same transaction was built from them.
+                guard.count_misses(&missed).await;
                 let remove = async || invalidator.invalidate(&partial).await;
                 let removed = invalidator.redis.topology.outlasting_stalls(remove).await;
                 removed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();

@@ -12,8 +12,10 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
 
+use super::destination::unlisted_destination;
 use super::field_writes::{FieldWrites, is_field_write};
 use super::fill_command::FillCommand;
+use super::forwarded_read::ForwardedRead;
 use super::jitter::add_jitter;
 use super::pending_write::{PendingWrite, Touched};
 use super::plain_set::PlainSet;
@@ -38,6 +40,8 @@ pub struct RoutedWrites {
     prepared: usize,
     /// The open transaction's routed writes, and their size.
     transaction: Option<(Touched, usize)>,
+    /// How many commands it has, the current one included.
+    queued: usize,
     last_plain_set: Option<Rc<PlainSet>>,
 }
 
@@ -73,14 +77,20 @@ impl RoutedWrites {
             routes: routes.clone(),
             prepared: 0,
             transaction: None,
+            queued: 0,
             last_plain_set: None,
         }
     }
 
     /// Called for each request.
     #[inline]
-    pub fn advance(&mut self) {
+    pub fn advance(&mut self, verb: Verb, upstream: &Upstream) {
         self.prepared = self.prepared.saturating_sub(1);
+        self.queued = match upstream.is_in_transaction() {
+            // Redis refuses these two, and goes on with the transaction.
+            true => self.queued + usize::from(!matches!(verb, Verb::Multi | Verb::Watch)),
+            false => 0,
+        };
     }
 
     pub fn reset(&mut self) {
@@ -125,6 +135,8 @@ impl RoutedWrites {
         sees_everything
             || matches!(verb, Verb::Exec | Verb::Discard | Verb::Flush)
             || keys.iter().any(|key| router.find(upstream.db(), key.name).is_some())
+            || unlisted_destination(upstream.db(), request)
+                .is_some_and(|(db, key)| router.find(db, key).is_some())
     }
 
     /// Makes the command safe to send.
@@ -143,10 +155,15 @@ impl RoutedWrites {
         {
             *request = stored;
         }
+        let place = self.queued.checked_sub(1).filter(|_| upstream.is_in_transaction());
+        touched.reads.extend(ForwardedRead::of(&self.routes, upstream.db(), verb, request, place));
         let conflicts = |keys: &[Key<'_>]| {
             keys.is_empty() || keys.iter().any(|key| client.in_flight.may_be_reading(key.name))
         };
-        if client.in_flight.has_reads() && conflicts(&keys(spec, request)) {
+        if client.in_flight.has_reads()
+            && (conflicts(&keys(spec, request))
+                || unlisted_destination(upstream.db(), request).is_some())
+        {
             let (in_flight, _no_waiting) =
                 (client.in_flight.clone(), client.in_flight.builds.forbid_waiting());
             upstream.wait_until(client, || !in_flight.has_reads()).await?;
@@ -159,7 +176,9 @@ impl RoutedWrites {
             touched = self.transaction.take().filter(|_| verb == Verb::Exec).unwrap_or_default().0;
         } else if upstream.is_in_transaction() {
             let (queued, bytes) = self.transaction.get_or_insert_default();
-            *bytes += touched.written.iter().map(|it| it.key.len() + KEY_OVERHEAD).sum::<usize>();
+            let read = touched.reads.iter().flat_map(|it| &it.keys).map(|(_, key)| key);
+            let remembered = touched.written.iter().chain(read);
+            *bytes += remembered.map(|it| it.key.len() + KEY_OVERHEAD).sum::<usize>();
             if *bytes > MAX_TRANSACTION_BYTES {
                 return Ok(Err(Failure::Unfit(
                     "the transaction writes too many routed keys; split it".into(),
@@ -168,7 +187,7 @@ impl RoutedWrites {
             queued.absorb(touched);
             return Ok(Ok(Prepared::Send(client.replies.clone())));
         }
-        if touched.written.is_empty() && !touched.flushes {
+        if touched.written.is_empty() && touched.reads.is_empty() && !touched.flushes {
             return Ok(Ok(Prepared::Send(client.replies.clone())));
         }
         if !touched.aliases.is_empty() {
@@ -225,11 +244,13 @@ impl RoutedWrites {
                 .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
             touched.swapped.retain(|db| self.routes.iter().any(|route| route.config.db == *db));
         }
-        for key in keys(spec, request).iter().filter(|key| key.written) {
-            let Some(route) = self.routes.find(db, key.name) else { continue };
+        let listed = keys(spec, request).into_iter().filter(|key| key.written);
+        let unlisted = unlisted_destination(db, request);
+        for (db, name) in listed.map(|key| (db, key.name)).chain(unlisted) {
+            let Some(route) = self.routes.find(db, name) else { continue };
             let routed = |key| RoutedKey { route: route.clone(), key };
-            let stored = self.routes.canonical_spelling(route, key.name);
-            let alias = Bytes::copy_from_slice(key.name);
+            let stored = self.routes.canonical_spelling(route, name);
+            let alias = Bytes::copy_from_slice(name);
             // Under a free spelling it is never read.
             if stored.is_some() && !route.has_free_spelling() {
                 touched.aliases.push(routed(alias.clone()));
