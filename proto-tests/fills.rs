@@ -392,3 +392,28 @@ fn a_destination_that_redis_does_not_list_as_a_key_is_judged() {
         assert_eq!(world.redis.life(&format!("product:{id}")), -2, "{shape}");
     }
 }
+
+#[test]
+fn a_nil_that_its_own_transaction_fills_leaves_no_miss_open() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}"));
+    for (id, read) in [(1, "GET"), (2, "GETEX")] {
+        let key = format!("product:{id}");
+        sidecar.client().call(&format!("MULTI; {read} {key}; SET {key} old; EXEC"));
+        world.pg.change_product(&world.redis, id);
+        let build = format!("GET {key}; SET {key} new; EXISTS {key}");
+        assert_eq!(sidecar.client().call(&build), "(nil); OK; 1", "{read}");
+    }
+}
+
+#[test]
+fn a_move_that_redis_refuses_deletes_no_other_spelling() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    world.redis.call("SET product:007 mine");
+    assert_eq!(
+        sidecar.client().call("SELECT 1; SET product:007 x; MOVE product:007 0"),
+        "OK; OK; 0"
+    );
+    assert_eq!(world.redis.call("GET product:007"), "mine");
+}

@@ -269,3 +269,24 @@ fn a_guarded_route_is_purged_once_the_last_member_guards_it() {
         assert!(canary.leads());
     }
 }
+
+#[test]
+fn the_purge_that_ends_a_rollout_outlives_the_leader() {
+    let (world, guarded) = (World::new(), format!("{NAMES}{BUILT}"));
+    world.setup(&guarded);
+    let (mut canary, mut last) = (world.sidecar(&guarded), world.sidecar(NAMES));
+    assert_eq!(last.client().call("SET product:1 unjudged"), "OK");
+    eventually(|| canary.problems("rollout").contains("fills are not guarded"), true);
+    // Any heartbeat from now on says so.
+    let beats = || world.redis.call("HGET snowshed:1:{feed}:state ledger");
+    for _ in 0..2 {
+        let before = beats();
+        eventually(|| beats() != before, true);
+    }
+    canary.process.signal("STOP");
+    last.process.stop("TERM");
+    canary.process.stop("KILL");
+    assert_eq!(world.redis.call("GET product:1"), "unjudged");
+    let _next = world.sidecar(&guarded);
+    eventually(|| world.redis.call("EXISTS product:1"), "0");
+}

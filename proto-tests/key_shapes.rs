@@ -168,10 +168,20 @@ fn a_padded_column_names_the_key_that_its_partner_spells() {
             )
         };
         let config = format!("changes = '{changes}'\n{}{}", route("id"), route("name"));
+        let config = config
+            + "[[route]]\nkey = 'built:{k}'\nloader = 'client'\nbuild_timeout = '1ms'
+            depends_on = [{ table = 'products', columns = ['name'] }, { table = 'stock', columns = ['name'] }]";
         world.setup(&config);
         let sidecar = world.sidecar(&config);
         ["id:1", "name:p1"].iter().for_each(|key| sidecar.cache(key, "1"));
+        // As a driver gives the column.
+        let padded = b"*3\r\n$3\r\nSET\r\n$14\r\nbuilt:p1      \r\n$1\r\n1\r\n";
+        eventually(
+            || sidecar.client().write(padded).read() == "OK" && world.redis.life("built:p1") == -1,
+            true,
+        );
         world.pg.sql("update stock set n = 2");
+        eventually(|| world.redis.call("KEYS built:*"), "[]");
         sidecar.soon("MGET id:1 name:p1", "[2, 2]");
     }
 }
@@ -217,7 +227,10 @@ fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
             ("name", "name = $1::varchar", "Ab"),
             ("name", "name = $1::text::citext", "aB"),
             ("price", "price::text = $1", "5.00"),
-            ("price", "price = $1 :: TEXT :: numeric", "05.0"),
+            ("price", "price = $1::text::numeric", "05.0"),
+            ("price", "price = cast($1::text as numeric)", "5"),
+            ("name", "name = ($1::text)::citext", "ab"),
+            ("name", "lower(name) = lower($1)", "ab"),
         ];
         let (mut config, mut read) = (format!("changes = '{changes}'\n"), "MGET".to_owned());
         for (n, (column, condition, key)) in routes.iter().enumerate() {
@@ -229,9 +242,9 @@ fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
         }
         world.setup(&config);
         let sidecar = world.sidecar(&config);
-        assert_eq!(sidecar.call(&read), "[old, old, old, old, old]");
+        assert_eq!(sidecar.call(&read), format!("[{}]", ["old"; 8].join(", ")));
         world.pg.sql("update t set v = 'new'");
-        sidecar.soon(&read, "[new, new, new, new, new]");
+        sidecar.soon(&read, &format!("[{}]", ["new"; 8].join(", ")));
     }
 }
 

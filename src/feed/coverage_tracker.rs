@@ -118,11 +118,8 @@ impl CoverageTracker {
         self.doubted_since = doubt.as_ref().map(|_| self.doubted_since.unwrap_or(now));
         let problems = &cache.metrics.problems;
         problems.replace(Problem::Feed, doubt.filter(|_| self.has_long_doubted(now)).as_slice());
-        let unguarded =
-            routes.iter().filter(|it| view.is_leader && view.rollouts.is_under_way(it.id));
-        foreign.extend(unguarded.map(|route| format!(
-            "a sidecar lacks the route {:?} or has other settings for it, so its fills are not guarded there and can be stale; finish the rollout, which purges the route, or undo it",
-            route.name
+        foreign.extend(view.unguarded.iter().flatten().map(|name| format!(
+            "a sidecar lacks the route {name:?} or has other settings for it, so its fills are not guarded there and can be stale; finish the rollout, which purges the route, or undo it"
         )));
         problems.replace(Problem::Rollout, &foreign);
     }

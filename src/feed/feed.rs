@@ -75,7 +75,7 @@ impl Feed {
 
     pub fn set_leader(&self, is_leader: bool) {
         let mut view = self.view.lock();
-        (view.is_leader, view.trouble) = (is_leader, None);
+        (view.is_leader, view.trouble, view.unguarded) = (is_leader, None, None);
     }
 
     pub fn report_trouble(&self, trouble: String) {

@@ -6,7 +6,6 @@ mod feed;
 mod follower;
 mod leader;
 mod planner;
-mod rollouts;
 mod server_watch;
 mod status;
 mod stream;

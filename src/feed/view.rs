@@ -2,10 +2,9 @@
 //!
 //! Invariant: a heartbeat that was read from a backlog does not count as a sign of life.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::rollouts::Rollouts;
 use crate::cache::Route;
 use crate::feed::stream::format::{EntryId, Heartbeat, RouteEpoch};
 
@@ -28,7 +27,8 @@ pub struct FeedView {
     pub bid: Option<(BTreeMap<String, String>, Instant)>,
     /// The filters that have lately been asked for, and when.
     pub wanted_filters: BTreeMap<String, Instant>,
-    pub rollouts: Rollouts,
+    /// The guarded routes that some member does not guard, once this leader has looked.
+    pub unguarded: Option<BTreeSet<String>>,
     pub retained_wal: Option<u64>,
     /// What the last look at the catalog found wrong.
     pub warnings: Vec<String>,

@@ -105,7 +105,11 @@ impl Membership {
                 this.announce().await;
             }
         });
-        tokio::task::spawn_local(watch_rollouts(self.feed.clone(), self.members.clone()));
+        tokio::task::spawn_local(watch_rollouts(
+            self.feed.clone(),
+            self.members.clone(),
+            self.id.clone(),
+        ));
     }
 
     pub async fn leave(&self) {

@@ -12,16 +12,15 @@ use crate::feed::Feed;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-pub async fn watch_rollouts(feed: Arc<Feed>, members: Rc<Members>) {
+pub async fn watch_rollouts(feed: Arc<Feed>, members: Rc<Members>, own_id: String) {
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
-        let table = feed.cache.routes();
-        if !table.has_guarded_routes() || !feed.view.lock().is_leader {
+        if !feed.cache.routes().has_guarded_routes() || !feed.view.lock().is_leader {
             continue;
         }
         let Ok(list) = members.list().await else { continue };
         // A member whose routes Redis has lost will soon send them again.
-        let sidecars = list.into_iter().filter(|(_, member, _)| !member.command);
+        let sidecars = list.into_iter().filter(|(id, member, _)| *id != own_id && !member.command);
         let Some(theirs) = sidecars.map(|(.., routes)| routes).collect::<Option<Vec<_>>>() else {
             continue;
         };
@@ -29,7 +28,9 @@ pub async fn watch_rollouts(feed: Arc<Feed>, members: Rc<Members>) {
             route.config.guards_fills()
                 && theirs.iter().any(|it| it.get(&route.name) != Some(&route.fingerprint))
         };
-        let unguarded = table.iter().filter(is_unguarded).map(|route| route.id).collect();
-        feed.view.lock().rollouts.note_unguarded(unguarded);
+        let table = feed.cache.routes();
+        let names = table.iter().filter(is_unguarded).map(|route| route.name.clone()).collect();
+        let mut view = feed.view.lock();
+        view.unguarded = view.is_leader.then_some(names);
     }
 }

@@ -53,6 +53,7 @@ impl FillGuard {
         builds.misses.end_call(key, own, filled.as_ref().ok().and_then(|it| it.record), now);
         self.cache.local.forget(route, key);
         let (filled, mut replies) = (filled?, Vec::with_capacity(writes.len()));
+        let mut has_open_miss = false;
         for (write, (reply, verdict)) in writes.iter().zip(filled.outcomes) {
             if filled.is_unasked && route.config.strict && verdict == Some(Verdict::Suspect) {
                 let text = "the application writes changed keys that it has not missed; such a write is dropped, and can let a slower, stale build of the key be read; delete the key instead";
@@ -66,10 +67,12 @@ impl FillGuard {
                 builds.note_fill(key, now);
             }
             // Of those that change only a TTL, `GETEX` alone gives nil.
-            if write.effect == Effect::Expire && matches!(reply, Value::Nil) {
-                Box::pin(self.count_misses(std::slice::from_ref(routed))).await;
-            }
+            has_open_miss |= write.effect == Effect::Expire && matches!(reply, Value::Nil);
+            has_open_miss &= !write.effect.is_fill();
             replies.push(reply);
+        }
+        if has_open_miss {
+            Box::pin(self.count_misses(std::slice::from_ref(routed))).await;
         }
         Ok(replies)
     }

@@ -164,9 +164,9 @@ impl Leader {
         self.is_in_doubt |= self.purges.owe(route, "a client swapped its database", now);
     }
 
-    /// Until now, some member stored its fills unjudged.
-    pub fn note_rollout_ended(&mut self, route: RouteId, now: Instant) {
-        self.is_in_doubt |= self.purges.owe(route, "every sidecar now guards its fills", now);
+    /// These are all the routes whose fills some member stores unjudged.
+    pub fn note_unguarded(&mut self, names: &BTreeSet<String>, now: Instant) {
+        self.is_in_doubt |= self.purges.note_unguarded(names, now);
     }
 
     /// The purge that was last started for the route has succeeded.
@@ -383,6 +383,7 @@ impl Leader {
                 lineage: self.start.lineage.clone(),
                 epochs: self.purges.epochs(),
                 keys_epochs: self.purges.keys_epochs(),
+                unguarded: self.purges.unguarded(),
                 marks: self.marked_slots.clone(),
                 recovery: self.recovery.clone(),
                 checkpoint: Some((self.author.term.clone(), self.checkpoint)),

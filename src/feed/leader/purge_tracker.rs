@@ -5,7 +5,7 @@
 //! after the last reason for one. An owed purge is stored as a missing epoch, so it survives the
 //! leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -83,6 +83,8 @@ struct TrackedRoute {
     owes_only_for_rows: bool,
     /// An earlier epoch, if the purges since then cannot have hidden a new key from the filters.
     keys_epoch: Option<u32>,
+    /// Whether some member stores its fills unjudged, so that a late one may stay.
+    is_unguarded: bool,
 }
 
 pub struct PurgeTracker {
@@ -119,6 +121,7 @@ impl PurgeTracker {
                 TrackedRoute {
                     route: route.clone(),
                     keys_epoch: keys_epoch.filter(|_| matches!(state, RouteState::Covered { .. })),
+                    is_unguarded: inherited.iter().any(|it| it.unguarded.contains(&route.name)),
                     owes_only_for_rows: false,
                     state,
                     cause: None,
@@ -158,6 +161,22 @@ impl PurgeTracker {
         tracked.owes_only_for_rows = owed_only_for_rows;
         tracked.keys_epoch = keys_epoch.filter(|_| keys_stand);
         was_covered
+    }
+
+    /// Owes a purge of each route that is no longer among these. Gives whether any was covered.
+    pub fn note_unguarded(&mut self, names: &BTreeSet<String>, now: Instant) -> bool {
+        let mut was_covered = false;
+        for tracked in self.routes.values_mut() {
+            let is_unguarded = names.contains(&tracked.route.name);
+            if std::mem::replace(&mut tracked.is_unguarded, is_unguarded) && !is_unguarded {
+                was_covered |= tracked.owe("every sidecar now guards its fills", now);
+            }
+        }
+        was_covered
+    }
+
+    pub fn unguarded(&self) -> BTreeSet<String> {
+        self.routes.values().filter(|it| it.is_unguarded).map(|it| it.route.name.clone()).collect()
     }
 
     pub fn owe_everything(&mut self, cause: &'static str, now: Instant) {

@@ -196,8 +196,9 @@ impl Term<'_> {
         }
         let swapped = self.candidate.feed.coverage.lock().take_swapped();
         swapped.into_iter().for_each(|route| leader.note_swap(route, now));
-        let ended = self.candidate.feed.view.lock().rollouts.take_ended();
-        ended.into_iter().for_each(|route| leader.note_rollout_ended(route, now));
+        if let Some(names) = &self.candidate.feed.view.lock().unguarded {
+            leader.note_unguarded(names, now);
+        }
     }
 }
 

@@ -74,6 +74,9 @@ pub struct LeaderState {
     /// For the routes that have been purged for their values alone. An older leader leaves it out.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub keys_epochs: BTreeMap<String, KeysEpoch>,
+    /// The routes whose fills some member stores unjudged. Each is purged once none does.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub unguarded: BTreeSet<String>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
     /// When Postgres last recovered from a crash.

@@ -1,7 +1,7 @@
 //! How Postgres would run a query for any value of its parameters.
 //!
-//! Invariant: the query is only planned. What is read from the plan's text serves advice, and
-//! never a promise.
+//! Invariant: the query is only planned. A comparison whose text is not understood is never taken
+//! for an exact one.
 
 use regex::Regex;
 use serde_json::Value;

@@ -1,4 +1,4 @@
-//! Finds and replaces `$1`, `$2` in a user's SQL. Invariant: strings, names and comments stay as they are.
+//! Replaces `$1`, `$2` in a user's SQL. Invariant: strings, names and comments stay as they are.
 
 use regex::{Captures, Regex};
 
@@ -20,26 +20,9 @@ pub fn replace_parameters(sql: &str, replacement: impl Fn(usize) -> Option<Strin
     tokens.replace_all(sql, replace).into_owned()
 }
 
-/// Whether every use of the parameter, counted from 1, is as in `$1::text::numeric`.
-pub fn is_cast_from_text(sql: &str, number: usize) -> bool {
-    let [tokens, casts] = [TOKENS, r#"(?i)^\s*::\s*(?:text|varchar)\s*::\s*"?(\w+)"#]
-        .map(|pattern| Regex::new(pattern).expect("a constant pattern"));
-    let is_text = |name: &str| ["text", "varchar"].iter().any(|it| name.eq_ignore_ascii_case(it));
-    let mut uses = tokens.find_iter(sql).filter(|token| token.as_str() == format!("${number}"));
-    uses.all(|token| casts.captures(&sql[token.end()..]).is_some_and(|cast| !is_text(&cast[1])))
-}
-
 #[cfg(test)]
 mod tests {
-    use super::{is_cast_from_text, replace_parameters};
-
-    #[test]
-    fn a_parameter_is_cast_only_if_each_use_is() {
-        assert!(is_cast_from_text("a = $1::text::citext and b = $10 -- $1", 1));
-        for sql in ["$1", "$1::text", "$1::text::varchar", "$1::text::numeric or b = $1"] {
-            assert!(!is_cast_from_text(sql, 1), "{sql}");
-        }
-    }
+    use super::replace_parameters;
 
     #[test]
     fn only_parameters_are_replaced() {

@@ -31,20 +31,37 @@ impl Connection {
         }
         Ok(kinds)
     }
-}
 
-/// A query may take a date, say, as text and cast it. The key is then a date all the same.
-/// `is_cast` says whether it does so wherever it uses the parameter.
-pub fn kind_of_parameter(parameter: Kind, is_cast: bool, columns: &[Kind]) -> Kind {
-    let Some(&column) = columns.iter().find(|it| !it.is_printed_as_stored()) else {
-        return parameter;
-    };
-    let is_alike = |it: &Kind| *it == column || column == Kind::Numeric && it.is_integer();
-    // Compared as text, `5.00` and `Ab` are not the `5` and `ab` that these would make of them.
-    let is_compared_as_text = !is_cast && matches!(column, Kind::Numeric | Kind::Citext);
-    let is_columns =
-        parameter == Kind::Text && !is_compared_as_text && columns.iter().all(is_alike);
-    if is_columns { column } else { parameter }
+    /// A query may take a date, say, as text and cast it. The key is then a date all the same.
+    /// `number` counts from 1.
+    pub(super) async fn kind_of_parameter(
+        &mut self,
+        query: &str,
+        number: usize,
+        parameter: Kind,
+        columns: &[Kind],
+    ) -> Result<Kind, Error> {
+        let Some(&column) = columns.iter().find(|it| !it.is_printed_as_stored()) else {
+            return Ok(parameter);
+        };
+        let is_alike = |it: &Kind| *it == column || column == Kind::Numeric && it.is_integer();
+        if parameter != Kind::Text || !columns.iter().all(is_alike) {
+            return Ok(parameter);
+        }
+        // As text, `5.00` and `Ab` are not the `5` and `ab` that these would make of them.
+        let keeps_spelling = matches!(column, Kind::Numeric | Kind::Citext)
+            && self.compares_only_as_text(query, number).await?;
+        Ok(if keeps_spelling { parameter } else { column })
+    }
+
+    async fn compares_only_as_text(&mut self, query: &str, number: usize) -> Result<bool, Error> {
+        let nodes = match self.generic_plan(query).await {
+            Err(error) if error.is_permanent() => return Ok(false),
+            plan => plan?.nodes,
+        };
+        let comparisons: Vec<_> = nodes.iter().flat_map(|it| it.comparisons(number)).collect();
+        Ok(!comparisons.is_empty() && comparisons.iter().all(|it| it.is_exact(false)))
+    }
 }
 
 /// With no query: the kind of the first column that holds or lists it, or else what its rule implies.
@@ -55,7 +72,9 @@ pub fn kinds_without_query<'a>(
 ) -> Vec<Kind> {
     let kind = |at: usize| {
         let is_number = route.rules[at].is_numeric() || route.key.placeholders()[at].width > 0;
-        (held[at].first().copied())
+        // An application may have its key from either column, and so with the padding or without.
+        let is_padded = |first: &Kind| *first == Kind::Text && held[at].contains(&Kind::Char);
+        (held[at].first().map(|first| if is_padded(first) { Kind::Char } else { *first }))
             .or_else(|| listed.clone().find_map(|it| it.types[at].as_ref()?.kind()))
             .unwrap_or(if is_number { Kind::Int8 } else { Kind::Text })
     };

@@ -11,8 +11,8 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::key_rows::KeyColumns;
 use super::lookup::LookupQuery;
-use super::parameters::{is_cast_from_text, replace_parameters};
-use super::placeholder_kinds::{kind_of_parameter, kinds_without_query};
+use super::parameters::replace_parameters;
+use super::placeholder_kinds::kinds_without_query;
 use super::value::select_value;
 use crate::config::{RouteConfig, Source, ValueType};
 use crate::key::{KeyCodec, Kind};
@@ -209,13 +209,14 @@ impl Connection {
             Err(error) if error.is_permanent() => vec![Vec::new(); wanted],
             held => held?,
         };
-        let kinds = found.parameters.iter().zip(&held).zip(1..).map(|((parameter, held), n)| {
+        let mut kinds = Vec::new();
+        for ((parameter, held), n) in found.parameters.iter().zip(&held).zip(1..) {
             let name = &parameter.name;
-            parameter.kind().map(|kind| kind_of_parameter(kind, is_cast_from_text(query, n), held)).ok_or_else(|| {
+            let kind = parameter.kind().ok_or_else(|| {
                 Error::unfit(format!("${n} is {name}, but a placeholder must be {KEY_TYPES}; write ${n}::text::{name}"))
-            })
-        });
-        let kinds = kinds.collect::<Result<Vec<_>, _>>()?;
+            })?;
+            kinds.push(self.kind_of_parameter(query, n, kind, held).await?);
+        }
         let query = replace_parameters(query, |at| {
             let parameter = found.parameters.get(at).filter(|it| !it.is_sent_as_itself())?;
             Some(parameter.cast(&format!("${}::text", at + 1)))

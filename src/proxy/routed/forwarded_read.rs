@@ -2,7 +2,9 @@
 //!
 //! Invariant: a key has missed only if its own part of the reply is nil.
 
-use crate::cache::{RouteTable, RoutedKey};
+use std::collections::HashSet;
+
+use crate::cache::{Effect, RouteTable, RoutedKey};
 use crate::proxy::read_op::ReadOp;
 use crate::proxy::verb::Verb;
 use crate::resp::{self, Request};
@@ -38,8 +40,13 @@ impl ForwardedRead {
         (!keys.is_empty()).then_some(Self { op, place, keys })
     }
 
+    /// Those that got nil, less those that the same transaction fills, as no build follows that.
     /// `reply` answers the one read, or the `EXEC` of them all.
-    pub fn missed_keys(reads: &[Self], reply: &[u8]) -> Vec<RoutedKey> {
+    pub fn unfilled_keys(
+        reads: &[Self],
+        writes: &[(RoutedKey, Effect)],
+        reply: &[u8],
+    ) -> Vec<RoutedKey> {
         let is_transaction = reads.iter().any(|read| read.place.is_some());
         let replies: Vec<_> = match is_transaction {
             true => resp::elements(reply).into_iter().flatten().collect(),
@@ -51,6 +58,11 @@ impl ForwardedRead {
             let parts: Vec<_> = own.into_iter().flatten().collect();
             let is_nil = |at: &usize| parts.get(*at).is_some_and(|part| resp::is_nil(part));
             missed.extend(keys.iter().filter(|(at, _)| is_nil(at)).map(|(_, key)| key.clone()));
+        }
+        if !missed.is_empty() {
+            let fills = writes.iter().filter(|(_, effect)| effect.is_fill());
+            let filled: HashSet<_> = fills.map(|(it, _)| (it.route.id, &it.key[..])).collect();
+            missed.retain(|it| !filled.contains(&(it.route.id, &it.key[..])));
         }
         missed
     }

@@ -115,7 +115,8 @@ impl Recipient for PendingWrite {
                 || frame.starts_with(b"-NOSCRIPT")
         };
         let partial = if refusal.is_some_and(has_not_run) { &[][..] } else { partial };
-        let missed = reply.as_ref().map_or(Vec::new(), |it| ForwardedRead::missed_keys(reads, it));
+        let missed =
+            reply.as_ref().map_or(Vec::new(), |it| ForwardedRead::unfilled_keys(reads, &built, it));
         let is_awaited = built.iter().any(|(it, _)| it.route.config.guards_fills())
             || !partial.is_empty()
             || !missed.is_empty();
@@ -124,7 +125,6 @@ impl Recipient for PendingWrite {
                 (own.fill_guard.clone(), own.invalidator.clone(), partial.to_vec());
             tokio::task::spawn_local(async move {
                 guard.follow_up(&built).await;
-                // Only now, as no write in the same transaction was built from them.
                 guard.count_misses(&missed).await;
                 let remove = async || invalidator.invalidate(&partial).await;
                 let removed = invalidator.redis.topology.outlasting_stalls(remove).await;

@@ -244,18 +244,22 @@ impl RoutedWrites {
                 .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
             touched.swapped.retain(|db| self.routes.iter().any(|route| route.config.db == *db));
         }
-        let listed = keys(spec, request).into_iter().filter(|key| key.written);
-        let unlisted = unlisted_destination(db, request);
-        for (db, name) in listed.map(|key| (db, key.name)).chain(unlisted) {
-            let Some(route) = self.routes.find(db, name) else { continue };
+        for key in keys(spec, request).iter().filter(|key| key.written) {
+            let Some(route) = self.routes.find(db, key.name) else { continue };
             let routed = |key| RoutedKey { route: route.clone(), key };
-            let stored = self.routes.canonical_spelling(route, name);
-            let alias = Bytes::copy_from_slice(name);
+            let stored = self.routes.canonical_spelling(route, key.name);
+            let alias = Bytes::copy_from_slice(key.name);
             // Under a free spelling it is never read.
             if stored.is_some() && !route.has_free_spelling() {
                 touched.aliases.push(routed(alias.clone()));
             }
             touched.written.push(routed(stored.map_or(alias, Bytes::from)));
+        }
+        // It is not respelt, so it stands for no other key.
+        if let Some((db, key)) = unlisted_destination(db, request)
+            && let Some(route) = self.routes.find(db, key)
+        {
+            touched.written.push(RoutedKey { route: route.clone(), key: key.to_vec().into() });
         }
         if verb == Verb::Script || is_field_write(request) {
             let is_row = |it: &&RoutedKey| {
