@@ -363,6 +363,10 @@ fn a_nil_that_was_not_read_through_is_a_miss_all_the_same() {
         "MULTI; GETEX K; EXEC",
         "MULTI; PING; GET other; MGET product:999 K; GET product:999; EXEC",
         "MULTI; GET product:999; EXEC; MULTI; INCR n; GETEX K PERSIST; EXEC",
+        "MULTI; GET K; SET K x XX; EXEC",
+        "MULTI; GETEX K EX 600; SET K x XX; EXEC",
+        "MULTI; GET K; SET K x EX 0; EXEC",
+        "MULTI; SET K x; DEL K; GET K; EXEC",
     ];
     for (id, read) in (1..).zip(reads) {
         let key = format!("product:{id}");
@@ -416,4 +420,17 @@ fn a_move_that_redis_refuses_deletes_no_other_spelling() {
         "OK; OK; 0"
     );
     assert_eq!(world.redis.call("GET product:007"), "mine");
+}
+
+#[test]
+fn a_key_that_is_respelt_on_its_way_to_another_database_is_judged_there() {
+    let world = World::new();
+    world.pg.sql("create table t (k numeric primary key)");
+    let route = |db: u32| {
+        format!("[[route]]\nkey = 't:{{k}}'\ndb = {db}\nloader = 'client'\ntable = 't'\n{PATIENT}")
+    };
+    let sidecar = world.sidecar(&format!("{}{}{STRICT}", route(1), route(0)));
+    let moved = sidecar.client().call("SELECT 1; SET t:1.0 old; MOVE t:1.0 0");
+    assert_eq!(moved, "OK; OK; 1");
+    assert_eq!(world.redis.call("KEYS t:*"), "[]");
 }

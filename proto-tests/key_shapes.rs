@@ -220,9 +220,20 @@ fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
         world.pg.as_superuser("create extension citext");
         world.pg.sql(
             "create table t (name citext, price numeric(8, 2), v text, primary key (name, price));
-            insert into t values ('Ab', 5, 'old')",
+            insert into t values ('Ab', 5, 'old');
+            create function same(a text, b text) returns bool language plpgsql
+                as 'begin return a = b; end'",
         );
         let routes = [
+            ("name", "name = $1::text and $1 <> $$$$", "Ab"),
+            ("name", "name::text = trim($1)", "Ab"),
+            ("name", "same(name, $1)", "Ab"),
+            ("name", "name = $1::text::citext and $1 <> $$$$", "aB"),
+            ("name", "lower(name) = $1", "ab"),
+            ("price", "price::varchar = $1", "5.00"),
+            ("price", "price::text = $1 or $1 = $$any$$", "5.00"),
+            ("price", "price = $1::text::numeric(8, 2)", "5"),
+            ("price", "price = $1::text::int", "5"),
             ("name", "name = $1::text", "Ab"),
             ("name", "name = $1::varchar", "Ab"),
             ("name", "name = $1::text::citext", "aB"),
@@ -242,10 +253,30 @@ fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
         }
         world.setup(&config);
         let sidecar = world.sidecar(&config);
-        assert_eq!(sidecar.call(&read), format!("[{}]", ["old"; 8].join(", ")));
+        assert_eq!(sidecar.call(&read), format!("[{}]", routes.map(|_| "old").join(", ")));
         world.pg.sql("update t set v = 'new'");
-        sidecar.soon(&read, &format!("[{}]", ["new"; 8].join(", ")));
+        sidecar.soon(&read, &format!("[{}]", routes.map(|_| "new").join(", ")));
     }
+}
+
+#[test]
+fn a_query_that_cannot_be_planned_decides_no_spelling_and_spoils_no_other_route() {
+    let world = World::new();
+    let mut config = String::new();
+    for table in ["denied", "allowed"] {
+        world.pg.sql(&format!("create table {table} (price numeric(8, 2) primary key)"));
+        config += &format!(
+            "[[route]]\nkey = '{table}:{{k}}'\nquery = 'select 1 from {table} where price::text = $1'
+            depends_on = [{{ table = '{table}', columns = ['price'] }}]\n"
+        );
+    }
+    world.setup(&config);
+    world.pg.sql("insert into allowed values (5); revoke select on denied from current_user");
+    let explain = |key| world.settings(&config).command(&["explain", key]).1;
+    assert_has(explain("allowed:5.00"), "k = 5.00");
+    let denied = explain("denied:5.00");
+    assert_has(&denied, "permission denied for table denied");
+    assert!(!denied.contains("k = 5"), "{denied}");
 }
 
 #[test]

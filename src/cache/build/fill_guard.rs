@@ -68,7 +68,8 @@ impl FillGuard {
             }
             // Of those that change only a TTL, `GETEX` alone gives nil.
             has_open_miss |= write.effect == Effect::Expire && matches!(reply, Value::Nil);
-            has_open_miss &= !write.effect.is_fill();
+            let has_stored = reply.text() == b"OK" || reply == Value::Integer(1);
+            has_open_miss &= !(write.effect.is_fill() && has_stored);
             replies.push(reply);
         }
         if has_open_miss {

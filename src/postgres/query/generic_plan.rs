@@ -28,6 +28,8 @@ pub struct Comparison<'a> {
     pub column: Option<String>,
     /// Whether it is the lower case of a column that it must equal.
     pub is_lowered: bool,
+    /// The type that the parameter is first cast to, without its schema.
+    pub cast: Option<&'a str>,
 }
 
 impl Comparison<'_> {
@@ -52,7 +54,8 @@ impl PlanNode {
     pub fn comparisons(&self, parameter: usize) -> Vec<Comparison<'_>> {
         let column = r#"\(*(?:(?:\w+|"[^"]+")\.)?(\w+|"[^"]+")\)?(?:::[\w ]+)?"#;
         let value = format!(r"\(*\${parameter}(?:\)?::[\w ]+)*");
-        let [uses, equals, lowered] = [
+        let [cast, uses, equals, lowered] = [
+            format!(r#"\${parameter}\)?::(?:(?:\w+|"[^"]+")\.)?(\w+)"#),
             format!(r"\${parameter}\b"),
             format!(r"^(?:{column} = {value}|{value} = {column})\)*$"),
             format!(r"^\(*lower\({column}\) = (?:lower\()?\(?\${parameter}(?:\)::text)?\)*$"),
@@ -63,6 +66,7 @@ impl PlanNode {
             Comparison {
                 text,
                 is_lowered: lowered.is_match(text),
+                cast: cast.captures(text).and_then(|found| found.get(1)).map(|it| it.as_str()),
                 column: name.map(|name| name.as_str().trim_matches('"').to_owned()),
             }
         };
@@ -84,12 +88,18 @@ impl Connection {
         } else {
             format!("({})", vec!["null"; count].join(", "))
         };
+        // A statement outlives a failure, and behind a pooler its connection too.
+        let name = format!("snowshed_explained_{}", fastrand::u64(..));
         // NULLs would prune every partition.
         let explain = format!(
-            "set local enable_partition_pruning = off; prepare snowshed_explained as {query}\n;
-             explain (verbose, format json) execute snowshed_explained {values}; deallocate snowshed_explained"
+            "set local enable_partition_pruning = off; prepare {name} as {query}\n;
+             explain (verbose, format json) execute {name} {values}; deallocate {name}"
         );
-        let (explained, mut nodes): (Value, _) = (self.simple_value(&explain).await?, Vec::new());
+        let (explained, mut nodes) = (self.simple_value::<Value>(&explain).await, Vec::new());
+        if explained.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
+            self.simple_value::<Value>(&format!("deallocate {name}")).await.ok();
+        }
+        let explained = explained?;
         let mut unread = vec![&explained[0]["Plan"]];
         while let Some(node) = unread.pop() {
             unread.extend(node["Plans"].as_array().into_iter().flatten());

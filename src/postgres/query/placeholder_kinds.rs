@@ -8,6 +8,7 @@ use crate::key::Kind;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
+use crate::postgres::query::generic_plan::Comparison;
 use crate::postgres::query::key_rows::KeyColumns;
 
 impl Connection {
@@ -50,17 +51,19 @@ impl Connection {
         }
         // As text, `5.00` and `Ab` are not the `5` and `ab` that these would make of them.
         let keeps_spelling = matches!(column, Kind::Numeric | Kind::Citext)
-            && self.compares_only_as_text(query, number).await?;
+            && !self.compares_as(column, query, number).await?;
         Ok(if keeps_spelling { parameter } else { column })
     }
 
-    async fn compares_only_as_text(&mut self, query: &str, number: usize) -> Result<bool, Error> {
-        let nodes = match self.generic_plan(query).await {
-            Err(error) if error.is_permanent() => return Ok(false),
-            plan => plan?.nodes,
-        };
+    /// Only if the plan shows it: a wrong respelling hides a row, and `check` warns of the rest.
+    async fn compares_as(&mut self, kind: Kind, query: &str, number: usize) -> Result<bool, Error> {
+        let nodes = self.generic_plan(query).await?.nodes;
         let comparisons: Vec<_> = nodes.iter().flat_map(|it| it.comparisons(number)).collect();
-        Ok(!comparisons.is_empty() && comparisons.iter().all(|it| it.is_exact(false)))
+        let converts = |it: &Comparison<'_>| match kind {
+            Kind::Citext => it.is_lowered || it.cast == Some("citext"),
+            _ => matches!(it.cast, Some("numeric" | "bigint" | "integer" | "smallint")),
+        };
+        Ok(comparisons.iter().any(converts) && !comparisons.iter().any(|it| it.is_exact(false)))
     }
 }
 

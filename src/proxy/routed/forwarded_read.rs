@@ -2,9 +2,9 @@
 //!
 //! Invariant: a key has missed only if its own part of the reply is nil.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use crate::cache::{Effect, RouteTable, RoutedKey};
+use crate::cache::{RouteTable, RoutedKey};
 use crate::proxy::read_op::ReadOp;
 use crate::proxy::verb::Verb;
 use crate::resp::{self, Request};
@@ -40,11 +40,11 @@ impl ForwardedRead {
         (!keys.is_empty()).then_some(Self { op, place, keys })
     }
 
-    /// Those that got nil, less those that the same transaction fills, as no build follows that.
+    /// Those that got nil, less those that the transaction then stored, as no build follows that.
     /// `reply` answers the one read, or the `EXEC` of them all.
     pub fn unfilled_keys(
         reads: &[Self],
-        writes: &[(RoutedKey, Effect)],
+        fills: &[(usize, RoutedKey)],
         reply: &[u8],
     ) -> Vec<RoutedKey> {
         let is_transaction = reads.iter().any(|read| read.place.is_some());
@@ -52,17 +52,21 @@ impl ForwardedRead {
             true => resp::elements(reply).into_iter().flatten().collect(),
             false => vec![reply],
         };
+        let has_stored =
+            |place: usize| matches!(replies.get(place), Some(&(b"+OK\r\n" | b":1\r\n")));
+        let last_stored: HashMap<_, _> = (fills.iter().filter(|(place, _)| has_stored(*place)))
+            .map(|(place, it)| ((it.route.id, &it.key[..]), *place))
+            .collect();
         let mut missed = Vec::new();
         for Self { op, place, keys } in reads {
-            let own = replies.get(place.unwrap_or(0)).and_then(|it| op.split(it));
+            let place = place.unwrap_or(0);
+            let own = replies.get(place).and_then(|it| op.split(it));
             let parts: Vec<_> = own.into_iter().flatten().collect();
-            let is_nil = |at: &usize| parts.get(*at).is_some_and(|part| resp::is_nil(part));
-            missed.extend(keys.iter().filter(|(at, _)| is_nil(at)).map(|(_, key)| key.clone()));
-        }
-        if !missed.is_empty() {
-            let fills = writes.iter().filter(|(_, effect)| effect.is_fill());
-            let filled: HashSet<_> = fills.map(|(it, _)| (it.route.id, &it.key[..])).collect();
-            missed.retain(|it| !filled.contains(&(it.route.id, &it.key[..])));
+            let is_open = |(at, it): &&(usize, RoutedKey)| {
+                parts.get(*at).is_some_and(|part| resp::is_nil(part))
+                    && last_stored.get(&(it.route.id, &it.key[..])).is_none_or(|last| *last < place)
+            };
+            missed.extend(keys.iter().filter(is_open).map(|(_, key)| key.clone()));
         }
         missed
     }

@@ -32,6 +32,8 @@ pub struct Touched {
     /// Those whose values the application builds.
     pub built: Vec<(RoutedKey, Effect)>,
     pub reads: Vec<ForwardedRead>,
+    /// Each with its place among the commands of its transaction.
+    pub queued_fills: Vec<(usize, RoutedKey)>,
     pub flushes: bool,
     /// The routes' databases that it swaps for others.
     pub swapped: BTreeSet<u32>,
@@ -45,6 +47,7 @@ impl Touched {
         self.deleted.extend(other.deleted);
         self.built.extend(other.built);
         self.reads.extend(other.reads);
+        self.queued_fills.extend(other.queued_fills);
         self.flushes |= other.flushes;
         self.swapped.extend(other.swapped);
     }
@@ -83,7 +86,9 @@ impl Recipient for PendingWrite {
     fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         let (
             Worker { cache, announcer, own, .. },
-            Touched { written, deleted, partial, built, reads, flushes, swapped, .. },
+            Touched {
+                written, deleted, partial, built, reads, queued_fills, flushes, swapped, ..
+            },
         ) = (&*self.worker, &self.touched);
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these two mean that nothing happened.
@@ -115,8 +120,9 @@ impl Recipient for PendingWrite {
                 || frame.starts_with(b"-NOSCRIPT")
         };
         let partial = if refusal.is_some_and(has_not_run) { &[][..] } else { partial };
-        let missed =
-            reply.as_ref().map_or(Vec::new(), |it| ForwardedRead::unfilled_keys(reads, &built, it));
+        let missed = reply
+            .as_ref()
+            .map_or(Vec::new(), |it| ForwardedRead::unfilled_keys(reads, queued_fills, it));
         let is_awaited = built.iter().any(|(it, _)| it.route.config.guards_fills())
             || !partial.is_empty()
             || !missed.is_empty();

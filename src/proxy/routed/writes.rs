@@ -149,14 +149,15 @@ impl RoutedWrites {
         request: &mut Request,
     ) -> Result<Result<Prepared, Failure>, Closed> {
         let mut touched = self.touched(upstream.db(), verb, spec, request);
-        if let Some(spec) = spec
-            && let keys = spec.keys(request).into_iter().map(|key| key.name)
-            && let Some(stored) = respelt(&self.routes, upstream.db(), request, keys)
-        {
+        if let Some(stored) = self.respelt(upstream.db(), spec, request) {
             *request = stored;
         }
         let place = self.queued.checked_sub(1).filter(|_| upstream.is_in_transaction());
         touched.reads.extend(ForwardedRead::of(&self.routes, upstream.db(), verb, request, place));
+        if let Some(place) = place {
+            let fills = touched.built.iter().filter(|(_, effect)| effect.is_fill());
+            touched.queued_fills.extend(fills.map(|(key, _)| (place, key.clone())));
+        }
         let conflicts = |keys: &[Key<'_>]| {
             keys.is_empty() || keys.iter().any(|key| client.in_flight.may_be_reading(key.name))
         };
@@ -235,6 +236,10 @@ impl RoutedWrites {
         Ok(reply.inspect(|_| upstream.note_write_elsewhere()))
     }
 
+    fn respelt(&self, db: u32, spec: Option<&Spec>, request: &Request) -> Option<Request> {
+        respelt(&self.routes, db, request, spec?.keys(request).into_iter().map(|key| key.name))
+    }
+
     fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
         let mut touched = Touched { flushes: verb == Verb::Flush, ..Touched::default() };
         if touched.flushes && request.word(0).eq_ignore_ascii_case(b"swapdb") {
@@ -255,8 +260,9 @@ impl RoutedWrites {
             }
             touched.written.push(routed(stored.map_or(alias, Bytes::from)));
         }
-        // It is not respelt, so it stands for no other key.
-        if let Some((db, key)) = unlisted_destination(db, request)
+        // It lands as it is sent: respelt for the source database, if at all.
+        let sent = unlisted_destination(db, request).and_then(|_| self.respelt(db, spec, request));
+        if let Some((db, key)) = unlisted_destination(db, sent.as_ref().unwrap_or(request))
             && let Some(route) = self.routes.find(db, key)
         {
             touched.written.push(RoutedKey { route: route.clone(), key: key.to_vec().into() });
