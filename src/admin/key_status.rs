@@ -9,7 +9,7 @@ use super::status::SlowReadStatus;
 use crate::cache::{Cache, FilterVerdict, LocalValue, Miss, Precheck};
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct KeyStatus {
     pub route: String,
     pub fingerprint: String,

@@ -11,7 +11,7 @@ use crate::fleet::MemberStatus;
 use crate::metrics::{Finding, Served, Verdict};
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct Status {
     pub version: String,
     pub uptime_seconds: u64,
@@ -30,7 +30,7 @@ pub struct Status {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct RedisSection {
     pub up: bool,
     pub primaries: Vec<String>,
@@ -38,7 +38,7 @@ pub struct RedisSection {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct FeedSection {
     pub state: String,
     pub leader: bool,
@@ -50,7 +50,7 @@ pub struct FeedSection {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct RouteStatus {
     pub key: String,
     pub db: u32,
@@ -69,7 +69,7 @@ pub struct RouteStatus {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct ObservedStatus {
     pub stale_values: u64,
     pub duplicate_misses: u64,
@@ -77,12 +77,12 @@ pub struct ObservedStatus {
     /// Whether the route has an `absent` to give.
     pub has_absent: bool,
     /// A few keys for each of the counts.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub examples: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct SlowReadStatus {
     pub route: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -21,8 +21,6 @@ const ESCAPED_IN_QUERY: &AsciiSet = &ESCAPED.remove(b'/').remove(b',').remove(b'
 pub struct PostgresUrl {
     parameters: BTreeMap<&'static str, String>,
     pub password: Option<Secret>,
-    /// What `?password=` means if its `+` is a space, as a form writes it. It is tried second.
-    pub password_with_spaces: Option<Secret>,
     /// Of the client's private key.
     pub key_password: Option<Secret>,
 }
@@ -70,7 +68,7 @@ impl PostgresUrl {
         url.parameters.extend(self.parameters.clone());
         url.set("options", options.as_bytes())?;
         url.password = self.password.clone().or(url.password);
-        url.password_with_spaces = self.password_with_spaces.clone();
+        
         url.key_password = self.key_password.clone().or(url.key_password);
         Ok(url)
     }
@@ -106,12 +104,7 @@ impl PostgresUrl {
         }
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-            if name == "password" && value.contains('+') {
-                self.password_with_spaces = Some(decoded(&value.replace('+', " ")).into());
-            }
-            // Forms write a space as `+`. Between options it can mean nothing else.
-            let spaced = || value.replace("-c+", "-c ").replace("+-", " -");
-            let value = if name == "options" { decoded(&spaced()) } else { decoded(value) };
+            let value = decoded(value);
             match (&*percent_decode_str(name).decode_utf8_lossy(), &value[..]) {
                 ("ssl", b"true") | ("requiressl", b"1") => self.set("sslmode", b"require")?,
                 ("sslmode", b"") => return Err("sslmode has no value".into()),
@@ -244,7 +237,7 @@ mod tests {
             ("postgres://me@/shop?host=/run/pg", "dbname=shop|host=/run/pg|user=me"),
             ("postgres://%2Frun%2Fpg:5433/caf%C3%A9", "dbname=café|host=/run/pg|port=5433"),
             (
-                "postgres://?options=-c+a%3D1+-c+timezone%3DGMT+3",
+                "postgres://?options=-c%20a%3D1%20-c%20timezone%3DGMT+3",
                 "options=-c a=1 -c timezone=GMT+3",
             ),
             (r"host = db  password='a \'b' user=m\ e", r"host=db|user=m e|password=a \'b"),

@@ -41,7 +41,7 @@ pub enum RedisLogin {
         username: Option<String>,
         password: Secret,
     },
-    /// One word before the `@`: a password to `redis-cli`, or else a user who needs none.
+    /// One word before the `@`, which is a password to `redis-cli`.
     Word(Secret),
 }
 

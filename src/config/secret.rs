@@ -13,15 +13,14 @@ impl Secret {
     /// Reads a file as editors and secret stores write it, with or without a last line end.
     pub fn from_file(path: &str) -> Result<Self, String> {
         let stored = std::fs::read(path).map_err(|e| format!("cannot read {path:?}: {e}"))?;
-        let mut bytes = stored.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&stored);
-        while let [rest @ .., b'\r' | b'\n'] = bytes {
-            bytes = rest;
-        }
-        Ok(Self { bytes: bytes.to_vec(), file: Some(path.into()) })
+        if stored.starts_with(b"\xff\xfe") || stored.starts_with(b"\xfe\xff") {
+return Err(format!("{path:?} is in UTF-16; save it as UTF-8")); }
+let bytes = stored.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&stored);
+Ok(Self { bytes: without_line_ends(bytes), file: Some(path.into()) })
     }
 
     pub fn from_variable(name: &str) -> Option<Self> {
-        std::env::var_os(name).filter(|it| !it.is_empty()).map(|it| it.into_encoded_bytes().into())
+        Some(without_line_ends(std::env::var_os(name)?.as_encoded_bytes())).filter(|it| !it.is_empty()).map(Self::from)
     }
 
     pub fn expose(&self) -> &[u8] {
@@ -56,3 +55,5 @@ impl fmt::Debug for Secret {
         out.write_str("(secret)")
     }
 }
+
+fn without_line_ends(mut bytes: &[u8]) -> Vec<u8> { while let [rest @ .., b'\r' | b'\n'] = bytes { bytes = rest; } bytes.to_vec() }

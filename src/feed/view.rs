@@ -73,14 +73,8 @@ impl FeedView {
         self.beat.as_ref()?.state.timeline()
     }
 
-    /// Whether the leader's positions are those of this server. An older leader names only the
-    /// timeline.
-    pub fn follows(&self, server: &str, timeline: Option<u32>) -> bool {
-        match &self.server {
-            Some((id, _)) => id == server,
-            None => timeline.is_some() && self.timeline() == timeline,
-        }
-    }
+/// Whether the leader's positions are those of this server.
+pub fn follows(&self, server: &str) -> bool { self.server.as_ref().is_some_and(|(id, _)| id == server) }
 
     pub fn lag(&self, now: Instant) -> Option<Duration> {
         Some(Duration::from_millis(self.beat.as_ref()?.lag_ms?).saturating_add(now - self.beat_at?))

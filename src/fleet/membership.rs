@@ -44,7 +44,7 @@ pub struct Membership {
 
 /// One entry of `fleet` in `/status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+
 pub struct MemberStatus {
     pub name: String,
     pub version: String,

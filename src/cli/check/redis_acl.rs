@@ -140,9 +140,7 @@ pub async fn check_access(
     match login.username() {
         _ if grants.is_empty() => {}
         Some(user) => report.fault(format_args!("{lacks} {user} {grants}")),
-        None if matches!(login, RedisLogin::Word(_)) => {
-            report.fault(format_args!("{lacks} with its name and {grants}"))
-        }
+        
         None => report.fault(format_args!(
             "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
         )),

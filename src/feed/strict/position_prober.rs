@@ -60,18 +60,17 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
 struct PositionProber<'a> {
     feed: &'a Feed,
     database: &'a Database,
-    /// With its server's timeline.
-    connection: Option<(Connection, Option<u32>)>,
+connection: Option<Connection>,
     nudged_past: u64,
 }
 
 impl PositionProber<'_> {
     async fn position(&mut self) -> Result<u64, Error> {
         let feed = self.feed;
-        let (connection, timeline) = self.connect().await?;
+        let connection = self.connect().await?;
         feed.cache.metrics.strict_probes.add(1);
         let position = connection.flushed_position().await?;
-        let is_followed = feed.view.lock().follows(&connection.identity.id, *timeline);
+        let is_followed = feed.view.lock().follows(&connection.identity.id);
         is_followed
             .then_some(position)
             .ok_or_else(|| Error::unfit("the feed follows another server"))
@@ -86,15 +85,15 @@ impl PositionProber<'_> {
             && since.elapsed() >= NUDGE_AFTER
         {
             self.nudged_past = position;
-            self.connect().await?.0.move_flush_point(position, names).await?;
+            self.connect().await?.move_flush_point(position, names).await?;
         }
         Ok(())
     }
 
-    async fn connect(&mut self) -> Result<&mut (Connection, Option<u32>), Error> {
+    async fn connect(&mut self) -> Result<&mut Connection, Error> {
         let current_server = &self.database.current_server;
         current_server.is_in_use.store(true, SeqCst);
-        if let Some((connection, _)) = &self.connection {
+        if let Some(connection) = &self.connection {
             self.database.confirm_server(STRICT_AGE).await?;
             if connection.generation != current_server.generation() {
                 self.disconnect();
@@ -102,15 +101,11 @@ impl PositionProber<'_> {
         }
         Ok(match &mut self.connection {
             Some(connected) => connected,
-            empty => {
-                let mut connection = self.database.connect(Purpose::Control).await?;
-                let timeline = connection.timeline().await?;
-                empty.insert((connection, timeline))
-            }
+            empty => empty.insert(self.database.connect(Purpose::Control).await?),
         })
     }
 
     fn disconnect(&mut self) {
-        self.connection.take().map(|(connection, _)| tokio::task::spawn_local(connection.close()));
+        self.connection.take().map(|connection| tokio::task::spawn_local(connection.close()));
     }
 }

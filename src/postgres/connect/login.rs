@@ -21,22 +21,8 @@ use crate::postgres::error::Error;
 /// Gives the connection once it is ready for a query.
 pub async fn log_in(target: &Target, host: &Host, startup: &[(&str, &str)]) -> Result<Wire, Error> {
     let password = target.url.password.as_ref().map(Secret::current);
-    let first = log_in_with(target, host, startup, password.as_ref()).await;
-    match (&first, &target.url.password_with_spaces) {
-        (Err(Error::Unfit(_)), Some(other)) => {
-            log_in_with(target, host, startup, Some(other)).await.or(first)
-        }
-        _ => first,
-    }
-}
-
-async fn log_in_with(
-    target: &Target,
-    host: &Host,
-    startup: &[(&str, &str)],
-    password: Option<&Secret>,
-) -> Result<Wire, Error> {
-    let asks_for_tls = matches!(host.ssl_mode, SslMode::Prefer | SslMode::Require(_));
+    let password = password.as_ref();
+let asks_for_tls = matches!(host.ssl_mode, SslMode::Prefer | SslMode::Require(_));
     let mut could_differ = !asks_for_tls;
     let first = attempt(target, host, startup, password, asks_for_tls, &mut could_differ).await;
     let Err(error) = &first else { return first };

@@ -11,8 +11,6 @@ use crate::resp::{Protocol, Request};
 pub struct Credentials {
     pub username: Option<Bytes>,
     pub password: Bytes,
-    /// Whether `password` may instead be the name of a user who needs none.
-    may_be_a_name: bool,
     /// Where the password is kept up to date, if it is snowshed's own.
     password_file: Option<Arc<str>>,
 }
@@ -23,9 +21,7 @@ impl Credentials {
             username: username.map(Bytes::copy_from_slice),
             password: Bytes::copy_from_slice(password),
             password_file: None,
-            may_be_a_name: false,
-        }
-    }
+            } }
 
     pub fn configured(username: Option<&str>, password: Option<&Secret>) -> Option<Self> {
         let password_file = password.and_then(Secret::file).cloned();
@@ -39,21 +35,11 @@ impl Credentials {
             RedisLogin::Password { username, password } => {
                 Self::configured(username.as_deref(), Some(password))
             }
-            RedisLogin::Word(word) => {
-                Some(Self { may_be_a_name: true, ..Self::new(None, word.expose()) })
-            }
+            RedisLogin::Word(word) => Some(Self::new(None, word.expose())),
         }
     }
 
-    /// A name goes into the `ACL LOG` of a server that refuses it, so a sentinel is never sent one.
-    pub fn without_alternative(self) -> Self {
-        Self { may_be_a_name: false, ..self }
-    }
 
-    /// What to try if Redis refuses these.
-    pub fn alternative(&self) -> Option<Self> {
-        self.may_be_a_name.then(|| Self::new(Some(&self.password), b""))
-    }
 
     /// Whether they were the same login when they were made.
     pub fn is_same_login(&self, other: &Self) -> bool {

@@ -194,14 +194,11 @@ impl<'a> Pump<'a> {
         };
         // Nothing queued may go out before Redis has accepted the profile that it was sent under.
         let profile = &state.profile;
-        let alternative = profile.credentials.as_ref().and_then(Credentials::alternative);
         let (why, retry) = match pump.shake_hands(profile.handshake(false)).await {
             Err(Failure::Refused(why)) if why.starts_with("NOPERM") => {
                 (why, profile.handshake(true))
             }
-            Err(Failure::Refused(why)) if alternative.is_some() => {
-                (why, Profile { credentials: alternative, ..profile.clone() }.handshake(false))
-            }
+            
             outcome => return outcome.map(|()| pump),
         };
         pump.shake_hands(retry).await.map_err(|_| Failure::Refused(why))?;

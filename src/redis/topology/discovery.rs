@@ -125,7 +125,7 @@ impl Discovery {
         let logins = if own.is_some() {
             vec![own]
         } else {
-            vec![None, self.topology.credentials().map(Credentials::without_alternative)]
+            vec![None, self.topology.credentials()]
         };
         let current = self.topology.map().nodes.first().cloned();
         if current
