@@ -12,8 +12,8 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use redis_model::RedisModel;
 use snowshed::cache::{
-    Cache, Claim, Effect, Invalidator, KeyHistory, Lease, LeaseStore, MissKind, OwnMisses,
-    RecordStore, RecordedMiss, RoutedKey, Settlement, Write,
+    Cache, ChangeStep, Claim, Effect, Invalidator, KeyHistory, Lease, LeaseStore, MissKind,
+    OwnMisses, RecordStore, RecordedMiss, RoutedKey, Settlement, Write,
 };
 use snowshed::config::Config;
 use snowshed::feed::{
@@ -168,13 +168,13 @@ fn build_records() {
                     // The two draw different caps, which would keep their records for different
                     // times.
                     if verdict == Verdict::Capped {
-                        store.change(route, &key).await.unwrap();
+                        store.change(route, &key, ChangeStep::DeleteKey).await.unwrap();
                         shift_record(cache, redis, &key, 300_000).await;
                         model.change(route, &key, 0, now);
                     }
                 }
                 12..14 => {
-                    store.change(route, &key).await.unwrap();
+                    store.change(route, &key, ChangeStep::DeleteKey).await.unwrap();
                     let id = shift_record(cache, redis, &key, 300_000).await.unwrap();
                     model.change(route, &key, id, now);
                     assert_eq!(server.call("EXISTS b:1"), "0");
@@ -234,8 +234,8 @@ fn terms_and_the_stream() {
             );
             match fastrand::u8(..12) {
                 0 => assert_eq!(
-                    lineage(stream.claim(&term).await.unwrap().state),
-                    lineage(model.claim(&term).state)
+                    lineage(stream.claim(&term).await.unwrap()),
+                    lineage(model.claim(&term))
                 ),
                 1 => {
                     server.call("DEL snowshed:1:{feed}:state");

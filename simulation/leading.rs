@@ -96,25 +96,13 @@ impl Term {
     async fn serve(&mut self, faults: &FaultPlan) -> Result<(), LeaderError> {
         let sidecar = self.sidecar.clone();
         let (feed, term) = (&sidecar.feed, self.number.to_string());
-        let (era, has_heard_a_leader) = (feed.topology.era(), feed.view.lock().beat.is_some());
-        let inheritance = sidecar.redis(|redis, _| redis.claim(&term)).await?;
+        let era = feed.topology.era();
+        let inherited = sidecar.redis(|redis, _| redis.claim(&term)).await?;
         let marks = sidecar.redis(|redis, _| vec![redis.read_mark()]).await?;
-        // The manual's exception: with no trace of a leader anywhere, this looks like the very
-        // first start.
-        let has_had_a_leader = sidecar.world.counts.borrow().terms > 1;
-        let has_heard_a_leader = has_heard_a_leader || has_had_a_leader && marks[0].text.is_empty();
+
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());
-        let takeover = Takeover {
-            term,
-            era,
-            inheritance,
-            marks,
-            outage,
-            has_heard_a_leader,
-            start,
-            server,
-            recovery: None,
-        };
+        let takeover =
+            Takeover { term, era, inherited, marks, outage, start, server, recovery: None };
         let mut leader =
             Leader::new(feed.cache.routes(), feed.topology.clone(), takeover, sidecar.now());
         let (mut event, mut appends) = (LeaderEvent::Done, 0);
@@ -240,7 +228,7 @@ impl Term {
         let facts = |route: &Arc<Route>| RouteFacts {
             route: route.id,
             basis: Some(basis.clone()),
-            can_follow: true,
+
             obstacle: None,
             tables: Vec::new(),
         };

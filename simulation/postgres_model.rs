@@ -42,8 +42,6 @@ pub struct PostgresModel {
     pub slot: Option<u64>,
     /// The term that streams from it.
     pub slot_holder: Option<u64>,
-    /// The last version from before the very first slot, which no leader hears of.
-    pub last_unfollowed: Option<u64>,
 }
 
 impl PostgresModel {
@@ -65,7 +63,6 @@ impl PostgresModel {
     /// Making a slot writes to the log.
     pub fn ensure_slot(&mut self, at: Instant) {
         if self.slot.is_none() {
-            self.last_unfollowed.get_or_insert(self.last_version + self.invisible.len() as u64);
             self.log.push(Commit { rows: Vec::new(), hides_rows: false, at });
             self.slot = Some(self.position());
         }

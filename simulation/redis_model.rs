@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use snowshed::cache::{Claim, Lease, Route, Settled, Settlement};
 use snowshed::feed::{
-    Appended, Author, EntryId, Head, Inheritance, LeaderState, Mark, Page, StoredMark, StreamEntry,
+    Appended, Author, EntryId, Head, LeaderState, Mark, Page, StoredMark, StreamEntry,
 };
 
 use super::record_model::Record;
@@ -112,9 +112,9 @@ impl RedisModel {
         self.record(route, key, id, now).change(now);
     }
 
-    pub fn claim(&mut self, term: &str) -> Inheritance {
+    pub fn claim(&mut self, term: &str) -> Option<LeaderState> {
         self.term = Some(term.into());
-        Inheritance { state: self.state.clone(), unfollowed: Vec::new() }
+        self.state.clone()
     }
 
     pub fn append(

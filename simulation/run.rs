@@ -191,12 +191,11 @@ fn ensure_nothing_is_stale(sidecar: &Sidecar) {
         if let Some((value, until)) =
             world.redis.borrow().values.0.get(key).filter(|(_, until)| now < *until)
         {
-            // A late fill may stay for a second. A writer's stays until its cap, and so does one
-            // whose row changed before the very first start, which does not purge it.
+            // A late fill may stay for a second. A writer's stays until its cap.
             let postgres = world.postgres.borrow();
             let version = postgres.rows[row].version;
-            let is_capped = world.is_shared_tier || Some(version) <= postgres.last_unfollowed;
-            let allowed = if is_capped { BUILD_TIMEOUT } else { UNVOUCHED_LIFE };
+
+            let allowed = if world.is_shared_tier { BUILD_TIMEOUT } else { UNVOUCHED_LIFE };
             if !route.config.guards_fills() {
                 check("Redis", Some(value));
             } else if version_of(value) != version

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use snowshed::cache::Cache;
 use snowshed::feed::{
-    Basis, Inheritance, Leader, LeaderAction, LeaderEvent, LeaderState, Mark, RouteEpoch,
-    StoredMark, Takeover,
+    Basis, Leader, LeaderAction, LeaderEvent, LeaderState, Mark, RouteEpoch, StoredMark, Takeover,
 };
 use snowshed::postgres::{Batch, Health, SourceStart};
 use snowshed::redis::{Outage, Topology};
@@ -48,6 +47,7 @@ impl Fleet {
                     fingerprint: route.fingerprint.clone(),
                     basis: basis.clone(),
                     shadowed_by: Vec::new(),
+                    ownership: None,
                     epoch: 1,
                 },
             )
@@ -61,10 +61,10 @@ impl Fleet {
         Takeover {
             term: "new".into(),
             era: self.topology.era(),
-            inheritance: Inheritance { state: Some(state), unfollowed: Vec::new() },
+            inherited: Some(state),
             marks,
             outage: Outage::default(),
-            has_heard_a_leader: false,
+
             start: SourceStart {
                 lineage: String::new(),
                 confirmed: POSITION,
@@ -142,8 +142,8 @@ fn no_heartbeat_follows_a_mark_that_was_written_as_a_connection_broke() {
 }
 
 #[test]
-fn a_mark_with_no_state_is_not_the_very_first_start() {
+fn a_leader_that_finds_no_state_doubts_every_route() {
     let mut takeover = Fleet::new().takeover(mark_at(CHECKPOINT));
-    takeover.inheritance.state = None;
+    takeover.inherited = None;
     assert!(takeover.doubt().is_some());
 }

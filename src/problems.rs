@@ -34,10 +34,12 @@ pub enum Problem {
     Lookup,
     /// The file is not the one in force.
     Config,
+    /// Some keys may be a route's or the application's own, and are left alone.
+    Keys,
 }
 
 impl Problem {
-    pub const ALL: [(Self, &str); 11] = [
+    pub const ALL: [(Self, &str); 12] = [
         (Self::Postgres, "postgres"),
         (Self::Catalog, "catalog"),
         (Self::Loads, "loads"),
@@ -49,6 +51,7 @@ impl Problem {
         (Self::Fills, "fills"),
         (Self::Lookup, "lookup"),
         (Self::Config, "config"),
+        (Self::Keys, "keys"),
     ];
 
     pub fn name(self) -> &'static str {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, watch};
 
+use super::RoutedKey;
 use crate::cache::access::read_access::AcceptedLogins;
 use crate::cache::build::owed_deletes::OwedDeletes;
 use crate::cache::build::shared_look::SharedLook;
@@ -89,9 +90,13 @@ impl Cache {
     }
 
     /// A key's row may have changed or appeared.
-    pub fn forget(&self, route: &Route, key: &[u8], now: Instant) {
+    pub fn forget(&self, route: &Arc<Route>, key: &[u8], now: Instant) {
+        route.note_row(key);
         if route.config.guards_fills() {
-            route.builds.changes.note(key, Duration::ZERO, now);
+            if route.builds.changes.note(key, Duration::ZERO, now) {
+                self.owed_deletes
+                    .add(&RoutedKey { route: route.clone(), key: key.to_vec().into() });
+            }
             route.builds.holds.note_change(key, now);
         }
         route.filter.add(key);
@@ -109,11 +114,22 @@ impl Cache {
         self.local.forget(route, key);
     }
 
+    /// Names the routes that have lately left a key alone, for a doubt about whose it is.
+    pub fn report_keys_left(&self) {
+        for route in self.routes().iter().filter(|it| it.evidence.take_key_left()) {
+            let text = format!(
+                "route {:?}: some keys that match it may be the application's own, as a part holds a separator or the value has another type, so they are left alone and can go stale; if they are the route's, allow them with `pattern` in `params` or with `type`, and if not, list them in `except`",
+                route.name
+            );
+            self.metrics.problems.raise_briefly(Problem::Keys, &route.name, text);
+        }
+    }
+
     /// Reports that Redis refused one of our own commands. An outage is reported where it is
     /// noticed.
     pub fn report_refusal(&self, failure: &Failure) {
         let text = match failure {
-            _ if failure.is_unavailable() => return,
+            _ if failure.is_unavailable() || failure.is_split_slot() => return,
             Failure::Error(said) if said.starts_with("OOM") => {
                 "Redis is full, so loaded keys are not stored; raise its maxmemory, or let it evict"
                     .into()

@@ -11,6 +11,7 @@ use super::encoding::Encoding;
 use super::status_client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
+use crate::cache::Ownership;
 use crate::cache::{Priority, Route, Spelling, cached_value, hash_fields, is_same_value};
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::feed::inspect;
@@ -52,8 +53,7 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
                 templates.join(", ")
             },
         );
-        if let Some(other) =
-            config.routes.iter().find(|route| route.key.matches(key) && route.db != db)
+        if let Some(other) = config.routes.iter().find(|route| route.matches(key) && route.db != db)
         {
             row(
                 "",
@@ -130,7 +130,8 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
         _ if route.config.observe => "the route only observes, so GET gives what Redis holds".into(),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => format!("{invalid}, so a miss gets an error"),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Absent => format!("{invalid}, so a miss gets {}", absence(&route.config)),
-        _ if route.is_foreign(key) => "the key's text does not fit its columns, so it is the application's own, and is never deleted".into(),
+        _ if route.ownership(key) == Ownership::Foreign => "the key breaks its columns' types or the route's `params`, so it is the application's own, and no purge deletes it".into(),
+        _ if !route.owns(key) => "a part holds a separator, so the key may be the application's own and is left alone; settle that with `pattern` or `except`".into(),
         Spelling::Alias(stored) => format!("a change of its row deletes {}, so under this spelling a value lasts a second at most", shown(&stored)),
         _ if route.config.absent.is_some() => format!("a miss gets {} if the filter rules the row out; otherwise the first reader gets nil, and the others wait for its write", absence(&route.config)),
         _ => "the route is client-loaded: on a miss the first reader gets nil, and the others wait for its write".into(),

@@ -105,8 +105,6 @@ impl Reloader<'_> {
             cache.replace_routes(new);
             self.feed.reassess(Instant::now());
             publish_findings(self.feed, Ok(findings));
-            // The planner records a route that has no feed.
-            cache.replan.notify_one();
         }
         cache.loads.configure(&config, &cache.routes());
         cache.slow_reads.set_threshold(config.slow_read);

@@ -10,8 +10,11 @@ use super::dependency::{Dependency, Reach};
 use super::params::read_rules;
 use super::section::Section;
 use super::source::{ClientLoader, Source};
+use super::value::names;
 use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, parsed, rate};
 use super::value_type::{AlsoLoad, ValueType};
+use crate::key::Except;
+use crate::key::Kind;
 use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +24,7 @@ pub struct RouteConfig {
     pub source: Source,
     /// One for each placeholder.
     pub rules: Vec<Rule>,
+    pub except: Except,
     pub value_type: ValueType,
     pub also_load: AlsoLoad,
     pub expiry: Expiry,
@@ -100,6 +104,31 @@ impl RouteConfig {
         !self.is_loaded_by_sql() && self.has_tables() && !self.observe
     }
 
+    /// What its keys hold in Redis. None if they may hold anything.
+    pub fn redis_type(&self) -> Option<ValueType> {
+        self.client().map_or(Some(self.value_type), |client| client.value_type)
+    }
+
+    /// The same, as the scripts name it.
+    pub fn redis_type_name(&self) -> &'static str {
+        match self.redis_type() {
+            Some(ValueType::String) => "string",
+            Some(ValueType::Hash) => "hash",
+            None => "any",
+        }
+    }
+
+    #[inline]
+    pub fn matches(&self, key: &[u8]) -> bool {
+        self.key.matches(key) && !self.except.takes(key)
+    }
+
+    /// The type of a placeholder that no column or query gives one.
+    pub fn implied_kind(&self, at: usize) -> Kind {
+        let is_number = self.rules[at].is_numeric() || self.key.placeholders()[at].width > 0;
+        if is_number { Kind::Int8 } else { Kind::Text }
+    }
+
     pub fn needs_postgres(&self) -> bool {
         self.is_loaded_by_sql() || self.has_tables()
     }
@@ -143,6 +172,7 @@ impl RouteConfig {
             key,
             db,
             source,
+            except: Except::default(),
             value_type: ValueType::String,
             also_load: AlsoLoad::default(),
             expiry: Expiry::Never,
@@ -201,10 +231,7 @@ fn read(
         section.fault("key", "this route has no `key`; add one such as key = \"product:{id}\"");
     }
     let key = section.get("key", parsed(Template::parse))?;
-    let rules = match ["table", "query", "depends_on"].iter().any(|name| section.has(name)) {
-        true => read_rules(section, &key),
-        false => vec![Rule::default(); key.placeholders().len()],
-    };
+    let rules = read_rules(section, &key);
     let source = Source::read(section, &key, &rules)?;
     let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(setting.db);
     if db != 0 && setting.cluster {
@@ -220,7 +247,9 @@ fn read(
     }
     // No literal holds a NUL, so a route that matches this sample matches every key of ours.
     let sample = key.sample("\0");
-    if let Some(other) = earlier.iter().find(|other| other.db == db && other.key.matches(&sample)) {
+    if let Some(other) = earlier.iter().find(|other| {
+        other.db == db && other.key.matches(&sample) && other.except.globs().is_empty()
+    }) {
         let other = other.key.to_string();
         section.fault(
             "key",
@@ -228,6 +257,11 @@ fn read(
         );
     }
     let mut route = RouteConfig::plain(key, db, source, rules);
+    route.except = section
+        .get("except", |value| {
+            Except::new(names(value).map_err(|_| "expected a list such as [\"session:*\"]")?)
+        })
+        .unwrap_or_default();
     route.local = section.get("local", boolean).unwrap_or(false);
     route.delete_again_after = section.get("delete_again_after", nonzero_duration);
     let jitter = section.get("jitter", duration);
@@ -278,10 +312,13 @@ fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig) {
 /// Those that only a client-loaded route has.
 fn read_building(section: &mut Section<'_>, route: &mut RouteConfig) {
     route.observe = section.get("observe", boolean).unwrap_or(false);
+    route.on_invalid = OnInvalid::Build;
     if route.has_tables() {
         let choices =
             [("nil", OnInvalid::Build), ("absent", OnInvalid::Absent), ("error", OnInvalid::Error)];
         route.on_invalid = section.get("invalid", one_of(&choices)).unwrap_or(OnInvalid::Build);
+    } else if route.rules.iter().any(|rule| rule.ignores_case) {
+        section.fault("params", "only Postgres can say how letters are lowered; give the route a `table`, or remove `case`");
     }
 }
 

@@ -14,13 +14,16 @@ impl Secret {
     pub fn from_file(path: &str) -> Result<Self, String> {
         let stored = std::fs::read(path).map_err(|e| format!("cannot read {path:?}: {e}"))?;
         if stored.starts_with(b"\xff\xfe") || stored.starts_with(b"\xfe\xff") {
-return Err(format!("{path:?} is in UTF-16; save it as UTF-8")); }
-let bytes = stored.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&stored);
-Ok(Self { bytes: without_line_ends(bytes), file: Some(path.into()) })
+            return Err(format!("{path:?} is in UTF-16; save it as UTF-8"));
+        }
+        let bytes = stored.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&stored);
+        Ok(Self { bytes: without_line_ends(bytes), file: Some(path.into()) })
     }
 
     pub fn from_variable(name: &str) -> Option<Self> {
-        Some(without_line_ends(std::env::var_os(name)?.as_encoded_bytes())).filter(|it| !it.is_empty()).map(Self::from)
+        Some(without_line_ends(std::env::var_os(name)?.as_encoded_bytes()))
+            .filter(|it| !it.is_empty())
+            .map(Self::from)
     }
 
     pub fn expose(&self) -> &[u8] {
@@ -56,4 +59,9 @@ impl fmt::Debug for Secret {
     }
 }
 
-fn without_line_ends(mut bytes: &[u8]) -> Vec<u8> { while let [rest @ .., b'\r' | b'\n'] = bytes { bytes = rest; } bytes.to_vec() }
+fn without_line_ends(mut bytes: &[u8]) -> Vec<u8> {
+    while let [rest @ .., b'\r' | b'\n'] = bytes {
+        bytes = rest;
+    }
+    bytes.to_vec()
+}

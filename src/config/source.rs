@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::ValueType;
 use super::dependency::Dependency;
 use super::section::Section;
 use super::value::{nonzero_duration, one_of, parsed, sql};
@@ -25,6 +26,8 @@ pub struct ClientLoader {
     pub depends_on: Vec<Dependency>,
     pub hold: Duration,
     pub build_timeout: Duration,
+    /// None if its keys may hold any type.
+    pub value_type: Option<ValueType>,
 }
 
 impl Source {
@@ -98,11 +101,15 @@ impl ClientLoader {
             hold: section.get("hold", nonzero_duration).unwrap_or(Self::HOLD),
             keys: None,
             build_timeout: Self::BUILD_TIMEOUT,
+            value_type: Some(ValueType::String),
         };
         section.name = "a client-loaded route with no `table` or `depends_on`";
         if loader.table.is_some() || !loader.depends_on.is_empty() {
             section.name = "a client-loaded route";
             loader.keys = section.get("keys", parsed(sql));
+            let types =
+                [("string", loader.value_type), ("hash", Some(ValueType::Hash)), ("any", None)];
+            loader.value_type = section.get("type", one_of(&types)).unwrap_or(loader.value_type);
             loader.build_timeout =
                 section.get("build_timeout", nonzero_duration).unwrap_or(Self::BUILD_TIMEOUT);
         }

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use super::feed::Feed;
 use crate::cache::{Coverage, Route, RouteTable};
 use crate::config::{Changes, RouteConfig, RouteId, Source};
-use crate::feed::stream::change_stream::ChangeStream;
 use crate::postgres::{Connection, Database, Error, Plan, Purpose, Survey, TableRead};
 use crate::problems::Problem;
 
@@ -161,14 +160,11 @@ pub fn publish_findings(feed: &Feed, outcome: Result<Findings, Error>) {
     feed.view.lock().warnings = [faults, warnings].concat();
 }
 
-pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>, stream: ChangeStream) {
+pub async fn keep_planning(feed: Arc<Feed>, database: Arc<Database>) {
     let mut has_failed = false;
     loop {
         let routes = feed.cache.routes();
-        let is_unfollowed = |route: &&Arc<Route>| route.coverage() == Coverage::Unfollowed;
-        for route in routes.iter().filter(is_unfollowed).filter(|it| it.config.has_tables()) {
-            stream.note_unfollowed(&route.name).await.ok();
-        }
+
         let planned = || routes.iter().filter(|route| route.config.needs_postgres());
         let lacks_a_plan = planned().any(|route| route.plan().is_err());
         let pause = if has_failed || lacks_a_plan {

@@ -14,7 +14,6 @@ use crate::feed::follower::stream_reader::start_reading_stream;
 use crate::feed::leader::candidate::Candidate;
 use crate::feed::leader::election::stand_for_election;
 use crate::feed::stream::announcer::Announcer;
-use crate::feed::stream::change_stream::ChangeStream;
 use crate::feed::strict::position_prober::keep_probing;
 use crate::redis::{Client, start_address_watch};
 
@@ -35,6 +34,7 @@ pub async fn follow_feed(feed: &Arc<Feed>) {
         loop {
             tokio::time::sleep(REASSESS_EVERY).await;
             feed.reassess(Instant::now());
+            feed.cache.report_keys_left();
         }
     });
 }
@@ -52,11 +52,7 @@ pub async fn start_feed(
     spawn_local(announcer.keep_announcing_stale_values());
     spawn_local(Invalidator::new(&feed.cache, redis).keep_making_owed_deletes());
     let database = feed.database.clone()?;
-    spawn_local(keep_planning(
-        feed.clone(),
-        database.clone(),
-        ChangeStream::new(&feed.cache, redis),
-    ));
+    spawn_local(keep_planning(feed.clone(), database.clone()));
     let candidate = Candidate::new(feed, database, feed.method?, redis, stop);
     Some(spawn_local(stand_for_election(candidate)))
 }

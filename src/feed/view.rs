@@ -73,8 +73,10 @@ impl FeedView {
         self.beat.as_ref()?.state.timeline()
     }
 
-/// Whether the leader's positions are those of this server.
-pub fn follows(&self, server: &str) -> bool { self.server.as_ref().is_some_and(|(id, _)| id == server) }
+    /// Whether the leader's positions are those of this server.
+    pub fn follows(&self, server: &str) -> bool {
+        self.server.as_ref().is_some_and(|(id, _)| id == server)
+    }
 
     pub fn lag(&self, now: Instant) -> Option<Duration> {
         Some(Duration::from_millis(self.beat.as_ref()?.lag_ms?).saturating_add(now - self.beat_at?))

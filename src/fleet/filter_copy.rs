@@ -152,7 +152,7 @@ impl FilterCopy<'_> {
                     return Err(TOO_OLD);
                 }
                 let keys = entry.keys.iter().filter(|_| !entry.head.announced);
-                keys.filter(|(db, key)| *db == route.config.db && table.owns(route, key))
+                keys.filter(|(db, key)| *db == route.config.db && table.leads_to(route, key))
                     .for_each(|(_, key)| bloom.add(key));
                 cursor = entry.id;
             }

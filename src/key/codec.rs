@@ -9,8 +9,12 @@ use smallvec::SmallVec;
 
 use super::{CaseFold, Kind, Param, Rule, Template};
 
-/// The longest placeholder, in characters, where a route sets no `max_length`.
-const DEFAULT_MAX_LENGTH: usize = 512;
+/// The longest placeholder, in bytes, where a route sets no `max_length`. An index holds a third of this.
+const LONGEST_PART: usize = 8 * 1024;
+const TOO_LONG_TO_TRY: &str = "is over 8 KiB; to load such keys, set its `max_length`";
+const TOO_MANY_SPLITS: &str = "can be split in too many ways; give its placeholders a `pattern`";
+/// Each way to split a key costs a load.
+const MOST_READINGS: usize = 16;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("invalid key: {{{placeholder}}} {reason}")]
@@ -23,6 +27,11 @@ impl Invalid {
     /// For a key whose canonical spelling belongs to another route.
     pub fn foreign() -> Self {
         Self::of_key("is another spelling of a different route's key")
+    }
+
+    /// If not, the key is past a limit of snowshed's, and may well have a row.
+    pub fn has_no_row(&self) -> bool {
+        ![TOO_LONG_TO_TRY, TOO_MANY_SPLITS].contains(&self.reason)
     }
 
     fn of_key(reason: &'static str) -> Self {
@@ -40,6 +49,7 @@ pub struct KeyCodec {
     template: Template,
     parts: Vec<Part>,
     fold: Option<CaseFold>,
+    separators: Vec<char>,
 }
 
 /// One placeholder.
@@ -68,9 +78,14 @@ impl KeyCodec {
         rules: &[Rule],
         fold: Option<CaseFold>,
     ) -> Result<Self, String> {
-        let mut codec = Self { template: template.clone(), parts: Vec::new(), fold };
+        let mut codec = Self {
+            template: template.clone(),
+            parts: Vec::new(),
+            fold,
+            separators: template.separators(),
+        };
         for (at, (&kind, rule)) in kinds.iter().zip(rules).enumerate() {
-            let (placeholder, is_last) = (&template.placeholders()[at], at + 1 == kinds.len());
+            let placeholder = &template.placeholders()[at];
             let name = &placeholder.name;
             let is_number = kind.is_integer() || kind == Kind::Numeric;
             if (placeholder.width > 0 || rule.is_numeric()) && !is_number {
@@ -79,9 +94,7 @@ impl KeyCodec {
             if rule.ignores_case && !kind.is_text() {
                 return Err(format!("{{{name}}} is not text; remove its `case`"));
             }
-            if kind == Kind::Date && placeholder.suffix == "-" && !is_last {
-                return Err(format!("{{{name}}} is a date, so \"-\" cannot end it; use \":\""));
-            }
+
             let mut part = Part { kind, rule: rule.clone(), choices: Vec::new() };
             part.choices = match (&rule.values, rule.min.zip(rule.max)) {
                 (Some(values), _) => (values.iter())
@@ -111,10 +124,31 @@ impl KeyCodec {
         self.fold.is_some() || self.kinds().any(|kind| matches!(kind, Kind::Char | Kind::Numeric))
     }
 
-    /// The parameters in `key`, which must match the template.
+    /// The parameters of the first of its `readings`.
     pub fn params(&self, key: &[u8]) -> Result<Vec<Param>, Invalid> {
+        Ok(self.readings(key)?.swap_remove(0))
+    }
+
+    /// The parameters of each row that `key` can name. There is at least one, and there are more
+    /// only if a part holds the text that follows it.
+    pub fn readings(&self, key: &[u8]) -> Result<Vec<Vec<Param>>, Invalid> {
         let captures = self.template.capture(key).ok_or_else(|| Invalid::of_key("is missing"))?;
-        let named = self.template.placeholders().iter().zip(&self.parts).zip(captures);
+        if self.parts.len() < 2 {
+            return Ok(vec![self.values(&captures)?]);
+        }
+        if key.len() > self.parts.len() * LONGEST_PART * 32 {
+            return Err(Invalid::of_key(TOO_LONG_TO_TRY));
+        }
+        let fits = |at: usize, text: &[u8]| self.valid_value(&self.parts[at], text).is_ok();
+        match self.template.splits(key, fits).filter(|it| it.len() <= MOST_READINGS) {
+            None => Err(Invalid::of_key(TOO_MANY_SPLITS)),
+            Some(splits) if splits.is_empty() => Ok(vec![self.values(&captures)?]),
+            Some(splits) => splits.iter().map(|it| self.values(it)).collect(),
+        }
+    }
+
+    fn values(&self, texts: &[&[u8]]) -> Result<Vec<Param>, Invalid> {
+        let named = self.template.placeholders().iter().zip(&self.parts).zip(texts);
         named
             .map(|((placeholder, part), text)| {
                 self.valid_value(part, text)
@@ -123,12 +157,20 @@ impl KeyCodec {
             .collect()
     }
 
-    /// Whether `key` would be valid under some rules, such as those of an earlier release.
-    pub fn is_well_typed(&self, key: &[u8]) -> bool {
-        let fits = |(part, text): (&Part, &[u8])| {
-            as_text(text).is_ok_and(|text| part.kind == Kind::Text || part.kind.parse(text).is_ok())
-        };
-        self.template.capture(key).is_some_and(|texts| self.parts.iter().zip(texts).all(fits))
+    /// The separators that, in this placeholder, could as well begin a longer key of the
+    /// application's: `user:ann:visits` fits `user:{name}`. A `pattern` or `values` settles that.
+    pub fn unsettled_separators(&self, placeholder: usize) -> &[char] {
+        let Part { kind, rule, .. } = &self.parts[placeholder];
+        if kind.is_text() && rule.pattern.is_none() && rule.values.is_none() {
+            &self.separators
+        } else {
+            &[]
+        }
+    }
+
+    /// A column's value as a parameter of this placeholder, if it is a valid one.
+    pub fn param(&self, placeholder: usize, value: &[u8]) -> Option<Param> {
+        self.valid_value(&self.parts[placeholder], value).ok()
     }
 
     /// The one spelling of `key` that is stored. It is borrowed if `key` is that spelling.
@@ -195,7 +237,7 @@ impl KeyCodec {
     }
 
     /// The usual case, told without allocating: integers padded as the template says, that break no rule.
-    fn is_plainly_canonical(&self, key: &[u8]) -> bool {
+    pub fn is_plainly_canonical(&self, key: &[u8]) -> bool {
         let Some(captures) = self.template.capture(key) else { return false };
         let mut parts = self.template.placeholders().iter().zip(&self.parts).zip(captures);
         parts.all(|((placeholder, part), text)| {
@@ -219,9 +261,17 @@ impl KeyCodec {
 
     fn valid_value(&self, part: &Part, text: &[u8]) -> Result<Param, &'static str> {
         let rule = &part.rule;
-        let longest = rule.max_length.unwrap_or(DEFAULT_MAX_LENGTH);
-        if text.len() > longest && as_text(text)?.chars().nth(longest).is_some() {
-            return Err("is too long");
+        match rule.max_length {
+            Some(longest)
+                if text.len() > longest && as_text(text)?.chars().nth(longest).is_some() =>
+            {
+                return Err("is too long");
+            }
+            None if text.len() > LONGEST_PART && part.kind.is_text() => {
+                return Err(TOO_LONG_TO_TRY);
+            }
+            None if text.len() > LONGEST_PART => return Err("is too long"),
+            _ => {}
         }
         let param = self.value(part, text)?;
         if rule.is_numeric() {
@@ -272,6 +322,8 @@ mod tests {
             of("u:{id}", Kind::Uuid, "u:123E4567E89B12D3A456426614174000").unwrap(),
             "u:123e4567-e89b-12d3-a456-426614174000"
         );
+        assert_eq!(of("d:{day}", Kind::Date, "d:2031-4-5").unwrap(), "d:2031-04-05");
+        assert_eq!(of("d:{day}", Kind::Date, "d:20310405").unwrap(), "d:2031-04-05");
         assert_eq!(of("t:{id}", Kind::Text, "t:007").unwrap(), "t:007");
         assert_eq!(of("t:{id}", Kind::Char, "t: EU  ").unwrap(), "t: EU");
         for (spelling, stored) in [("+047.00", "47"), ("-0.0", "0"), ("-00.50", "-0.5")] {
@@ -286,7 +338,7 @@ mod tests {
         assert_eq!(canonical("p:{id}", Kind::Text, any(), b"p:a\0"), None);
         assert_eq!(canonical("p:{id}", Kind::Text, any(), b"p:\xff"), None);
         assert_eq!(canonical("p:{id}", Kind::Int8, Rule { max: Some(5), ..any() }, b"p:6"), None);
-        for date in ["2031-02-29", "1900-02-29", "0000-01-01", "2031-4-05", "2031-04-31", "now"] {
+        for date in ["2031-02-29", "1900-02-29", "0000-01-01", "2031-004-05", "2031-04-31", "now"] {
             assert_eq!(canonical("{day}", Kind::Date, any(), date.as_bytes()), None, "{date}");
         }
         assert!(canonical("{day}", Kind::Date, any(), b"2000-02-29").is_some());
@@ -313,5 +365,25 @@ mod tests {
             ["de:2031-04-05:09", "de:2031-04-05:10", "en:2031-04-05:09", "en:2031-04-05:10"];
         assert_eq!(keys, expected);
         assert_eq!(codec.keys_of(&[None, Some(b"05.04.2031"), None], |_| ()), Err(Unreadable));
+    }
+
+    #[test]
+    fn a_part_may_hold_the_text_that_follows_it() {
+        let readings = |kinds: [Kind; 2], key: &str| {
+            let codec = KeyCodec::new(
+                &Template::parse("k-{a}-{b}").unwrap(),
+                &kinds,
+                &[Rule::default(), Rule::default()],
+            )
+            .unwrap();
+            let joined = |params: &Vec<Param>| format!("{} {}", params[0].text(), params[1].text());
+            codec.readings(key.as_bytes()).map(|all| all.iter().map(joined).collect::<Vec<_>>())
+        };
+        assert_eq!(readings([Kind::Int4; 2], "k--2--4").unwrap(), ["-2 -4"]);
+        assert_eq!(readings([Kind::Text, Kind::Int4], "k-x-y-1").unwrap(), ["x-y 1"]);
+        assert_eq!(readings([Kind::Date, Kind::Text], "k-2031-04-05-x").unwrap(), ["2031-04-05 x"]);
+        assert_eq!(readings([Kind::Text; 2], "k-x-y-z").unwrap(), ["x y-z", "x-y z"]);
+        assert!(readings([Kind::Int4; 2], "k-x-1").unwrap_err().has_no_row());
+        assert!(!readings([Kind::Text; 2], &"k-".repeat(40)).unwrap_err().has_no_row());
     }
 }

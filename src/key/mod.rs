@@ -3,12 +3,16 @@
 
 mod case_fold;
 mod codec;
+mod except;
+mod glob;
 mod param;
 mod rule;
 mod template;
 
 pub use case_fold::CaseFold;
 pub use codec::{Invalid, KeyCodec, Unreadable};
+pub use except::Except;
+pub use glob::{glob_escaped, glob_matcher, glob_of_any};
 pub use param::{Kind, Param};
 pub use rule::{MOST_KEYS_PER_ROW, Pattern, Rule};
 pub use template::Template;

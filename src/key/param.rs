@@ -2,9 +2,11 @@
 //!
 //! Invariant: texts that Postgres takes for equal give the same `Param`, or none.
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Its names are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Int2,
     Int4,
@@ -61,13 +63,9 @@ impl Kind {
             Self::Int8 => integer(text.parse::<i64>()),
             Self::Numeric => decimal(text).map(Param::Text).ok_or("is not a number"),
             Self::Uuid => Uuid::try_parse(text).map(Param::Uuid).map_err(|_| "is not a UUID"),
-            Self::Date if is_date(text) => Ok(Param::Text(text.to_owned())),
-            Self::Date => Err("is not a date such as 2031-04-05"),
+            Self::Date => iso_date(text).map(Param::Text).ok_or("is not a date such as 2031-04-05"),
             Self::Text | Self::Citext => Ok(Param::Text(text.to_owned())),
-            Self::Char => match text.trim_end_matches(' ') {
-                "" => Err("is blank"),
-                text => Ok(Param::Text(text.to_owned())),
-            },
+            Self::Char => Ok(Param::Text(text.trim_end_matches(' ').to_owned())),
         }
     }
 }
@@ -91,20 +89,22 @@ fn decimal(text: &str) -> Option<String> {
     })
 }
 
-/// Only ISO's spelling means the same under every `DateStyle`.
-fn is_date(text: &str) -> bool {
-    let mut parts = text.split('-');
-    let numbers = [4, 2, 2].map(|length| {
-        parts.next().filter(|part| part.len() == length && is_digits(part))?.parse::<u32>().ok()
-    });
-    let ([Some(year @ 1..), Some(month @ 1..=12), Some(day @ 1..)], None) = (numbers, parts.next())
-    else {
-        return false;
+/// Only a date that starts with its year means the same under every `DateStyle`.
+fn iso_date(text: &str) -> Option<String> {
+    let parts = match text.split('-').collect::<Vec<_>>()[..] {
+        [year, month, day] if year.len() == 4 && month.len() <= 2 && day.len() <= 2 => {
+            [year, month, day]
+        }
+        [all] if all.len() == 8 && is_digits(all) => [&all[..4], &all[4..6], &all[6..]],
+        _ => return None,
     };
+    let numbers = parts.map(|part| part.parse::<u32>().ok().filter(|_| is_digits(part)));
+    let [Some(year @ 1..), Some(month @ 1..=12), Some(day @ 1..)] = numbers else { return None };
     let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
-    day <= match month {
+    let days = match month {
         2 => 28 + u32::from(is_leap),
         4 | 6 | 9 | 11 => 30,
         _ => 31,
-    }
+    };
+    (day <= days).then(|| format!("{year:04}-{month:02}-{day:02}"))
 }

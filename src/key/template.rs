@@ -1,13 +1,15 @@
 //! A key template such as `cart:{user_id}`: parsing it, matching keys and writing them.
 //!
-//! Invariant: matching is linear in the key, never backtracks and does not depend on column
-//! types, so it gives the same answer while Postgres is down.
+//! Invariant: matching is linear in the key and does not depend on column types, so it gives the
+//! same answer while Postgres is down. Any part may be empty.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use smallvec::SmallVec;
 
-const UUID_LENGTH: usize = 36;
+/// How many parts are tried in the search for a key's splits.
+const MOST_TRIES: usize = 256;
 const MAX_WIDTH: usize = 32;
 
 pub type Captures<'a> = SmallVec<[&'a [u8]; 4]>;
@@ -77,6 +79,7 @@ impl Template {
         self.walk(key, |_| ()).is_some()
     }
 
+    /// The split in which each placeholder ends as early as it can.
     pub fn capture<'a>(&self, key: &'a [u8]) -> Option<Captures<'a>> {
         let mut captures = Captures::new();
         self.walk(key, |text| captures.push(text)).map(|()| captures)
@@ -90,21 +93,57 @@ impl Template {
             return rest.is_empty().then_some(());
         };
         for placeholder in inner {
-            // Skipping the first byte lets `-` separate negative numbers; skipping a UUID, UUIDs.
-            let is_uuid = rest.get(..UUID_LENGTH).is_some_and(|text| {
-                uuid::Uuid::try_parse_ascii(text).is_ok()
-                    && rest[UUID_LENGTH..].starts_with(placeholder.suffix.as_bytes())
-            });
-            let skip = if is_uuid { UUID_LENGTH } else { 1 };
-            let end =
-                skip + memchr::memmem::find(rest.get(skip..)?, placeholder.suffix.as_bytes())?;
+            let end = memchr::memmem::find(rest, placeholder.suffix.as_bytes())?;
             found(&rest[..end]);
             rest = &rest[end + placeholder.suffix.len()..];
         }
         if !last.suffix.is_empty() {
             rest = rest.strip_suffix(last.suffix.as_bytes())?;
         }
-        (!rest.is_empty()).then(|| found(rest))
+        found(rest);
+        Some(())
+    }
+
+    /// Every split of `key` whose parts `fit`, since a value can hold the text that follows it.
+    /// Nothing if there are too many to try.
+    pub fn splits<'a>(
+        &self,
+        key: &'a [u8],
+        mut fits: impl FnMut(usize, &[u8]) -> bool,
+    ) -> Option<Vec<Captures<'a>>> {
+        let mut open =
+            Vec::from_iter(key.strip_prefix(self.prefix()).map(|rest| (Captures::new(), rest)));
+        let mut tries = 0;
+        for (at, Placeholder { suffix, .. }) in self.placeholders.iter().enumerate() {
+            let is_last = at + 1 == self.placeholders.len();
+            for (parts, rest) in std::mem::take(&mut open) {
+                let first = if is_last { rest.len().saturating_sub(suffix.len()) } else { 0 };
+                for end in
+                    (first..=rest.len()).filter(|end| rest[*end..].starts_with(suffix.as_bytes()))
+                {
+                    tries += 1;
+                    if tries > MOST_TRIES {
+                        return None;
+                    }
+                    if fits(at, &rest[..end]) {
+                        let parts = parts.iter().copied().chain([&rest[..end]]).collect();
+                        open.push((parts, &rest[end + suffix.len()..]));
+                    }
+                }
+            }
+        }
+        Some(open.into_iter().filter(|(_, rest)| rest.is_empty()).map(|(parts, _)| parts).collect())
+    }
+
+    /// The punctuation that stands before its placeholders, and `:` if it has one anywhere.
+    pub fn separators(&self) -> Vec<char> {
+        let literals =
+            std::iter::once(&self.prefix).chain(self.placeholders.iter().map(|it| &it.suffix));
+        let before =
+            literals.clone().take(self.placeholders.len()).filter_map(|text| text.chars().last());
+        let colon = literals.clone().any(|text| text.contains(':')).then_some(':');
+        let all: BTreeSet<_> = before.filter(char::is_ascii_punctuation).chain(colon).collect();
+        all.into_iter().collect()
     }
 
     /// Appends the key for these column values, given as Postgres prints them.
@@ -181,14 +220,12 @@ mod tests {
 
     #[test]
     fn matching() {
-        let id = "123e4567-e89b-12d3-a456-426614174000";
-        assert_eq!(captures("r:{a}-{b}", "r:-2--4").unwrap(), ["-2", "-4"]);
-        assert_eq!(captures("r:{a}-{b}", &format!("r:{id}-4")).unwrap(), [id, "4"]);
+        assert_eq!(captures("t-{a}-{b}-{c}", "t-1--big").unwrap(), ["1", "", "big"]);
         assert_eq!(captures("{{u:{id}}}:x", "{u:7}:x").unwrap(), ["7"]);
         assert_eq!(captures("p:{slug}:v1", "p:a:v1:v1").unwrap(), ["a:v1"]);
         assert_eq!(captures("total", "total").unwrap(), [""; 0]);
         assert_eq!(captures("total", "totals"), None);
-        assert_eq!(captures("p:{id}", "p:"), None);
+        assert_eq!(captures("p:{id}", "p:").unwrap(), [""]);
     }
 
     #[test]
@@ -218,7 +255,8 @@ mod tests {
             template.render([a.to_string(), b.to_string()], &mut key);
             prop_assert_eq!(&key, &format!("k:{a}-{b:06}").into_bytes());
             let expected = [a.to_string().into_bytes(), format!("{b:06}").into_bytes()];
-            prop_assert_eq!(template.capture(&key).unwrap().to_vec(), expected);
+            let splits = template.splits(&key, |_, text| str::from_utf8(text).unwrap().parse::<i64>().is_ok()).unwrap();
+            prop_assert_eq!(splits.iter().map(|it| it.to_vec()).collect::<Vec<_>>(), [expected]);
         }
     }
 }

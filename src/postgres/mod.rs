@@ -29,3 +29,5 @@ pub use error::Error;
 pub use query::generic_plan::{Comparison, PlanNode};
 pub use query::load::Row;
 pub use query::plan::{LoadQuery, Plan};
+
+pub use query::separated_values::SeparatedValues;

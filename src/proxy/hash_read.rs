@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::verb::{NameBuffer, lowered};
 use crate::cache::hash_fields;
-use crate::redis::glob_matcher;
+use crate::key::glob_matcher;
 use crate::resp::{self, Protocol, Request};
 
 /// A negative count repeats fields, and so could make a reply of any size.

@@ -24,6 +24,8 @@ use crate::resp::{self, Request, Value};
 /// turn takes time that grows with their square.
 pub const CALLS_AT_ONCE: usize = 100;
 const SCAN_PAGE: &str = "1000";
+/// A slot can stay half moved for ever, so the caller soon hears of it and goes another way.
+const SPLIT_SLOT_TRIES: usize = 4;
 /// A scan rests this many times as long as each page took, to leave Redis to its other clients.
 const SCAN_REST: u32 = 4;
 /// A page that took longer has mostly waited for others.
@@ -112,7 +114,7 @@ impl Client {
         let cluster = self.topology.is_cluster();
         let slot = key.filter(|_| cluster).map(key_slot);
         let (mut node, mut asking) = (self.topology.map().node(slot)?.clone(), false);
-        for _ in 0..Redirect::LIMIT {
+        for attempt in 0..Redirect::LIMIT {
             let link = self.link(&node)?;
             if asking {
                 drop(link.call(Request::new(&["ASKING"])));
@@ -127,6 +129,11 @@ impl Client {
                 }
                 None => return Ok(reply),
                 Some(Redirect::To { node: next, asking: ask }) => (node, asking) = (next, ask),
+                Some(Redirect::Later)
+                    if attempt >= SPLIT_SLOT_TRIES && reply.starts_with(b"-TRYAGAIN") =>
+                {
+                    return Ok(reply);
+                }
                 Some(Redirect::Later) => {
                     tokio::time::sleep(Redirect::PAUSE).await;
                     (node, asking) = (self.topology.map().node(slot)?.clone(), false);

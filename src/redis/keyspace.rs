@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use super::glob::glob_of_any;
+use crate::key::glob_of_any;
 
 pub const SLOTS: usize = 16384;
 

@@ -53,9 +53,10 @@ impl FillGuard {
         builds.misses.end_call(key, own, filled.as_ref().ok().and_then(|it| it.record), now);
         self.cache.local.forget(route, key);
         let (filled, mut replies) = (filled?, Vec::with_capacity(writes.len()));
-        let mut has_open_miss = false;
+        let (mut has_open_miss, mut was_stored) = (false, false);
+        let is_unasked = filled.is_unasked;
         for (write, (reply, verdict)) in writes.iter().zip(filled.outcomes) {
-            if filled.is_unasked && route.config.strict && verdict == Some(Verdict::Suspect) {
+            if is_unasked && route.config.strict && verdict == Some(Verdict::Suspect) {
                 let text = "the application writes changed keys that it has not missed; such a write is dropped, and can let a slower, stale build of the key be read; delete the key instead";
                 self.report(route, text);
             }
@@ -70,7 +71,11 @@ impl FillGuard {
             has_open_miss |= write.effect == Effect::Expire && matches!(reply, Value::Nil);
             let has_stored = reply.text() == b"OK" || reply == Value::Integer(1);
             has_open_miss &= !(write.effect.is_fill() && has_stored);
+            was_stored |= verdict == Some(Verdict::Stored);
             replies.push(reply);
+        }
+        if was_stored && is_unasked && builds.changes.note_unasked_fill(key, now) {
+            self.cache.owed_deletes.add(routed);
         }
         if has_open_miss {
             Box::pin(self.count_misses(std::slice::from_ref(routed))).await;
@@ -98,10 +103,7 @@ impl FillGuard {
                 self.report(route, text);
                 KeyHistory::Unfollowable
             }
-            Spelling::Invalid(invalid) if route.expects_feed && route.config.may_enumerate() => {
-                self.report(route, &format!("the application stores an {invalid}, and a change deletes only valid ones, so its value lasts a second at most; widen `params`"));
-                KeyHistory::Unfollowable
-            }
+
             _ => route.history(key, now),
         }
     }
@@ -140,6 +142,9 @@ impl FillGuard {
             let text = "a fill was judged only after Redis had stored it, so a strict read could see it; keep other keys and WATCH out of its MSET or transaction, and allow its Redis user +multi";
             self.report(route, text);
         }
-        self.store(routed, &writes, false).await.map(drop)
+        match self.store(routed, &writes, false).await {
+            Err(failure) if failure.is_split_slot() => self.invalidator.cut_short(routed).await,
+            judged => judged.map(drop),
+        }
     }
 }

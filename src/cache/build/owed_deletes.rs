@@ -1,5 +1,5 @@
-//! The keys that clients deleted or overwrote while Redis was down, whose old values must go when
-//! it is back.
+//! The keys whose values in Redis must go: those that were filled in memory while Redis was down,
+//! and fills that overtook the news of a change.
 //!
 //! Invariant: it is bounded, and a key leaves it only once Redis has deleted or replaced it.
 
@@ -24,12 +24,11 @@ pub struct OwedDeletes {
 }
 
 impl OwedDeletes {
-    /// False if there is no room. Half of it is kept for the deletes that are `needed`.
-    pub fn add(&self, RoutedKey { route, key }: &RoutedKey, is_needed: bool) -> bool {
+    /// False if there is no room.
+    pub fn add(&self, RoutedKey { route, key }: &RoutedKey) -> bool {
         let (mut keys, key) = (self.keys.lock(), Bytes::copy_from_slice(key));
         if let Entry::Vacant(entry) = keys.entry((route.id, key.clone())) {
-            let room = if is_needed { MOST_BYTES } else { MOST_BYTES / 2 };
-            if self.bytes.load(SeqCst) + key.len() + OVERHEAD > room {
+            if self.bytes.load(SeqCst) + key.len() + OVERHEAD > MOST_BYTES {
                 return false;
             }
             self.bytes.fetch_add(key.len() + OVERHEAD, SeqCst);

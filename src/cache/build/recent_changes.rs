@@ -23,6 +23,8 @@ pub struct RecentChanges {
 #[derive(Default)]
 struct State {
     keys: RecentKeys<()>,
+    /// The keys that have just been stored as unchanged, by fills that answered no miss.
+    unasked_fills: RecentKeys<()>,
     everything_until: Option<Instant>,
     /// That of the last heartbeat.
     epoch: Option<u32>,
@@ -42,9 +44,19 @@ impl RecentChanges {
             || state.keys.get(key, now).is_some()
     }
 
-    /// `age` is how long ago it happened.
-    pub fn note(&self, key: &[u8], age: Duration, now: Instant) {
-        self.state.lock().keys.insert(key, (), self.end(age, now), now);
+    /// `age` is how long ago it happened. Gives whether a fill may have overtaken the news of it.
+    pub fn note(&self, key: &[u8], age: Duration, now: Instant) -> bool {
+        let mut state = self.state.lock();
+        state.keys.insert(key, (), self.end(age, now), now);
+        state.unasked_fills.remove(key, now).is_some()
+    }
+
+    /// In a bulk of changes Redis keeps no record of each, so a fill that answers no miss can pass
+    /// there. Gives whether the news of a change has come since it was sent.
+    pub fn note_unasked_fill(&self, key: &[u8], now: Instant) -> bool {
+        let mut state = self.state.lock();
+        state.unasked_fills.insert(key, (), now + UP_TO_DATE_FOR, now);
+        state.keys.get(key, now).is_some()
     }
 
     pub fn note_everything(&self, age: Duration, now: Instant) {
@@ -94,7 +106,7 @@ mod tests {
     fn every_key_has_changed_once_there_are_too_many_to_remember() {
         let (changes, now) = (RecentChanges::new(TIMEOUT), Instant::now());
         changes.note_up_to_date(now);
-        (0..250_000_u32).for_each(|key| changes.note(&key.to_be_bytes(), Duration::ZERO, now));
+        (0..250_000_u32).for_each(|key| _ = changes.note(&key.to_be_bytes(), Duration::ZERO, now));
         assert!(changes.includes(b"other", now));
     }
 }

@@ -17,12 +17,18 @@ use crate::cache::lease::script_batch::{ScriptBatcher, milliseconds, number};
 use crate::cache::routes::coverage::UNVOUCHED_LIFE;
 use crate::cache::routes::route::Route;
 use crate::metrics::Verdict;
+use crate::redis::Script;
 use crate::redis::{Client, Companion, Failure};
 use crate::resp::Value;
 
 macro_rules! with_records {
     ($first_line:literal, $file:literal) => {
-        concat!($first_line, include_str!("lua/record.lua"), include_str!($file))
+        concat!(
+            $first_line,
+            include_str!("../lease/lua/holds.lua"),
+            include_str!("lua/record.lua"),
+            include_str!($file)
+        )
     };
 }
 
@@ -65,8 +71,21 @@ pub struct Filled {
     pub outcomes: Vec<(Value, Option<Verdict>)>,
 }
 
+/// What a change does to a key besides making its open misses stale.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ChangeStep {
+    DeleteKey,
+    /// The same, but a key that Redis has nothing of gets no record.
+    DeleteKeyInBulk,
+    LeaveKey,
+}
+
 pub struct RecordStore {
     change: ScriptBatcher,
+    /// The same script, for a record that cannot be named together with its key.
+    change_apart: Script,
+    cache: Arc<Cache>,
+    redis: Client,
     look: ScriptBatcher,
     miss: ScriptBatcher,
     /// A full Redis refuses it whole, since one write would let the rest past `maxmemory`.
@@ -81,6 +100,12 @@ impl RecordStore {
         let batcher = |source| ScriptBatcher::new(source, companions, cache, redis);
         Self {
             change: batcher(with_records!("#!lua flags=allow-oom\n", "lua/change.lua")),
+            change_apart: Script::new(with_records!(
+                "#!lua flags=allow-oom\nlocal KEYS = {KEYS[1], KEYS[1], KEYS[1]}\n",
+                "lua/change.lua"
+            )),
+            cache: cache.clone(),
+            redis: redis.clone(),
             look: batcher(with_records!("", "lua/look.lua")),
             miss: batcher(with_records!("", "lua/miss.lua")),
             fill: batcher(with_records!("#!lua\n", "lua/fill.lua")),
@@ -88,9 +113,39 @@ impl RecordStore {
         }
     }
 
-    /// Deletes the key, and makes its open misses stale.
-    pub async fn change(&self, route: &Route, key: &Bytes) -> Result<(), Failure> {
-        self.call(&self.change, route, key, &[CHANGE_IN_REDIS], &[]).await.map(drop)
+    pub async fn change(
+        &self,
+        route: &Route,
+        key: &Bytes,
+        step: ChangeStep,
+    ) -> Result<(), Failure> {
+        let name = ["row", "bulk", "record"][step as usize].as_bytes();
+        match self.call(&self.change, route, key, &[CHANGE_IN_REDIS], &[name]).await {
+            Err(failure) if failure.is_split_slot() => {
+                Box::pin(self.change_apart(route, key, step)).await
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// The record goes first, so that no fill from before the change can follow the delete.
+    async fn change_apart(
+        &self,
+        route: &Route,
+        key: &Bytes,
+        step: ChangeStep,
+    ) -> Result<(), Failure> {
+        let (redis, record) = (
+            self.redis.in_db(route.config.db),
+            self.cache.keyspace.beside(Companion::BuildRecord, key),
+        );
+        let opening = opening(route, &[CHANGE_IN_REDIS]);
+        let arguments: Vec<_> = opening.iter().map(|it| &it[..]).chain([&b"record"[..]]).collect();
+        redis.eval(&self.change_apart, &[&record], &arguments).await?;
+        if step != ChangeStep::LeaveKey {
+            redis.call(&[b"UNLINK", key]).await?;
+        }
+        Ok(())
     }
 
     pub async fn look(&self, route: &Route, key: &Bytes, lease: Duration) -> Result<Look, Failure> {
@@ -130,7 +185,10 @@ impl RecordStore {
         writes: &[Write],
     ) -> Result<Filled, Failure> {
         let mut packed = Packed::default();
-        packed.text(history.name()).number(route.builds.draw_cap().as_millis() as f64);
+        packed
+            .text(route.config.redis_type_name())
+            .text(history.name())
+            .number(route.builds.draw_cap().as_millis() as f64);
         packed.own_misses(own).number(own.has_reread).number(writes.len() as f64);
         for Write { effect, words } in writes {
             packed.text(effect.name()).number(words.len() as f64);
@@ -163,13 +221,15 @@ impl RecordStore {
         times: &[Duration],
         arguments: &[&[u8]],
     ) -> Result<Value, Failure> {
-        let opening = || {
-            let times = [&[route.builds.hold, route.builds.build_timeout], times].concat();
-            let id = number(fastrand::u64(1..1 << 62));
-            std::iter::once(id).chain(times.into_iter().map(milliseconds)).collect()
-        };
-        Ok(script.call(route, opening, key, arguments).await?.0)
+        Ok(script.call(route, || opening(route, times), key, arguments).await?.0)
     }
+}
+
+/// The arguments that `lua/record.lua` takes, and then a script's own `times`.
+fn opening(route: &Route, times: &[Duration]) -> Vec<Bytes> {
+    let times = [&[route.builds.hold, route.builds.build_timeout], times].concat();
+    let id = number(fastrand::u64(1..1 << 62));
+    std::iter::once(id).chain(times.into_iter().map(milliseconds)).collect()
 }
 
 /// Several values as one argument, which `struct.unpack` takes apart. Each argument costs Redis

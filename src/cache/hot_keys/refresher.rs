@@ -139,7 +139,7 @@ impl Refresher {
     async fn copy(&self, route: &Route, key: &[u8], login: Option<u64>) -> Option<Duration> {
         let (local, redis) = (&self.cache.local, self.redis.in_db(route.config.db));
         // An alias is never invalidated, so it is never copied or refreshed.
-        if route.config.is_loaded_by_sql() && !self.cache.routes().is_loadable(route, key) {
+        if route.config.is_loaded_by_sql() && !self.may_reload(route, key) {
             return None;
         }
         let (reservation, tracking) = (local.reserve(route, key, Instant::now()), local.tracking());
@@ -177,9 +177,13 @@ impl Refresher {
         left
     }
 
+    fn may_reload(&self, route: &Route, key: &[u8]) -> bool {
+        self.cache.routes().is_loadable(route, key) && route.owns(key)
+    }
+
     fn rebuild_if_due(&self, route: &Route, key: &[u8], left: Duration) -> NextStep {
         let window = route.builds.refresh_window();
-        if !route.config.refresh_ahead || !self.cache.routes().is_loadable(route, key) {
+        if !route.config.refresh_ahead || !self.may_reload(route, key) {
             return NextStep::QuietFor(LONGEST_QUIET);
         }
         if left > window {

@@ -1,23 +1,33 @@
 //! Removes keys from Redis.
 //!
 //! Invariant: leases go, and open misses are made stale, no later than values. So nothing that was
-//! read before the change can be stored after its value has gone. An observing route loses no key.
+//! read before the change can be stored after its value has gone. An observing route loses no key,
+//! and no key goes that holds another type than its route, unless the application builds it and a
+//! row has named it.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 
+use super::script_batch::milliseconds;
 use crate::cache::build::observer::Observer;
 use crate::cache::build::record_store::RecordStore;
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::RoutedKey;
+use crate::cache::{CHANGE_IN_REDIS, ChangeStep, UNVOUCHED_LIFE};
+use crate::redis::Script;
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage};
 
 const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);
+/// What the records of changes to keys that Redis has nothing of may take, in each `CHANGE_IN_REDIS`.
+const MOST_RECORD_BYTES: usize = 256 * 1024;
+const RECORD_OVERHEAD: usize = 256;
 
 #[derive(Clone)]
 pub struct Invalidator {
@@ -25,6 +35,9 @@ pub struct Invalidator {
     pub records: Rc<RecordStore>,
     pub observer: Rc<Observer>,
     pub redis: Client,
+    remove: Rc<Script>,
+    /// The bytes of such records lately, and since when.
+    recorded: Rc<Cell<(usize, Instant)>>,
 }
 
 impl Invalidator {
@@ -34,6 +47,11 @@ impl Invalidator {
             records: Rc::new(RecordStore::new(cache, redis)),
             observer: Rc::new(Observer::new(cache, redis)),
             redis: redis.clone(),
+            remove: Rc::new(Script::new(concat!(
+                include_str!("lua/holds.lua"),
+                include_str!("lua/remove.lua")
+            ))),
+            recorded: Rc::new(Cell::new((0, Instant::now()))),
         }
     }
 
@@ -42,21 +60,39 @@ impl Invalidator {
     }
 
     pub async fn revoke_leases(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
-        let leases = keys.iter().map(|it| RoutedKey {
-            route: it.route.clone(),
-            key: self.cache.keyspace.lease(&it.key).into(),
-        });
-        self.unlink(&leases.collect::<Vec<_>>()).await
+        let unlink = async |run: &[RoutedKey]| {
+            let leases: Vec<_> = run.iter().map(|it| self.cache.keyspace.lease(&it.key)).collect();
+            let words: Vec<_> =
+                std::iter::once(&b"UNLINK"[..]).chain(leases.iter().map(Vec::as_slice)).collect();
+            self.redis.in_db(run[0].route.config.db).call(&words).await.map(drop)
+        };
+        self.in_runs(keys, unlink).await
+    }
+
+    /// What is being loaded or built for these keys will not be stored.
+    pub async fn end_fills(&self, keys: Vec<RoutedKey>) -> Result<(), Failure> {
+        let (built, loaded): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|it| it.route.config.guards_fills());
+        self.revoke_leases(&loaded).await?;
+        for together in built.chunks(CALLS_AT_ONCE) {
+            try_join_all(
+                together
+                    .iter()
+                    .map(|it| self.records.change(&it.route, &it.key, ChangeStep::LeaveKey)),
+            )
+            .await?;
+        }
+        Ok(())
     }
 
     pub async fn invalidate(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let is_built = |it: &RoutedKey| it.route.config.guards_fills() || it.route.config.observe;
         let (built, loaded): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(is_built);
         self.revoke_leases(&loaded).await?;
-        self.unlink(&loaded).await?;
+        self.remove_values(&loaded).await?;
         let change = async |it: &RoutedKey| match it.route.config.observe {
             true => self.observer.note_change(it).map(Ok).await,
-            false => self.records.change(&it.route, &it.key).await,
+            false => self.records.change(&it.route, &it.key, self.step_for(&it.key)).await,
         };
         for together in built.chunks(CALLS_AT_ONCE) {
             try_join_all(together.iter().map(change)).await?;
@@ -64,14 +100,21 @@ impl Invalidator {
         Ok(())
     }
 
-    /// Makes the deletes that were acknowledged while Redis was down.
+    fn step_for(&self, key: &[u8]) -> ChangeStep {
+        let (bytes, since) = Some(self.recorded.get())
+            .filter(|(_, since)| since.elapsed() < CHANGE_IN_REDIS)
+            .unwrap_or((0, Instant::now()));
+        self.recorded.set((bytes + key.len() + RECORD_OVERHEAD, since));
+        if bytes < MOST_RECORD_BYTES { ChangeStep::DeleteKey } else { ChangeStep::DeleteKeyInBulk }
+    }
+
     pub async fn keep_making_owed_deletes(self) {
         let (owed, topology) = (&self.cache.owed_deletes, &self.redis.topology);
         self.cache.wait_for_route(|route| route.config.guards_fills()).await;
         loop {
             let outage = Outage::now(topology);
             let keys = owed.some(KEYS_PER_COMMAND, |it| !outage.has_key(&it.key));
-            if !keys.is_empty() && self.unlink(&keys).await.is_ok() {
+            if !keys.is_empty() && self.remove_values(&keys).await.is_ok() {
                 owed.remove(&keys);
             } else {
                 tokio::time::sleep(RETRY).await;
@@ -79,24 +122,48 @@ impl Invalidator {
         }
     }
 
-    pub async fn unlink(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
-        let topology = &self.redis.topology;
-        let most = || if topology.has_slots() { 1 } else { KEYS_PER_COMMAND };
-        topology.minding_slots(async || self.unlink_in_runs(keys, most()).await).await
+    pub async fn remove_values(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+        self.limit_lives(keys, Duration::ZERO).await
     }
 
-    async fn unlink_in_runs(&self, keys: &[RoutedKey], most: usize) -> Result<(), Failure> {
-        let db = |it: &RoutedKey| it.route.config.db;
-        let runs: Vec<_> =
-            keys.chunk_by(|a, b| db(a) == db(b)).flat_map(|run| run.chunks(most)).collect();
-        let unlink = async |run: &&[RoutedKey]| {
-            let words: Vec<&[u8]> =
-                std::iter::once(&b"UNLINK"[..]).chain(run.iter().map(|it| &it.key[..])).collect();
-            self.redis.in_db(db(&run[0])).call(&words).await
+    /// For a value that may be stale: it lasts as long as a suspect fill would.
+    pub async fn cut_short(&self, key: &RoutedKey) -> Result<(), Failure> {
+        let life = if key.route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
+        self.limit_lives(std::slice::from_ref(key), life).await
+    }
+
+    async fn limit_lives(&self, keys: &[RoutedKey], life: Duration) -> Result<(), Failure> {
+        let limit = async |run: &[RoutedKey]| {
+            let (route, keys) =
+                (&run[0].route, run.iter().map(|it| &it.key[..]).collect::<Vec<_>>());
+            let arguments = [route.config.redis_type_name().as_bytes(), &milliseconds(life)];
+            let left =
+                self.redis.in_db(route.config.db).eval(&self.remove, &keys, &arguments).await?;
+            // On a route with SQL, snowshed knows that it stored no other type.
+            if left.integer() > Some(0) && !route.config.is_loaded_by_sql() {
+                route.evidence.note_key_left();
+            }
+            Ok(())
         };
-        for together in runs.chunks(CALLS_AT_ONCE) {
-            try_join_all(together.iter().map(unlink)).await?;
-        }
-        Ok(())
+        self.in_runs(keys, limit).await
+    }
+
+    /// Hands `send` the keys that can share a command.
+    async fn in_runs(
+        &self,
+        keys: &[RoutedKey],
+        send: impl AsyncFn(&[RoutedKey]) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let topology = &self.redis.topology;
+        let send_all = async || {
+            let most = if topology.has_slots() { 1 } else { KEYS_PER_COMMAND };
+            let runs =
+                keys.chunk_by(|a, b| a.route.id == b.route.id).flat_map(|run| run.chunks(most));
+            for together in runs.collect::<Vec<_>>().chunks(CALLS_AT_ONCE) {
+                try_join_all(together.iter().map(|run| send(run))).await?;
+            }
+            Ok(())
+        };
+        topology.minding_slots(send_all).await
     }
 }

@@ -105,12 +105,21 @@ impl LoadQueue {
         cost: Arc<LoadCost>,
     ) -> Loaded {
         let plan = route.plan().map_err(Refusal::Failed)?;
-        let params = plan
+        let readings = plan
             .codec
-            .params(key)
+            .readings(key)
             .map_err(|invalid| Refusal::Failed(invalid.to_string().into()))?;
         let query = plan.load.clone().ok_or(Refusal::Failed("the route has no SQL".into()))?;
-        self.submit(route, Some(query), params, priority, deadline, cost).await
+        let mut found = None;
+        for params in readings {
+            let loaded = self
+                .submit(route, Some(query.clone()), params, priority, deadline, cost.clone())
+                .await?;
+            if loaded.is_some() && std::mem::replace(&mut found, loaded).is_some() {
+                return Err(Refusal::Failed("several rows have this key, as a part holds the text that follows it; choose another separator".into()));
+            }
+        }
+        Ok(found)
     }
 
     /// Waits until the budget has room for a query that the application will make.

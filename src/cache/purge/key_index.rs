@@ -79,14 +79,14 @@ impl KeyIndex {
             return Ok(false);
         };
         let open = companions.into_iter().filter_map(|key| scanner.routed(routes, key));
-        scanner.end_fills(self.still_open(open.collect()).await?).await?;
+        scanner.invalidator.end_fills(self.still_open(open.collect()).await?).await?;
         // A fill may have landed before its lease was taken away.
         period.tracking.catch_up().await?;
         match period.lists.borrow_mut().get_mut(&route.id) {
             Some(later) => values.extend(later.values.drain()),
             None => return Ok(false),
         }
-        scanner.invalidator.unlink(&scanner.values_among(routes, values)).await?;
+        scanner.invalidator.remove_values(&scanner.values_among(routes, values)).await?;
         period.complete(route);
         Ok(self.unbroken_period().is_some_and(|now| Rc::ptr_eq(&now, &period)))
     }

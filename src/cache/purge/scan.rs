@@ -1,7 +1,8 @@
-//! Purges routes by scanning Redis, with two passes for each database however many they are.
+//! Purges routes by scanning Redis, with the same passes for each database however many they are.
 //!
 //! Invariant: the pass that ends loads and builds is over before the pass that removes values.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,17 +10,18 @@ use bytes::Bytes;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::cache::routes::table::RouteTable;
-use crate::redis::{Companion, Failure, Outage, glob_of_any};
+use crate::key::glob_of_any;
+use crate::redis::{Companion, Failure, Outage};
 
 /// What is kept beside a route's key while a value for it is being made.
 pub fn companion_of(route: &Route) -> Companion {
     if route.config.guards_fills() { Companion::BuildRecord } else { Companion::Lease }
 }
 
-/// The application's own keys can be told from a guarded route's only by their types.
+/// The application's own keys can be told from a route's only by their types.
 pub fn ensure_keys_are_known(route: &Route) -> Result<(), Failure> {
     match route.plan() {
-        Err(why) if route.config.guards_fills() => {
+        Err(why) if route.evidence.kinds().is_none() => {
             Err(Failure::Down(format!("its keys cannot be told yet: {why}").into()))
         }
         _ => Ok(()),
@@ -36,10 +38,7 @@ pub struct KeyScanner {
 impl KeyScanner {
     /// Removes every value of these routes, but for those on a shard that is down.
     pub async fn purge_by_scan(&self, routes: &[Arc<Route>]) -> Result<(), Failure> {
-        let (version, outage) = (
-            self.invalidator.redis.topology.version(),
-            Outage::now(&self.invalidator.redis.topology),
-        );
+        let outage = Outage::now(&self.invalidator.redis.topology);
         let mut routes = routes.to_vec();
         routes.sort_by_key(|route| route.config.db);
         for in_db in routes.chunk_by(|a, b| a.config.db == b.config.db) {
@@ -50,22 +49,38 @@ impl KeyScanner {
                     Some(name.slice_ref(self.invalidator.cache.keyspace.key_of(name)?))
                 };
                 let keys = page.iter().filter_map(key_of).filter_map(|key| self.routed(in_db, key));
-                self.end_fills(keys.collect()).await
+                self.invalidator.end_fills(keys.collect()).await
             };
-            self.invalidator
-                .redis
-                .in_db(in_db[0].config.db)
-                .scan(&pattern, &outage, end_fills)
-                .await?;
-            self.scan_values(in_db, &outage, async |page| self.invalidator.unlink(&page).await)
-                .await?;
-        }
-        if self.invalidator.redis.topology.version() != version {
-            return Err(Failure::Lost(
-                "slots moved during the purge, and may have carried keys past it".into(),
-            ));
+            let redis = self.invalidator.redis.in_db(in_db[0].config.db);
+            self.despite_moves(async || redis.scan(&pattern, &outage, &end_fills).await).await?;
+            let remove = async |page: Vec<RoutedKey>| self.invalidator.remove_values(&page).await;
+            self.despite_moves(async || self.scan_values(in_db, &outage, &remove).await).await?;
         }
         Ok(())
+    }
+
+    /// On Cluster a key can move to a node that has been scanned already, and nothing shows that
+    /// until its whole slot has. So `scan` is repeated until no slot has moved in two scans running.
+    async fn despite_moves(
+        &self,
+        scan: impl AsyncFn() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let (topology, mut moving) = (&self.invalidator.redis.topology, None::<BTreeSet<u16>>);
+        loop {
+            let (before, version) = (topology.map(), topology.version());
+            scan().await?;
+            if !topology.is_cluster() {
+                return (topology.version() == version)
+                    .then_some(())
+                    .ok_or(Failure::Lost("Redis moved during the purge".into()));
+            }
+            let mut moved = topology.map().slots_moved_since(&before);
+            moved.retain(|slot| moving.as_ref().is_none_or(|earlier| earlier.contains(slot)));
+            if moving.is_some() && moved.is_empty() {
+                return Ok(());
+            }
+            moving = Some(moved);
+        }
     }
 
     /// Hands `visit` each page of the keys that a load could have stored for these routes, which
@@ -91,20 +106,12 @@ impl KeyScanner {
         keys: impl IntoIterator<Item = Bytes>,
     ) -> Vec<RoutedKey> {
         let keys = keys.into_iter().filter_map(|key| self.routed(routes, key));
-        keys.filter(|it| !it.route.is_foreign(&it.key)).collect()
+        keys.filter(|it| it.route.owns_stored(&it.key)).collect()
     }
 
     pub(super) fn routed(&self, routes: &[Arc<Route>], key: Bytes) -> Option<RoutedKey> {
         let route = self.table.find(routes.first()?.config.db, &key)?;
         routes.iter().any(|it| it.id == route.id).then(|| RoutedKey { route: route.clone(), key })
-    }
-
-    /// What is being loaded or built for these keys will not be stored.
-    pub(super) async fn end_fills(&self, keys: Vec<RoutedKey>) -> Result<(), Failure> {
-        let (built, loaded): (Vec<_>, Vec<_>) =
-            keys.into_iter().partition(|it| it.route.config.guards_fills());
-        self.invalidator.revoke_leases(&loaded).await?;
-        self.invalidator.invalidate(&built).await
     }
 }
 

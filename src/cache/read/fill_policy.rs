@@ -123,7 +123,7 @@ impl FillPolicy {
             Some(Claim::Value(value)) => return found(Answer::Value(StoredValue::new(value))),
             Some(Claim::Occupied) => return found(Answer::Absent),
             Some(Claim::Absent) => {
-                // The other sidecar may have looked before the very first leader began to follow.
+                // The other sidecar may have looked before the route was covered.
                 let longest = if self.route.expects_feed { UNVOUCHED_LIFE } else { Duration::MAX };
                 let life = self.route.config.negative_ttl.min(longest);
                 self.remember(LocalValue::Absent, life, local, now);
@@ -156,8 +156,15 @@ impl FillPolicy {
 
     fn settle(&mut self, lease: Lease, found: Loaded, began: Instant, now: Instant) -> FillAction {
         self.note_coverage();
+        let is_stored = matches!(found, Ok(Some(_)));
+        if is_stored {
+            self.route.note_row(&self.key);
+        }
+        // A purge would pass over a key that is still in doubt.
+        let is_beyond_purges =
+            is_stored && self.route.expects_feed && !self.route.owns_stored(&self.key);
         let life = match self.route.config.expiry.draw() {
-            life if self.reservation.coverage != Coverage::Uncovered => life,
+            life if self.reservation.coverage != Coverage::Uncovered && !is_beyond_purges => life,
             life => Some(life.map_or(UNVOUCHED_LIFE, |life| life.min(UNVOUCHED_LIFE))),
         };
         let settlement = match &found {

@@ -140,7 +140,9 @@ impl ReadThrough {
     ) -> Result<ReadReply, Result<Priority, Alias>> {
         match precheck {
             Precheck::Answered(answer, served) => Ok(self.reply(route, key, answer, served)),
-            Precheck::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => {
+            Precheck::Invalid(invalid)
+                if route.config.on_invalid == OnInvalid::Error || !invalid.has_no_row() =>
+            {
                 route.metrics.served(Served::Invalid).add(1);
                 Ok(ReadReply::InvalidKey(invalid))
             }

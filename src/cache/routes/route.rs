@@ -12,12 +12,14 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 
 use super::coverage::Coverage;
+use super::fingerprint::{fingerprint, keys_fingerprint, ownership_fingerprint};
+use super::ownership::{KeyEvidence, Ownership};
 use crate::cache::build::route_builds::RouteBuilds;
 use crate::cache::build::write::KeyHistory;
 use crate::cache::filter::bloom::Filter;
-use crate::config::{Changes, Reach, RouteConfig, RouteId, Source, ValueType};
+use crate::config::{Changes, RouteConfig, RouteId};
 use crate::metrics::RouteMetrics;
-use crate::postgres::{DATE_STYLE, Database, Plan, UTC};
+use crate::postgres::{Database, Plan};
 
 pub struct Route {
     pub id: RouteId,
@@ -27,6 +29,8 @@ pub struct Route {
     pub fingerprint: String,
     /// The same on those whose filters would also be built from the same tables.
     pub keys_fingerprint: String,
+    /// The same on those whose purges would remove the same keys.
+    pub ownership_fingerprint: String,
     pub config: RouteConfig,
     /// The earlier routes that may take some of its keys.
     pub shadowed_by: Vec<String>,
@@ -36,6 +40,7 @@ pub struct Route {
     pub metrics: RouteMetrics,
     pub filter: Filter,
     pub builds: RouteBuilds,
+    pub evidence: KeyEvidence,
     /// Or why there is none yet.
     plan: RwLock<Result<Arc<Plan>, Arc<str>>>,
     coverage: AtomicU8,
@@ -67,6 +72,8 @@ impl Route {
             name: config.name(),
             fingerprint: fingerprint(config, database),
             keys_fingerprint: keys_fingerprint(config),
+            ownership_fingerprint: ownership_fingerprint(config),
+            evidence: KeyEvidence::new(config),
             config: config.clone(),
             shadowed_by,
             expects_feed,
@@ -92,6 +99,9 @@ impl Route {
 
     /// A failure does not replace a plan that has worked.
     pub fn set_plan(&self, plan: Result<Plan, Arc<str>>) {
+        if let Ok(plan) = &plan {
+            self.evidence.remember_kinds(&self.config, &plan.codec.kinds().collect::<Vec<_>>());
+        }
         let mut current = self.plan.write();
         if plan.is_ok() || current.is_err() {
             *current = plan.map(Arc::new);
@@ -154,10 +164,39 @@ impl Route {
         }
     }
 
-    /// Whether the key only looks like the route's: `product:7:views` fits `product:{id}`, but is
-    /// the application's own if ids are numbers.
-    pub fn is_foreign(&self, key: &[u8]) -> bool {
-        self.with_plan(|plan| !plan.codec.is_well_typed(key)).unwrap_or(false)
+    #[inline]
+    pub fn ownership(&self, key: &[u8]) -> Ownership {
+        let judged = self.with_plan(|plan| self.evidence.judge(&plan.codec, key));
+        judged.unwrap_or_else(|_| self.evidence.judge_without_plan(key))
+    }
+
+    /// Whether snowshed may delete, shorten or hold a key that matches the route.
+    #[inline]
+    pub fn owns(&self, key: &[u8]) -> bool {
+        self.ownership(key) == Ownership::Owned
+    }
+
+    /// The same, for a key that holds a value. One in doubt may go stale, which is reported.
+    #[inline]
+    pub fn owns_stored(&self, key: &[u8]) -> bool {
+        let ownership = self.ownership(key);
+        if ownership == Ownership::Doubtful && self.expects_feed {
+            self.evidence.note_key_left();
+        }
+        ownership == Ownership::Owned
+    }
+
+    /// A row has this key, so it is the route's even if it holds a separator.
+    pub fn note_row(&self, key: &[u8]) {
+        let note = |plan: &Plan| {
+            if !plan.text_columns.is_empty()
+                && self.evidence.judge(&plan.codec, key) == Ownership::Doubtful
+            {
+                let in_a_column = |at| plan.text_columns.iter().any(|it| it.placeholder == at);
+                self.evidence.note_row(&plan.codec, key, in_a_column);
+            }
+        };
+        self.with_plan(note).ok();
     }
 
     /// Whether its keys have so many spellings, as by case, that applications must be using several.
@@ -194,62 +233,4 @@ impl Route {
             Some(_) => "suspect",
         }
     }
-}
-
-/// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
-fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
-    let tables = route.dependencies().into_iter().map(|it| (it.table, it.columns));
-    let tables: Vec<_> = tables.collect();
-    let mut sql = match &route.source {
-        Source::Table { table, value, condition } => serde_json::json!([table, value, condition]),
-        Source::Query { query, .. } => serde_json::json!([query, tables]),
-        Source::Client(_) if tables.is_empty() => serde_json::Value::Null,
-        // A leader that only observes deletes nothing, and so must not vouch for one who does not.
-        Source::Client(_) => serde_json::json!({ "client": tables, "observe": route.observe }),
-    };
-    if route.value_type == ValueType::Hash {
-        sql = serde_json::json!({ "hash": sql });
-    }
-    // A leader without these would not delete every key that a change touches.
-    let reach = reach_beyond_columns(route);
-    if !reach.is_empty() {
-        sql = serde_json::json!({ "values": sql, "reach": reach });
-    }
-    if let Some(session) = database.map(|it| &it.session)
-        && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)
-    {
-        sql = serde_json::json!([sql, session.time_zone, session.date_style]);
-    }
-    sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
-}
-
-fn keys_fingerprint(route: &RouteConfig) -> String {
-    let keys = match &route.source {
-        Source::Table { .. } => serde_json::Value::Null,
-        Source::Query { keys, .. } => serde_json::json!(keys),
-        Source::Client(it) => serde_json::json!([it.keys, it.table, route.filter != Some(false)]),
-    };
-    sha1_smol::Sha1::from(keys.to_string()).hexdigest()[..16].to_owned()
-}
-
-/// What leads from a row to its keys, besides the names of its columns.
-fn reach_beyond_columns(route: &RouteConfig) -> Vec<serde_json::Value> {
-    let dependencies = route.dependencies();
-    let indirect = dependencies.iter().enumerate().filter_map(|(at, it)| match &it.reach {
-        Reach::Lookup(lookup) => Some(serde_json::json!([at, lookup])),
-        Reach::Placeholders(held) if it.enumerates(&route.key) => {
-            Some(serde_json::json!([at, held]))
-        }
-        _ => None,
-    });
-    let mut reach: Vec<_> = indirect.collect();
-    for (at, rule) in route.rules.iter().enumerate() {
-        if route.may_enumerate() && rule.is_enumerable() {
-            reach.push(serde_json::json!({ "at": at, "among": [rule.values, rule.min, rule.max] }));
-        }
-        if rule.ignores_case {
-            reach.push(serde_json::json!({ "ignores_case": at }));
-        }
-    }
-    reach
 }

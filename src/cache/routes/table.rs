@@ -135,20 +135,20 @@ impl RouteTable {
     pub fn find(&self, db: u32, key: &[u8]) -> Option<&Arc<Route>> {
         let mut candidates = self.index.candidates(key).iter();
         candidates
-            .find(|route| route.config.db == db && route.config.key.matches(key))
+            .find(|route| route.config.db == db && route.config.matches(key))
             .filter(|_| !key.starts_with(&self.reserved_prefix))
     }
 
-    /// Whether snowshed stores this key for this route, and so may delete it. A route that a
-    /// reload has replaced shares the keys of its successor.
-    pub fn owns(&self, route: &Route, key: &[u8]) -> bool {
+    /// Whether this is the route that the key is found under. A route that a reload has replaced
+    /// shares the keys of its successor.
+    pub fn leads_to(&self, route: &Route, key: &[u8]) -> bool {
         self.find(route.config.db, key).is_some_and(|it| it.id == route.id || it.name == route.name)
     }
 
     pub fn spelling(&self, route: &Route, key: &[u8]) -> Spelling {
         let judge = |plan: &Plan| match plan.codec.canonical(key) {
             Ok(Cow::Borrowed(_)) => Spelling::Stored,
-            Ok(Cow::Owned(stored)) if self.owns(route, &stored) => Spelling::Alias(stored),
+            Ok(Cow::Owned(stored)) if self.leads_to(route, &stored) => Spelling::Alias(stored),
             Ok(Cow::Owned(_)) => Spelling::Invalid(Invalid::foreign()),
             Err(invalid) => Spelling::Invalid(invalid),
         };
@@ -157,7 +157,7 @@ impl RouteTable {
 
     /// Whether `key` is the route's, valid, and in the spelling that is stored.
     pub fn is_loadable(&self, route: &Route, key: &[u8]) -> bool {
-        self.owns(route, key) && matches!(self.spelling(route, key), Spelling::Stored)
+        self.leads_to(route, key) && matches!(self.spelling(route, key), Spelling::Stored)
     }
 
     /// The key that is stored in place of `key`, if that is another.
@@ -165,7 +165,7 @@ impl RouteTable {
         match (route.config.is_loaded_by_sql() || route.has_free_spelling())
             .then(|| self.spelling(route, key))?
         {
-            Spelling::Alias(stored) => Some(stored),
+            Spelling::Alias(stored) if route.owns(key) => Some(stored),
             _ => None,
         }
     }

@@ -4,8 +4,9 @@
 //! none of ours behind.
 
 use super::report::Report;
-use crate::config::{Config, Deployment, Pooling, RedisLogin, RouteConfig, ValueType};
-use crate::redis::{Failure, Link, glob_escaped};
+use crate::config::{Config, Deployment, Pooling, RouteConfig, ValueType};
+use crate::key::glob_escaped;
+use crate::redis::{Failure, Link};
 use crate::resp::{self, Request};
 
 /// Each command that snowshed or its scripts send, with `K` for a key that does not exist. Redis
@@ -140,8 +141,7 @@ pub async fn check_access(
     match login.username() {
         _ if grants.is_empty() => {}
         Some(user) => report.fault(format_args!("{lacks} {user} {grants}")),
-        
-        None => report.fault(format_args!(
+None => report.fault(format_args!(
             "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
         )),
     }

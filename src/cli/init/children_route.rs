@@ -72,7 +72,7 @@ pub async fn children_route(
     Ok(format!(
         r#"
 [[route]]
-# Spell the key as the application does. snowshed may delete any key that matches it.
+# Spell the key as the application does. List keys that only look alike in `except`.
 key = {key}
 # Remove the children that the application does not need, here and in `depends_on`.
 query = {query}

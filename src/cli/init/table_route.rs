@@ -64,7 +64,7 @@ pub fn table_route(table: &Relation, notes: &mut Vec<String>) -> Result<String> 
     Ok(format!(
         r#"
 [[route]]
-# Spell the key as the application does. snowshed may delete any key that matches it.
+# Spell the key as the application does. List keys that only look alike in `except`.
 key = {key}
 table = {table}
 {value}

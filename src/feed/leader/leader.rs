@@ -265,7 +265,7 @@ impl Leader {
             match change {
                 Change::Key(route, key) => {
                     let route =
-                        self.routes.get(route).filter(|route| self.routes.owns(route, &key));
+                        self.routes.get(route).filter(|route| self.routes.leads_to(route, &key));
                     keys.extend(route.cloned().map(|route| RoutedKey { route, key }));
                 }
                 Change::Everything(route) | Change::EveryValue(route) => {

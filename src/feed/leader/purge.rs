@@ -36,6 +36,7 @@ struct Purger {
     cache: Arc<Cache>,
     index: Rc<KeyIndex>,
     scan: SharedScan,
+    database: Arc<Database>,
 }
 
 impl RunningPurges {
@@ -47,7 +48,7 @@ impl RunningPurges {
         let index = Rc::new(KeyIndex::new(KeyScanner { invalidator: invalidator.clone(), table }));
         let (cache, scan) = (invalidator.cache.clone(), SharedScan::new(index.clone()));
         Self {
-            purger: Rc::new(Purger { cache, index, scan }),
+            purger: Rc::new(Purger { cache, index, scan, database: database.clone() }),
             database: database.clone(),
             tasks: BTreeMap::new(),
             writers: Weak::new(),
@@ -169,9 +170,27 @@ impl Purger {
         ensure_keys_are_known(route)?;
         if !(may_use_index && route.config.is_purged_by_writes() && self.index.purge(route).await?)
         {
+            let left = route.evidence.keys_left();
             self.scan.purge(route).await?;
+            if route.evidence.keys_left() != left
+                && self.find_separated_values(route).await.unwrap_or(false)
+            {
+                self.scan.purge(route).await?;
+            }
         }
         route.metrics.purges.add(1);
         Ok(())
+    }
+
+    /// The keys that a purge has left in doubt may have rows. Gives whether it found any new ones.
+    async fn find_separated_values(&self, route: &Route) -> Result<bool, Error> {
+        let (Ok(plan), mut has_found) = (route.plan(), false) else { return Ok(false) };
+        for column in &plan.text_columns {
+            let mut connection = self.database.connect(Purpose::Scan).await?;
+            let values = connection.scan_separated_values(column).await?;
+            connection.close().await;
+            has_found |= route.evidence.note_values(&plan.codec, column.placeholder, &values);
+        }
+        Ok(has_found)
     }
 }

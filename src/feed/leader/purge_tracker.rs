@@ -1,9 +1,8 @@
 //! Tracks which routes are covered, and the purges that the rest need first. It does no I/O and
 //! reads no clock.
 //!
-//! Invariant: except at the very first start, a route is covered only after a purge that began
-//! after the last reason for one. An owed purge is stored as a missing epoch, so it survives the
-//! leader.
+//! Invariant: a route is covered only after a purge that began after the last reason for one. An
+//! owed purge is stored as a missing epoch, so it survives the leader.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::takeover::Takeover;
 use crate::cache::{Route, RouteTable};
 use crate::config::RouteId;
-use crate::feed::stream::format::{Basis, Inheritance, KeysEpoch, RouteEpoch};
+use crate::feed::stream::format::{Basis, KeysEpoch, RouteEpoch};
 
 const LONGEST_REST: Duration = Duration::from_secs(1);
 /// A route that is purged again and again for one cause is logged this often.
@@ -23,8 +22,7 @@ pub struct RouteFacts {
     pub route: RouteId,
     /// None unless its changes are flowing.
     pub basis: Option<Basis>,
-    /// Whether they could be, once its tables are published.
-    pub can_follow: bool,
+
     /// Why they are not.
     pub obstacle: Option<String>,
     pub tables: Vec<String>,
@@ -45,8 +43,6 @@ pub enum PurgeStart {
 }
 
 enum RouteState {
-    /// It may be covered with no purge, as snowshed has never stored a lasting value for it.
-    Untouched,
     Unfollowed,
     /// With no `basis`, it has just stopped being followed.
     Uncovered {
@@ -96,21 +92,11 @@ pub struct PurgeTracker {
 impl PurgeTracker {
     /// Keeps the inherited epochs whose settings are ours, unless the takeover doubts them all.
     pub fn new(routes: &RouteTable, takeover: &Takeover) -> Self {
-        let (Inheritance { state: inherited, unfollowed }, doubt) =
-            (&takeover.inheritance, takeover.doubt());
-        let state = |route: &Route| match inherited
-            .as_ref()
-            .map(|state| state.epochs.get(&route.name))
-        {
-            _ if doubt.is_some() => RouteState::Unfollowed,
-            Some(Some(it)) if it.covers(route) => {
+        let (inherited, doubt) = (&takeover.inherited, takeover.doubt());
+        let state = |route: &Route| match inherited.as_ref().and_then(|state| state.epoch(route)) {
+            Some(it) if doubt.is_none() => {
                 RouteState::Covered { basis: it.basis.clone(), epoch: it.epoch }
             }
-            // What the application has cached so far may be stale.
-            None if route.config.strict && route.config.guards_fills() => RouteState::Unfollowed,
-            // The purge begins its index.
-            None if route.config.is_purged_by_writes() => RouteState::Unfollowed,
-            None if !unfollowed.contains(&route.name) => RouteState::Untouched,
             _ => RouteState::Unfollowed,
         };
         let track = |route: &Arc<Route>| {
@@ -246,6 +232,7 @@ impl PurgeTracker {
                 RouteEpoch {
                     fingerprint: route.fingerprint.clone(),
                     shadowed_by: route.shadowed_by.clone(),
+                    ownership: Some(route.ownership_fingerprint.clone()),
                     basis: basis.clone(),
                     epoch: *epoch,
                 },
@@ -279,24 +266,13 @@ impl PurgeTracker {
 impl TrackedRoute {
     fn reconcile(
         &mut self,
-        RouteFacts { basis, can_follow, obstacle, tables, .. }: RouteFacts,
+        RouteFacts { basis, obstacle, tables, .. }: RouteFacts,
         first_cause: &'static str,
         now: Instant,
     ) {
         self.obstacle = obstacle;
         let cause = match (&mut self.state, &basis) {
-            (RouteState::Untouched, None) if !can_follow => {
-                return self.state = RouteState::Unfollowed;
-            }
-            (RouteState::Untouched, Some(basis)) => {
-                return self.state = RouteState::new_epoch(basis.clone());
-            }
-            (
-                RouteState::Untouched
-                | RouteState::Unfollowed
-                | RouteState::Uncovered { basis: None, .. },
-                None,
-            ) => return,
+            (RouteState::Unfollowed | RouteState::Uncovered { basis: None, .. }, None) => return,
             (_, None) => "its changes can no longer be followed",
             (
                 RouteState::Covered { basis: known, .. }
@@ -327,10 +303,7 @@ impl TrackedRoute {
     fn owe(&mut self, cause: &'static str, now: Instant) -> bool {
         let was_covered = matches!(self.state, RouteState::Covered { .. });
         match &mut self.state {
-            RouteState::Untouched | RouteState::Unfollowed => {
-                self.state = RouteState::Unfollowed;
-                return false;
-            }
+            RouteState::Unfollowed => return false,
             RouteState::Uncovered { purge, .. } => purge.outdate(),
             RouteState::Covered { basis, .. } => {
                 self.state = RouteState::Uncovered {

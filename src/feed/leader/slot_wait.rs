@@ -23,9 +23,7 @@ pub async fn wait_for_slot(
 ) -> Result<(), LeaderError> {
     tokio::time::sleep(USUAL_WAIT).await;
     let mut connection = database.connect(Purpose::Control).await?;
-    // Before the very first leader, nothing lasting has been stored.
-    let has_had_a_leader =
-        stream.leader_state().await?.is_some() || feed.view.lock().beat.is_some();
+
     let mut purges = None;
     let is_being_made = |slot: &Slot| slot.holder.is_some() && slot.confirmed.is_none();
     while let Some(slot) = connection.slots(&database.names).await?.into_iter().find(is_being_made)
@@ -37,20 +35,16 @@ pub async fn wait_for_slot(
             if slot.temporary { ". `snowshed setup` makes a slot that lasts" } else { "" }
         );
         feed.report_trouble(trouble.clone());
-        if has_had_a_leader {
-            let beat = Heartbeat {
-                trouble: Some(trouble),
-                durable: !slot.temporary,
-                ..Heartbeat::default()
-            };
-            stream.append(None, &[], &Head { beat: Some(beat), ..Head::default() }).await?;
-            purges.get_or_insert_with(|| {
-                purge_followable_routes(
-                    feed,
-                    RunningPurges::new(invalidator, feed.cache.routes(), database),
-                )
-            });
-        }
+
+        let beat =
+            Heartbeat { trouble: Some(trouble), durable: !slot.temporary, ..Heartbeat::default() };
+        stream.append(None, &[], &Head { beat: Some(beat), ..Head::default() }).await?;
+        purges.get_or_insert_with(|| {
+            purge_followable_routes(
+                feed,
+                RunningPurges::new(invalidator, feed.cache.routes(), database),
+            )
+        });
         tokio::time::sleep(BEAT_EVERY).await;
     }
     connection.close().await;

@@ -2,20 +2,20 @@
 //!
 //! Invariant: the last leader's epochs are kept only if no change can have been missed since.
 
-use crate::feed::stream::format::{Inheritance, Mark, StoredMark};
+use crate::feed::stream::format::{LeaderState, Mark, StoredMark};
 use crate::postgres::SourceStart;
-use crate::redis::{Outage, Topology};
+use crate::redis::Outage;
 
 pub struct Takeover {
     pub term: String,
     /// The era of Redis before the term was claimed.
     pub era: u64,
-    pub inheritance: Inheritance,
+    /// What the last leader left, if Redis has it.
+    pub inherited: Option<LeaderState>,
     /// Those in `Takeover::marked_slots`.
     pub marks: Vec<StoredMark>,
     pub outage: Outage,
-    /// Whether this sidecar has ever read a heartbeat.
-    pub has_heard_a_leader: bool,
+
     pub start: SourceStart,
     /// The id of the Postgres server, and when it last recovered from a crash.
     pub server: String,
@@ -23,24 +23,16 @@ pub struct Takeover {
 }
 
 impl Takeover {
-    /// Where to look for marks. The state may have been evicted, and they not.
-    pub fn marked_slots(
-        inheritance: &Inheritance,
-        topology: &Topology,
-        outage: &Outage,
-    ) -> Vec<u16> {
-        match &inheritance.state {
-            Some(state) => outage.reachable(&state.marks),
-            None => outage.reachable(&topology.map().sample_slots()),
-        }
+    /// Where the last leader's marks are.
+    pub fn marked_slots(inherited: Option<&LeaderState>, outage: &Outage) -> Vec<u16> {
+        inherited.map(|state| outage.reachable(&state.marks)).unwrap_or_default()
     }
 
     /// Why every route must be purged, if it must.
     pub fn doubt(&self) -> Option<&'static str> {
         const MISSED: &str = "changes may have been missed since the last leader";
-        let has_marks = self.marks.iter().any(|it| !it.text.is_empty());
-        let Some(state) = &self.inheritance.state else {
-            return (self.has_heard_a_leader || has_marks).then_some(MISSED);
+        let Some(state) = &self.inherited else {
+            return Some("Redis has no record of an earlier leader");
         };
         // A shard can lose a purge, or a repeated delete, with no change of position.
         let is_recent = |mark: &Mark| {
@@ -62,7 +54,7 @@ impl Takeover {
 
     /// The slots that the first checkpoint must look at again, with those that could not be read.
     pub fn slots_to_check(&self) -> Vec<u16> {
-        let listed = self.inheritance.state.iter().flat_map(|state| &state.marks);
+        let listed = self.inherited.iter().flat_map(|state| &state.marks);
         let unread = listed.copied().filter(|slot| self.outage.has_slot(*slot));
         self.marks.iter().map(|it| it.slot).chain(unread).collect()
     }

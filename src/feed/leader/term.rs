@@ -100,23 +100,12 @@ impl Term<'_> {
     async fn take_over(&mut self) -> Result<Takeover, LeaderError> {
         let Candidate { feed, stream, marks, .. } = self.candidate;
         let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
-        let has_heard_a_leader = feed.view.lock().beat.is_some();
-        let inheritance = stream.claim(&term).await?;
+
+        let inherited = stream.claim(&term).await?;
         let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
-        let marks =
-            marks.read(&Takeover::marked_slots(&inheritance, &feed.topology, &outage)).await?;
+        let marks = marks.read(&Takeover::marked_slots(inherited.as_ref(), &outage)).await?;
         let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
-        Ok(Takeover {
-            term,
-            era,
-            inheritance,
-            marks,
-            outage,
-            has_heard_a_leader,
-            start,
-            server,
-            recovery,
-        })
+        Ok(Takeover { term, era, inherited, marks, outage, start, server, recovery })
     }
 
     async fn perform(
@@ -213,7 +202,7 @@ fn route_facts(survey: &Survey, route: RouteId) -> RouteFacts {
             catalog: found.fingerprint.clone(),
             definitions: found.definitions.clone(),
         }),
-        can_follow: survey.can_follow(route),
+
         obstacle: found
             .own_obstacles()
             .into_iter()

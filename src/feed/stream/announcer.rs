@@ -75,7 +75,9 @@ impl Announcer {
         deleted: &[RoutedKey],
     ) -> Option<Rc<SetOnce<()>>> {
         let is_news = |it: &&RoutedKey| Self::is_news(&it.route);
-        let is_deleted_again = |it: &&RoutedKey| it.route.config.delete_again_after.is_some();
+        let is_deleted_again = |it: &&RoutedKey| {
+            it.route.config.delete_again_after.is_some() && it.route.owns(&it.key)
+        };
         // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
         let could_be_held = |it: &&RoutedKey| match it.route.plan() {
             Ok(_) => self.cache.routes().is_loadable(&it.route, &it.key),

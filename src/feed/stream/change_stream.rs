@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::format::{Appended, Author, EntryId, Head, Inheritance, LeaderState, Page, StreamEntry};
+use super::format::{Appended, Author, EntryId, Head, LeaderState, Page, StreamEntry};
 use crate::cache::{Cache, RoutedKey};
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Script};
 use crate::resp::{self, Request, Value};
 
 const KEYS_PER_ENTRY: usize = 128;
 const PAGE: usize = 128;
-const UNFOLLOWED: &str = "unfollowed:";
 
 pub struct ChangeStream {
     redis: Client,
@@ -35,39 +34,20 @@ impl ChangeStream {
         }
     }
 
-    pub async fn claim(&self, term: &str) -> Result<Inheritance, Failure> {
+    /// Makes this term the latest, and gives what the last leader left.
+    pub async fn claim(&self, term: &str) -> Result<Option<LeaderState>, Failure> {
         let state = self.redis.eval(&self.claim, &[&self.state], &[term.as_bytes()]).await?;
-        let unfollowed = state
-            .items()
-            .iter()
-            .step_by(2)
-            .filter_map(|field| field.text().strip_prefix(UNFOLLOWED.as_bytes()));
-        let ledger = Some(state.field("ledger")).filter(|ledger| **ledger != Value::Nil);
-        Ok(Inheritance {
-            // One that cannot be read covers nothing, but still shows an earlier run.
-            state: ledger.map(|ledger| serde_json::from_slice(ledger.text()).unwrap_or_default()),
-            unfollowed: unfollowed.map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
-        })
+        Ok(ledger(state.field("ledger")))
     }
 
     /// What the last leader left, if there has been one.
     pub async fn leader_state(&self) -> Result<Option<LeaderState>, Failure> {
-        let stored = self.redis.call(&[b"HGET", &self.state, b"ledger"]).await?;
-        Ok((stored != Value::Nil)
-            .then(|| serde_json::from_slice(stored.text()).unwrap_or_default()))
+        Ok(ledger(&self.redis.call(&[b"HGET", &self.state, b"ledger"]).await?))
     }
 
     pub async fn latest_term(&self) -> Result<Option<String>, Failure> {
         let latest = self.redis.call(&[b"HGET", &self.state, b"term"]).await?;
         Ok((latest != Value::Nil).then(|| String::from_utf8_lossy(latest.text()).into()))
-    }
-
-    /// Records that a route is being filled with no feed, so that the first feed purges it.
-    pub async fn note_unfollowed(&self, name: &str) -> Result<(), Failure> {
-        self.redis
-            .call(&[b"HSET", &self.state, format!("{UNFOLLOWED}{name}").as_bytes(), b""])
-            .await
-            .map(drop)
     }
 
     /// Appends `keys`, with `head` on the last entry. With no author, it is an announcement.
@@ -177,4 +157,9 @@ fn entry(value: &Value) -> Option<StreamEntry> {
         head: serde_json::from_slice(fields.field("head").text()).unwrap_or_default(),
         keys: fields.items().chunks(2).filter_map(key).collect(),
     })
+}
+
+/// One that cannot be read covers nothing.
+fn ledger(stored: &Value) -> Option<LeaderState> {
+    (*stored != Value::Nil).then(|| serde_json::from_slice(stored.text()).unwrap_or_default())
 }

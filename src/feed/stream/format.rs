@@ -109,13 +109,6 @@ impl LeaderState {
     }
 }
 
-/// What a new leader finds in Redis. With no state, it is the very first.
-pub struct Inheritance {
-    pub state: Option<LeaderState>,
-    /// The routes that have been served with no feed.
-    pub unfollowed: Vec<String>,
-}
-
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RouteEpoch {
     /// The fingerprint of the route's settings.
@@ -124,6 +117,10 @@ pub struct RouteEpoch {
     /// The leader's earlier routes that may take some of its keys. An older leader leaves it out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shadowed_by: Vec<String>,
+    /// The fingerprint of the settings that decide which keys its purges remove. Without one, they
+    /// remove every key that fits the types.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ownership: Option<String>,
     #[serde(flatten)]
     pub basis: Basis,
     /// Changes with each purge.
@@ -134,6 +131,7 @@ impl RouteEpoch {
     /// The leader deletes no key that an earlier route of its own takes.
     pub fn covers(&self, route: &Route) -> bool {
         self.fingerprint == route.fingerprint
+            && self.ownership.as_ref().is_none_or(|it| *it == route.ownership_fingerprint)
             && self.shadowed_by.iter().all(|it| route.shadowed_by.contains(it))
     }
 }

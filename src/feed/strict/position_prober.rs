@@ -60,7 +60,7 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
 struct PositionProber<'a> {
     feed: &'a Feed,
     database: &'a Database,
-connection: Option<Connection>,
+    connection: Option<Connection>,
     nudged_past: u64,
 }
 

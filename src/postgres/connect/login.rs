@@ -22,7 +22,7 @@ use crate::postgres::error::Error;
 pub async fn log_in(target: &Target, host: &Host, startup: &[(&str, &str)]) -> Result<Wire, Error> {
     let password = target.url.password.as_ref().map(Secret::current);
     let password = password.as_ref();
-let asks_for_tls = matches!(host.ssl_mode, SslMode::Prefer | SslMode::Require(_));
+    let asks_for_tls = matches!(host.ssl_mode, SslMode::Prefer | SslMode::Require(_));
     let mut could_differ = !asks_for_tls;
     let first = attempt(target, host, startup, password, asks_for_tls, &mut could_differ).await;
     let Err(error) = &first else { return first };

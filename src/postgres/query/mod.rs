@@ -9,4 +9,5 @@ mod parameters;
 mod placeholder_kinds;
 pub mod plan;
 pub mod scan;
+pub mod separated_values;
 mod value;

@@ -74,12 +74,11 @@ pub fn kinds_without_query<'a>(
     listed: impl Iterator<Item = &'a KeyColumns> + Clone,
 ) -> Vec<Kind> {
     let kind = |at: usize| {
-        let is_number = route.rules[at].is_numeric() || route.key.placeholders()[at].width > 0;
         // An application may have its key from either column, and so with the padding or without.
         let is_padded = |first: &Kind| *first == Kind::Text && held[at].contains(&Kind::Char);
         (held[at].first().map(|first| if is_padded(first) { Kind::Char } else { *first }))
             .or_else(|| listed.clone().find_map(|it| it.types[at].as_ref()?.kind()))
-            .unwrap_or(if is_number { Kind::Int8 } else { Kind::Text })
+            .unwrap_or(route.implied_kind(at))
     };
     (0..held.len()).map(kind).collect()
 }

@@ -13,6 +13,7 @@ use super::key_rows::KeyColumns;
 use super::lookup::LookupQuery;
 use super::parameters::replace_parameters;
 use super::placeholder_kinds::kinds_without_query;
+use super::separated_values::TextColumn;
 use super::value::select_value;
 use crate::config::{RouteConfig, Source, ValueType};
 use crate::key::{KeyCodec, Kind};
@@ -28,6 +29,7 @@ pub struct Plan {
     pub keys: Option<KeysQuery>,
     /// By the position of their entries among the route's dependencies.
     pub lookups: BTreeMap<usize, LookupQuery>,
+    pub text_columns: Vec<TextColumn>,
 }
 
 /// Lists every key.
@@ -117,7 +119,12 @@ impl Connection {
         };
         let codec =
             KeyCodec::folding(&route.key, &kinds, &route.rules, fold).map_err(Error::unfit)?;
-        Ok(Plan { codec, load, keys, lookups })
+        let text_columns = match self.text_columns(route, &codec, names).await {
+            // The survey says what is wrong with a dependency.
+            Err(error) if error.is_permanent() => Vec::new(),
+            columns => columns?,
+        };
+        Ok(Plan { codec, load, keys, lookups, text_columns })
     }
 
     /// The load, and a query that lists the keys.

@@ -2,7 +2,8 @@
 //!
 //! Invariant: nothing is stored unless Redis says that the client may store it, or is down and last
 //! said that the client may write the whole route. Each key's writes keep their order, and none
-//! is sent twice.
+//! is sent twice. Without Redis, only a fill that answers this sidecar's own nil is acknowledged,
+//! as no other write can be lost without harm.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,7 +19,7 @@ use crate::cache::{
     Effect, LocalValue, OwedBuilds, ReadAccess, RouteTable, RoutedKey, UNVOUCHED_LIFE, Write,
 };
 use crate::proxy::worker::Worker;
-use crate::redis::{CALLS_AT_ONCE, Failure, Profile, key_slot};
+use crate::redis::{CALLS_AT_ONCE, Failure, Profile};
 use crate::resp::{self, Protocol, Request, Value};
 
 pub struct FillBatch<'a> {
@@ -60,24 +61,11 @@ impl<'a> FillBatch<'a> {
         Self { worker, routes, profile, access, commands, keys, places }
     }
 
-    /// How the request is a fill, if it is one and all of its keys are guarded. A delete counts
-    /// only while Redis is down.
-    pub fn command(
-        worker: &Worker,
-        routes: &RouteTable,
-        db: u32,
-        request: &Request,
-    ) -> Option<FillCommand> {
-        let command = FillCommand::of(request)?;
-        let is_down = |key| {
-            let (topology, map) = (&worker.topology, worker.topology.map());
-            let node = map.node(topology.is_cluster().then(|| key_slot(key)));
-            matches!(node.and_then(|node| node.check()), Err(Failure::Down(_)))
-        };
+    /// How the request is a fill, if it is one and all of its keys are guarded.
+    pub fn command(routes: &RouteTable, db: u32, request: &Request) -> Option<FillCommand> {
+        let command = FillCommand::of(request).filter(|it| it.effect != Effect::Delete)?;
         let is_guarded = |key| {
-            let route = routes.find(db, key);
-            route.is_some_and(|route| route.config.guards_fills() && !route.is_foreign(key))
-                && (command.effect != Effect::Delete || is_down(key))
+            routes.find(db, key).is_some_and(|route| route.config.guards_fills() && route.owns(key))
         };
         command.keys(request).all(is_guarded).then_some(command)
     }
@@ -147,9 +135,7 @@ impl<'a> FillBatch<'a> {
 
     async fn check(&self, of_key: &KeyWrites) -> Result<(), Obstacle> {
         let checker = &self.worker.own.write_checker;
-        if of_key.writes.iter().any(|write| write.effect == Effect::Delete) {
-            return Err(Obstacle::Outage);
-        }
+
         if checker.is_own(&self.profile.credentials) {
             return Ok(());
         }
@@ -226,25 +212,23 @@ impl<'a> FillBatch<'a> {
         let (cache, mut replies) = (&self.worker.cache, Vec::new());
         let mut has_value =
             matches!(cache.local.fresh(route, key, now), Some(LocalValue::Unfilled(_)));
-        let mut answers_a_miss = false;
+        let mut fills = of_key.writes.iter().filter(|write| write.effect.is_fill());
+        let answers_misses = of_key.writes[0].effect.is_fill()
+            && fills.all(|_| route.builds.note_fill(key, now).is_some());
+        // Redis may hold an older value, which the reader was not given.
+        let replaces = of_key.writes.iter().any(|write| write.effect == Effect::Set);
+        if !answers_misses || replaces && !cache.owed_deletes.add(&of_key.key) {
+            return None;
+        }
         for (write, request) in of_key.writes.iter().zip(&of_key.requests) {
             let command = self.commands[*request];
-            answers_a_miss |= write.effect.is_fill() && route.builds.note_fill(key, now).is_some();
-            // The client means to be rid of what Redis holds. A fill or an `EXPIRE` only may.
-            let replaces =
-                write.effect == Effect::Delete || write.effect == Effect::Set && !answers_a_miss;
-            if write.effect != Effect::Add
-                && !cache.owed_deletes.add(&of_key.key, replaces)
-                && replaces
-            {
-                return None;
-            }
+
             replies.push(command.reply_without_redis(has_value));
             if write.effect == Effect::Expire || write.effect == Effect::Add && has_value {
                 continue;
             }
             cache.local.forget(route, key);
-            has_value = write.effect.is_fill();
+            has_value = true;
             if let Some((value, ttl)) = command.value(write).filter(|_| !route.config.strict) {
                 let life = ttl.map_or(UNVOUCHED_LIFE, |ttl| ttl.min(UNVOUCHED_LIFE));
                 let (reservation, value) = (cache.local.reserve(route, key, now), value[..].into());

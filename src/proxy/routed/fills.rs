@@ -109,7 +109,7 @@ impl RoutedFills {
     }
 
     fn command(&self, upstream: &Upstream, request: &Request) -> Option<FillCommand> {
-        FillBatch::command(&self.worker, &self.routes, upstream.profile().db, request)
+        FillBatch::command(&self.routes, upstream.profile().db, request)
     }
 
     fn fill(&self, upstream: &Upstream, request: &Request) -> Option<(FillCommand, Request)> {

@@ -33,7 +33,7 @@ impl ForwardedRead {
         };
         let guarded = |(at, key): (usize, &[u8])| {
             let route = routes.find(db, key)?;
-            (route.config.guards_fills() && !route.is_foreign(key))
+            (route.config.guards_fills() && route.owns(key))
                 .then(|| (at, RoutedKey { route: route.clone(), key: key.to_vec().into() }))
         };
         let keys: Vec<_> = op.keys(request).enumerate().filter_map(guarded).collect();

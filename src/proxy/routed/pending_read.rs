@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
+use crate::cache::Ownership;
 use crate::cache::{Alias, Miss, MissedRequest, PROOF_LIFE, Proof, ReadReply, Route, Waits};
 use crate::config::OnInvalid;
 use crate::metrics::Served;
@@ -89,12 +90,18 @@ impl Recipient for PendingRead {
             self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
         {
             let Some(pinned) = self.route(place) else { continue };
-            let is_hit = self.op.is_hit(part)
+            let has_value = self.op.is_hit(part);
+            let is_hit = has_value
                 && self.trusts_redis(&pinned.route)
                 && !self.is_owed_a_delete(&pinned.route, key);
             let refresher = &self.client.worker.own.refresher;
             if !(is_hit && refresher.hit(&pinned.route, key, part.len(), &pinned.proof)) {
-                misses.extend(self.missed(place, pinned, &request, key, is_hit));
+                // Whatever is wrong with the feed, the application's own values stand.
+                let is_the_applications = has_value && !pinned.route.owns(key);
+                misses.extend(
+                    self.missed(place, pinned, &request, key, is_hit)
+                        .filter(|_| !is_the_applications),
+                );
             }
         }
         if is_refused || !misses.is_empty() || self.op == ReadOp::Exists {
@@ -184,8 +191,9 @@ impl PendingRead {
         self.op.keys(request).enumerate().all(|(place, key)| {
             self.route(place).is_some_and(|pinned| {
                 let PinnedRoute { route, proof } = &**pinned;
-                let is_guarded = || route.config.guards_fills() && !route.is_foreign(key);
-                (route.config.is_loaded_by_sql() || is_guarded()) && proof.was_allowed()
+                (route.config.is_loaded_by_sql() || route.config.guards_fills())
+                    && route.owns(key)
+                    && proof.was_allowed()
             })
         })
     }
@@ -200,8 +208,13 @@ impl PendingRead {
         key: &[u8],
         is_hit: bool,
     ) -> Option<MissedKey> {
-        if pinned.route.config.on_invalid == OnInvalid::Build && pinned.route.is_foreign(key) {
-            return None;
+        let config = &pinned.route.config;
+        if !config.is_loaded_by_sql() {
+            match pinned.route.ownership(key) {
+                Ownership::Owned => {}
+                Ownership::Foreign if config.on_invalid != OnInvalid::Build && !config.observe => {}
+                Ownership::Foreign | Ownership::Doubtful => return None,
+            }
         }
         let miss = if is_hit {
             Miss::Refresh

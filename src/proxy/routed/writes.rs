@@ -269,7 +269,7 @@ impl RoutedWrites {
         }
         if verb == Verb::Script || is_field_write(request) {
             let is_row = |it: &&RoutedKey| {
-                it.route.config.value_type == ValueType::Hash && !it.route.is_foreign(&it.key)
+                it.route.config.value_type == ValueType::Hash && it.route.owns_stored(&it.key)
             };
             touched.partial = touched.written.iter().filter(is_row).cloned().collect();
         }
@@ -282,7 +282,7 @@ impl RoutedWrites {
             touched.deleted = touched.written.clone();
         }
         let is_built =
-            |it: &&RoutedKey| !it.route.config.is_loaded_by_sql() && !it.route.is_foreign(&it.key);
+            |it: &&RoutedKey| !it.route.config.is_loaded_by_sql() && it.route.owns_stored(&it.key);
         touched.built =
             touched.written.iter().filter(is_built).map(|it| (it.clone(), effect)).collect();
         touched

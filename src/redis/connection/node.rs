@@ -54,6 +54,11 @@ impl Failure {
         self.is_outage() || is_unavailable(&self.reply())
     }
 
+    /// Whether a script's keys lie on two nodes, as they do for as long as their slot is being moved.
+    pub fn is_split_slot(&self) -> bool {
+        matches!(self, Self::Error(said) if said.starts_with("TRYAGAIN Multiple keys"))
+    }
+
     /// Libraries take `LOADING` for an outage after which a retry is safe, and `ERR` for a fault.
     pub fn reply(&self) -> Bytes {
         match self {

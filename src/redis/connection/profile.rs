@@ -21,7 +21,8 @@ impl Credentials {
             username: username.map(Bytes::copy_from_slice),
             password: Bytes::copy_from_slice(password),
             password_file: None,
-            } }
+        }
+    }
 
     pub fn configured(username: Option<&str>, password: Option<&Secret>) -> Option<Self> {
         let password_file = password.and_then(Secret::file).cloned();
@@ -38,8 +39,6 @@ impl Credentials {
             RedisLogin::Word(word) => Some(Self::new(None, word.expose())),
         }
     }
-
-
 
     /// Whether they were the same login when they were made.
     pub fn is_same_login(&self, other: &Self) -> bool {

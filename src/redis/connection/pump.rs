@@ -18,7 +18,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::connect_order::Turn;
 use super::node::{Failure, Node, Sender, is_unavailable};
-use super::profile::{Credentials, Profile};
+use super::profile::Profile;
 use super::ticket::{Observer, Recipient, Ticket};
 use crate::net::Stream;
 use crate::resp::{self, ReplyScanner, Request, WriteQueue};
@@ -198,7 +198,7 @@ impl<'a> Pump<'a> {
             Err(Failure::Refused(why)) if why.starts_with("NOPERM") => {
                 (why, profile.handshake(true))
             }
-            
+
             outcome => return outcome.map(|()| pump),
         };
         pump.shake_hands(retry).await.map_err(|_| Failure::Refused(why))?;

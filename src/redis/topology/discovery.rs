@@ -122,11 +122,8 @@ impl Discovery {
             settings.sentinel_password.as_ref(),
         );
         // Sentinels often have no password, and often have Redis's.
-        let logins = if own.is_some() {
-            vec![own]
-        } else {
-            vec![None, self.topology.credentials()]
-        };
+        let logins =
+            if own.is_some() { vec![own] } else { vec![None, self.topology.credentials()] };
         let current = self.topology.map().nodes.first().cloned();
         if current
             .as_ref()

@@ -3,6 +3,7 @@
 //! Invariant: a `Map` never changes. A node that leaves the map is retired, which ends its
 //! connections, so nobody goes on talking to a demoted primary.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -52,6 +53,15 @@ impl Map {
     pub fn only_host_with_port(&self, port: &str) -> Option<&str> {
         let mut found = self.members.iter().filter(|it| **it == Address::tcp(it.host(), port));
         found.next().filter(|_| found.next().is_none()).map(Address::host)
+    }
+
+    pub fn slots_moved_since(&self, earlier: &Self) -> BTreeSet<u16> {
+        let has_moved = |slot: &u16| {
+            let [now, then] =
+                [self, earlier].map(|map| map.node(Some(*slot)).ok().map(|node| &node.address));
+            now != then
+        };
+        (0..self.owners.len() as u16).filter(has_moved).collect()
     }
 
     /// One slot on each node.

@@ -1,8 +1,8 @@
 -- Carries out clients' writes, and limits how long each value stays. ARGV[4]: how long a suspect
--- one does, in ms. Then for each key, packed in one: what the sidecar knows of it; a cap in ms; three
--- for `add_lost_misses`; 1 if the fill may answer a miss that was not counted; the number of writes;
--- and each write's effect and number of words. The words follow. A write with none has been carried
--- out already.
+-- one does, in ms. Then for each key, packed in one: the route's type; what the sidecar knows of it; a
+-- cap in ms; three for `add_lost_misses`; 1 if the fill may answer a miss that was not counted; the
+-- number of writes; and each write's effect and number of words. The words follow. A write with none
+-- has been carried out already.
 -- Gives for each key its record's id, 1 if a fill answered no miss, and each write's reply and
 -- verdict. Gives 0 instead, having made none of them, if snowshed's user may not make them all.
 local STORED, CAPPED, SUSPECT, NO_VERDICT = 0, 1, 2, 3
@@ -42,7 +42,7 @@ local function skip_forbidden(packed, from, writes)
 end
 
 local function write(at, packed)
-  local known, cap, id, recorded, unrecorded, has_reread, writes, from = struct.unpack('<sdsdddd', packed)
+  local wanted, known, cap, id, recorded, unrecorded, has_reread, writes, from = struct.unpack('<ssdsdddd', packed)
   if skip_forbidden(packed, from, writes) then return 0 end
   local key, record, has_written, is_lease_spent = KEYS[at], read_record(at), false, false
   add_lost_misses(record, id, recorded, unrecorded)
@@ -61,6 +61,7 @@ local function write(at, packed)
         if record.cap_until > now then redis.call('PEXPIRE', key, record.cap_until - now, 'LT') end
       else
         verdict = judge(record, known)
+        if verdict ~= STORED and not holds(key, wanted) then verdict = STORED end
         if effect ~= 'other' then
           if record.fresh + record.stale + record.uncounted_until == 0 then answer[2] = 1 end
           close_miss(record, has_reread == 1 and record.uncounted_until > 0)
