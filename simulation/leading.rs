@@ -101,8 +101,17 @@ impl Term {
         let marks = sidecar.redis(|redis, _| vec![redis.read_mark()]).await?;
 
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());
-        let takeover =
-            Takeover { term, era, inherited, marks, outage, start, server, recovery: None };
+        let takeover = Takeover {
+            term,
+            era,
+            inherited,
+            marks,
+            outage,
+            start,
+            server,
+            recovery: None,
+            database: None,
+        };
         let mut leader =
             Leader::new(feed.cache.routes(), feed.topology.clone(), takeover, sidecar.now());
         let (mut event, mut appends) = (LeaderEvent::Done, 0);

@@ -53,6 +53,7 @@ fn three_sidecars_keep_the_promises() {
     println!("{total:#?} in {:.0?}", began.elapsed());
     // A fleet that only ever asked Postgres would be right, and useless.
     assert!(only.is_some() || total.strict_hits > total.strict_reads / 4 && total.purges > 0);
+    assert!(only.is_some() || total.barriers_for_absence > 0);
     assert!(only.is_some() || total.strict_built_hits > 0 && !total.fills.contains(&0));
 }
 

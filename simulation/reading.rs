@@ -1,12 +1,13 @@
 //! A client, and the path of its reads in the order that `proxy/routed/` takes it.
 //!
-//! Invariant: every strict read is checked against the commits acknowledged before it was sent.
+//! Invariant: every strict read, and every "no such row", is checked against the commits acknowledged before it was sent.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use snowshed::cache::Heard;
 use snowshed::cache::{Answer, LoadKey, LocalValue, Miss, Precheck, Route};
 use snowshed::feed::BarrierResult;
 
@@ -65,6 +66,14 @@ impl Pipeline<'_> {
         !self.route.config.strict || self.sidecar.feed.is_trusted(self.route, self.trusted_era)
     }
 
+    fn heard(&self, barrier: Option<BarrierResult>) -> Heard {
+        match self.route.config.strict {
+            false => self.sidecar.feed.heard(self.route, barrier),
+            true if self.trusts_redis() => Heard::Everything,
+            true => Heard::Unknown,
+        }
+    }
+
     fn key(&self, row: usize) -> &Bytes {
         self.sidecar.world.settings.key(self.route, row)
     }
@@ -102,7 +111,9 @@ impl Pipeline<'_> {
             match value.filter(|_| miss == Miss::Fill) {
                 Some((value, _)) => self.answer(row, Some(&value), "Redis"),
                 None => {
-                    match Precheck::of_valid_key(local, route, self.key(row), miss, sidecar.now()) {
+                    let precheck =
+                        Precheck::of_valid_key(local, route, self.key(row), miss, sidecar.now());
+                    match precheck.confirmed(route, || self.heard(None)) {
                         Precheck::Answered(Answer::Absent, _) => {
                             self.answer(row, None, "the filter or the negative cache")
                         }
@@ -140,23 +151,43 @@ impl Pipeline<'_> {
     }
 
     async fn load(&self, row: usize, miss: Miss) -> Answer {
-        let (sidecar, key, fills) = (self.sidecar, self.key(row), miss == Miss::Fill);
+        if let Some(answer) = self.load_after(None, row, miss).await {
+            return answer;
+        }
+        let barrier = self.sidecar.wait(self.sidecar.feed.strict_reads.pass()).await;
+        self.sidecar.world.counts.borrow_mut().barriers_for_absence += 1;
+        self.load_after(Some(barrier), row, miss).await.unwrap()
+    }
+
+    /// None if it must first pass the barrier.
+    async fn load_after(
+        &self,
+        barrier: Option<BarrierResult>,
+        row: usize,
+        miss: Miss,
+    ) -> Option<Answer> {
+        let (sidecar, key, mut fills) = (self.sidecar, self.key(row), miss == Miss::Fill);
         let (cache, asked_at) = (&sidecar.feed.cache, sidecar.now());
         loop {
-            let priority =
-                match Precheck::of_valid_key(&cache.local, self.route, key, miss, sidecar.now()) {
-                    Precheck::Answered(answer, _) => return answer,
-                    Precheck::Load(priority) => priority,
-                    Precheck::Invalid(_) | Precheck::Alias(_) => unreachable!("the key is valid"),
-                };
+            let precheck =
+                Precheck::of_valid_key(&cache.local, self.route, key, miss, sidecar.now());
+            let priority = match precheck.confirmed(self.route, || self.heard(barrier)) {
+                Precheck::Answered(answer, _) => return Some(answer),
+                Precheck::Load(priority) => priority,
+                Precheck::Unconfirmed => return None,
+                Precheck::Invalid(_) | Precheck::Alias(_) => unreachable!("the key is valid"),
+            };
             let (loader, route) = (self.loader.clone(), self.route.clone());
             let load_key = LoadKey { route: route.id, key: key.clone(), fills };
             let load = cache
                 .singleflight
                 .join(&load_key, move || loader.load(route, row, fills, priority));
             let result = sidecar.wait(load.wait()).await;
-            if result.is_good_for(asked_at) {
-                return result.answer.clone();
+            match result.is_unconfirmed(self.route, asked_at).then(|| self.heard(barrier)) {
+                Some(Heard::NotAsked) => return None,
+                Some(Heard::Unknown) => fills = false,
+                _ if result.is_good_for(asked_at) => return Some(result.answer.clone()),
+                _ => {}
             }
         }
     }
@@ -164,16 +195,20 @@ impl Pipeline<'_> {
     fn answer(&self, row: usize, value: Option<&[u8]>, source: &str) {
         let (world, acknowledged) = (&self.sidecar.world, self.rows[row].acknowledged);
         let mut counts = world.counts.borrow_mut();
-        if !self.route.config.strict {
-            return counts.eventual_reads += 1;
+        if self.route.config.strict {
+            counts.strict_reads += 1;
+            counts.strict_hits += u64::from(source != "a load");
+        } else {
+            counts.eventual_reads += 1;
+            if value.is_some() {
+                return;
+            }
         }
-        counts.strict_reads += 1;
-        counts.strict_hits += u64::from(source != "a load");
         let version =
             value.map_or_else(|| world.postgres.borrow().rows[row].last_absent, version_of);
         world.ensure(version >= acknowledged, || {
             let (id, key, found) = (self.sidecar.id, self.key(row), value.map(version_of));
-            format!("a strict read of {key:?} on sidecar {id} got {found:?} from {source}, after version {acknowledged} had committed")
+            format!("a read of {key:?} on sidecar {id} got {found:?} from {source}, after version {acknowledged} had committed")
         });
     }
 }

@@ -44,7 +44,7 @@ impl Fleet {
             (
                 route.name.clone(),
                 RouteEpoch {
-                    fingerprint: route.fingerprint.clone(),
+                    fingerprint: route.fingerprint().into(),
                     basis: basis.clone(),
                     shadowed_by: Vec::new(),
                     ownership: None,
@@ -73,6 +73,7 @@ impl Fleet {
             },
             server: String::new(),
             recovery: None,
+            database: None,
         }
     }
 

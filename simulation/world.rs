@@ -101,6 +101,7 @@ pub struct Counts {
     /// By verdict.
     pub fills: [u64; 3],
     pub eventual_reads: u64,
+    pub barriers_for_absence: u64,
     pub failed_reads: u64,
     pub commits: u64,
     pub faults: u64,
@@ -116,6 +117,7 @@ impl Counts {
         self.strict_built_hits += other.strict_built_hits;
         self.fills.iter_mut().zip(other.fills).for_each(|(sum, more)| *sum += more);
         self.eventual_reads += other.eventual_reads;
+        self.barriers_for_absence += other.barriers_for_absence;
         self.failed_reads += other.failed_reads;
         self.commits += other.commits;
         self.faults += other.faults;

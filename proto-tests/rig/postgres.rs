@@ -124,6 +124,9 @@ impl Postgres {
             panic!("cannot run {tool}: {error}; scripts/test installs Postgres")
         });
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        let config = this.process.path("data/postgresql.conf");
+        let limited = std::fs::read_to_string(&config).unwrap() + "max_slot_wal_keep_size = 1GB\n";
+        std::fs::write(config, limited).unwrap();
         this.launch();
         this
     }

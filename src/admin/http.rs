@@ -7,13 +7,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hyper::header::AUTHORIZATION;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::http::request::Parts;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Response, StatusCode, Uri};
+use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Semaphore;
 
+use super::key_access::KeyAccess;
 use super::key_status::KeyStatus;
 use super::prometheus::render_metrics;
 use super::status::Status;
@@ -39,6 +42,7 @@ pub enum Phase {
 pub struct Admin {
     pub feed: Arc<Feed>,
     pub membership: Rc<Membership>,
+    pub key_access: KeyAccess,
     pub started_at: Instant,
     pub phase: Cell<Phase>,
     pub workers: OnceCell<WorkerHeartbeats>,
@@ -56,9 +60,7 @@ impl Admin {
                 let service = service_fn(|request: hyper::Request<_>| {
                     let admin = admin.clone();
                     async move {
-                        Ok::<_, Infallible>(
-                            admin.answer(request.method(), request.uri(), is_local).await,
-                        )
+                        Ok::<_, Infallible>(admin.answer(&request.into_parts().0, is_local).await)
                     }
                 });
                 let connection = http1::Builder::new()
@@ -71,7 +73,15 @@ impl Admin {
         }
     }
 
-    async fn answer(&self, method: &Method, uri: &Uri, is_local: bool) -> Response<String> {
+    async fn answer(
+        &self,
+        Parts { method, uri, headers, .. }: &Parts,
+        is_local: bool,
+    ) -> Response<String> {
+        let authorization = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let shows_keys = is_local
+            && matches!(uri.path(), "/status" | "/explain")
+            && self.key_access.allows(authorization).await;
         let (status, kind, body) = match (uri.path(), self.phase.get()) {
             _ if method != Method::GET && method != Method::HEAD => {
                 (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
@@ -99,12 +109,12 @@ impl Admin {
                     &self.feed,
                     fleet,
                     self.started_at.elapsed(),
-                    is_local,
+                    shows_keys,
                 ))
                 .unwrap_or_default();
                 (StatusCode::OK, "application/json", json + "\n")
             }
-            ("/explain", _) if is_local => {
+            ("/explain", _) if shows_keys => {
                 let status = KeyStatus::of(&self.feed.cache, uri.query().unwrap_or_default());
                 (StatusCode::OK, "application/json", serde_json::json!(status).to_string() + "\n")
             }

@@ -45,7 +45,7 @@ impl KeyStatus {
         let shown = key.escape_ascii().to_string();
         Some(Self {
             route: route.name.clone(),
-            fingerprint: route.fingerprint.clone(),
+            fingerprint: route.fingerprint().into(),
             coverage: route.coverage().name().into(),
             filter: filter.into(),
             memory: memory.map(From::from),

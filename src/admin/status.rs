@@ -1,4 +1,4 @@
-//! `/status`. Invariant: it holds no secret, and keys only for callers on this machine.
+//! `/status`. Invariant: it holds no secret, and keys only for those who may see them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

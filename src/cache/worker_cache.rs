@@ -31,7 +31,7 @@ impl WorkerCache {
             (Invalidator::new(cache, redis), WriteChecker::new(&redis.topology));
         Self {
             read_through: ReadThrough::new(cache, &filler, &invalidator),
-            refresher: Rc::new(Refresher::new(cache, redis, &filler)),
+            refresher: Rc::new(Refresher::new(cache, &invalidator, &filler)),
             prober: Rc::new(AccessProber::new(cache, redis, &write_checker)),
             fill_guard: FillGuard::new(cache, &invalidator),
             invalidator,

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand, ValueEnum};
 
 use super::options::{Options, Servers};
+use super::setup::SetupChoices;
 
 /// A Redis sidecar that answers missed GETs from Postgres, and shields Postgres from the cache's failures.
 #[derive(Parser)]
@@ -85,9 +86,8 @@ pub enum Command {
   snowshed setup --config snowshed.toml
   snowshed setup --config snowshed.toml --print > for-the-dba.sql")]
     Setup {
-        /// Print the SQL and do not run it
-        #[arg(long)]
-        print: bool,
+        #[command(flatten)]
+        choices: SetupChoices,
         #[command(flatten)]
         options: Options,
     },

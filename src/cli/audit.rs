@@ -13,8 +13,9 @@ use super::terminal::{preview, say};
 use super::wiring::Parts;
 use crate::cache::{Coverage, KeyScanner, Priority, Route, RoutedKey, cached_value, is_same_value};
 use crate::config::Config;
-use crate::feed::{Announcer, LONGEST_BARRIER_WAIT, follow_feed};
-use crate::postgres::{Method, Purpose};
+use crate::feed::FaultKind;
+use crate::feed::{Announcer, follow_feed};
+use crate::postgres::Purpose;
 use crate::redis::{Failure, Outage};
 
 const SECOND_LOOKS: usize = 2;
@@ -35,7 +36,10 @@ struct Audit<'a> {
 }
 
 pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<ExitCode> {
-    let parts = Parts::connected(config).await?;
+    let parts = Parts::connected(config, |kind| {
+        matches!(kind, FaultKind::Broken | FaultKind::SecretExposed)
+    })
+    .await?;
     parts.share_budget().await;
     follow_feed(&parts.feed).await;
     let mut remaining = 0;
@@ -104,12 +108,7 @@ impl Audit<'_> {
 
     /// Whether, after a short wait, everything committed before the call has been invalidated.
     async fn has_feed_caught_up(&self) -> bool {
-        let feed = &self.parts.feed;
-        if feed.method == Some(Method::Logical) {
-            return feed.strict_reads.pass().await.era.is_some();
-        }
-        tokio::time::sleep(LONGEST_BARRIER_WAIT).await;
-        feed.status().lag.is_some_and(|lag| lag < LONGEST_BARRIER_WAIT)
+        self.parts.feed.strict_reads.pass().await.era.is_some()
     }
 
     /// A leader that has frozen sends no heartbeat, but still holds the slot.

@@ -15,7 +15,9 @@ use crate::cache::Ownership;
 use crate::cache::{Priority, Route, Spelling, cached_value, hash_fields, is_same_value};
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::feed::inspect;
+use crate::key::Param;
 use crate::postgres::Survey;
+use crate::postgres::{Database, Plan, Purpose};
 use crate::redis::{Client, Companion, Failure, start_discovery};
 use crate::resp::Value;
 
@@ -75,9 +77,9 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
 
 /// Gives whether the running sidecar takes the key for absent, if there is one with this route.
 async fn show_sidecar(config: &Config, route: &Route, key: &[u8]) -> Option<bool> {
-    let status = fetch_key_status(&config.admin, route.config.db, key).await.ok()?;
+    let status = fetch_key_status(config, route.config.db, key).await.ok()?;
     let Some(status) =
-        status.filter(|it| it.route == route.name && it.fingerprint == route.fingerprint)
+        status.filter(|it| it.route == route.name && route.may_have_fingerprint(&it.fingerprint))
     else {
         row(
             "sidecar",
@@ -205,11 +207,13 @@ async fn explain_load(
         .await;
     row(
         "postgres",
-        current.as_ref().map_or_else(ToString::to_string, |value| {
-            value
-                .as_deref()
-                .map_or("no row, or a NULL value".into(), |it| shown_as(settings.value_type, it))
-        }),
+        match &current {
+            Ok(Some(value)) => shown_as(settings.value_type, value),
+            Ok(None) => "no row, or a NULL value".into(),
+            Err(refusal) => {
+                own_words(database, &plan, &params).await.unwrap_or(refusal.to_string())
+            }
+        },
     );
     show_changes(route, survey);
     let (read, is_same) = (settings.value_type.read_command(), |one: &Bytes, other: &Bytes| {
@@ -228,6 +232,14 @@ async fn explain_load(
         (None, Err(_)) => " gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".to_owned(),
     });
     Ok(())
+}
+
+/// A sidecar leaves a row's data out of an error. Whoever has the database's login may see it.
+async fn own_words(database: &Database, plan: &Plan, key: &[Param]) -> Option<String> {
+    let mut connection = database.connect(Purpose::Load).await.ok()?;
+    let error = connection.load(plan.load.as_ref()?, &[key]).await.err()?;
+    connection.close().await;
+    Some(error.to_string())
 }
 
 fn absence(route: &RouteConfig) -> String {

@@ -1,6 +1,7 @@
 //! The subcommands. Invariant: results go to stdout and everything else to stderr, and the exit
 //! status is 0 for success, 1 for a fault found or a failure, and 2 for a misused flag.
 
+mod admission;
 mod arguments;
 mod audit;
 mod check;
@@ -14,6 +15,7 @@ mod report;
 mod run;
 mod setup;
 mod status_client;
+mod teardown;
 mod terminal;
 mod top;
 mod top_fleet;
@@ -52,8 +54,8 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
         Command::Init { tables, children, from_redis, servers } => {
             init::command::init(&servers, &tables, children, from_redis).await?
         }
-        Command::Setup { print, options } => setup::setup(&options.load()?, print).await?,
-        Command::Teardown { options } => setup::teardown(&options.load()?).await?,
+        Command::Setup { choices, options } => setup::setup(&options.load()?, choices).await?,
+        Command::Teardown { options } => teardown::teardown(&options.load()?).await?,
         Command::Warm { route, options } => warm::warm(&options.load()?, route.as_deref()).await?,
         Command::Audit { only, repair, options } => {
             return audit::audit(&options.load()?, only.as_deref(), repair).await;
@@ -63,8 +65,8 @@ async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
             explain::explain(&config, key.as_encoded_bytes(), db.unwrap_or(config.redis.url.db))
                 .await?
         }
-        Command::Top { once, options } => top::top(&options.load()?.admin, once).await?,
-        Command::Report { options } => report::report(&options.load()?.admin).await?,
+        Command::Top { once, options } => top::top(&options.load()?, once).await?,
+        Command::Report { options } => report::report(&options.load()?).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);

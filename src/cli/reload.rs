@@ -4,14 +4,17 @@
 //! been planned. Otherwise nothing changes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use tokio::signal::unix::Signal;
 
+use super::admission::{self, admit};
 use super::options::Options;
+use super::wiring::Parts;
 use crate::cache::RouteTable;
 use crate::config::{Config, Faults};
-use crate::feed::{Feed, Findings, inspect, publish_findings};
+use crate::feed::{Feed, Findings, publish_findings};
 use crate::problems::Problem;
 use crate::proxy::Server;
 
@@ -21,7 +24,7 @@ const RETRY: Duration = Duration::from_secs(5);
 pub struct Reloader<'a> {
     pub options: &'a Options,
     pub started_with: &'a Config,
-    pub feed: &'a Feed,
+    pub parts: &'a Parts,
     pub server: &'a Server,
 }
 
@@ -50,7 +53,7 @@ impl Reloader<'_> {
             let problems = match outcome {
                 Ok(config) => {
                     watches = config.watch_config;
-                    self.feed.cache.metrics.reloads.add(1);
+                    self.parts.feed.cache.metrics.reloads.add(1);
                     tracing::info!(routes = config.routes.len(), "reloaded the config");
                     let names = self.started_with.needs_restart_for(&config);
                     names
@@ -69,9 +72,9 @@ impl Reloader<'_> {
             };
             if !retries {
                 // So that each refused reload is logged, though its fault is the same.
-                self.feed.cache.metrics.problems.replace(Problem::Config, &[]);
+                self.parts.feed.cache.metrics.problems.replace(Problem::Config, &[]);
             }
-            self.feed.cache.metrics.problems.replace(Problem::Config, &problems);
+            self.parts.feed.cache.metrics.problems.replace(Problem::Config, &problems);
         }
     }
 
@@ -89,7 +92,7 @@ impl Reloader<'_> {
 
     async fn reload(&self) -> Result<Config, Refusal> {
         let config = self.options.load().map_err(|Faults(faults)| Refusal::Faulty(faults))?;
-        let Feed { cache, database, .. } = self.feed;
+        let Feed { cache, database, .. } = &*self.parts.feed;
         let old = cache.routes();
         let needs_restart =
             |what: &str| Err(Refusal::Faulty(vec![format!("{what} takes a restart")]));
@@ -101,10 +104,10 @@ impl Reloader<'_> {
         }
         let new = Arc::new(old.followed_by(&config.routes, database.as_deref()));
         if !new.iter().map(|it| it.id).eq(old.iter().map(|it| it.id)) {
-            let findings = self.plan(&new).await?;
+            let findings = self.plan(&config, &new).await?;
             cache.replace_routes(new);
-            self.feed.reassess(Instant::now());
-            publish_findings(self.feed, Ok(findings));
+            self.parts.feed.reassess(Instant::now());
+            publish_findings(&self.parts.feed, Ok(findings));
         }
         cache.loads.configure(&config, &cache.routes());
         cache.slow_reads.set_threshold(config.slow_read);
@@ -112,17 +115,17 @@ impl Reloader<'_> {
         Ok(config)
     }
 
-    async fn plan(&self, routes: &RouteTable) -> Result<Findings, Refusal> {
-        let Some(database) = &self.feed.database else { return Ok(Findings::default()) };
-        let findings = inspect(self.feed, routes, database)
-            .await
-            .map_err(|error| Refusal::Untried(error.to_string()))?;
-        if !findings.faults.is_empty() {
-            return Err(Refusal::Unfit(findings.faults));
-        }
+    async fn plan(&self, config: &Config, routes: &Arc<RouteTable>) -> Result<Findings, Refusal> {
+        let findings =
+            admit(config, &self.parts.with_table(routes.clone())).await.map_err(|refusal| {
+                match refusal {
+                    admission::Refusal::Unfit(faults) => Refusal::Unfit(faults),
+                    admission::Refusal::Untried(error) => Refusal::Untried(error.to_string()),
+                }
+            })?;
         match routes
             .iter()
-            .filter(|it| it.config.needs_postgres())
+            .filter(|it| it.config.needs_postgres() && !it.is_admitted.load(SeqCst))
             .find_map(|it| Some((&it.name, it.plan().err()?)))
         {
             Some((name, why)) => Err(Refusal::Untried(format!("route {name:?}: {why}"))),

@@ -9,10 +9,10 @@ use anyhow::Result;
 use super::status_client::fetch_status;
 use super::terminal::say;
 use crate::admin::{ObservedStatus, RouteStatus};
-use crate::net::Address;
+use crate::config::Config;
 
-pub async fn report(admin: &Address) -> Result<()> {
-    let status = fetch_status(admin).await?;
+pub async fn report(config: &Config) -> Result<()> {
+    let (admin, status) = (&config.admin, fetch_status(config).await?);
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds));
     say(format_args!("The sidecar at {admin} has run for {uptime}."));
     let routes = status.routes.iter().filter(|it| it.observed.is_some() || it.fills.is_some());

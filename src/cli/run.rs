@@ -12,15 +12,20 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::admission::{Refusal, admit};
 use super::log::Log;
 use super::options::Options;
 use super::reload::Reloader;
 use super::wiring::Parts;
+use crate::admin::KeyAccess;
 use crate::admin::{Admin, Phase};
 use crate::cache::keep_tracking;
+use crate::config::Config;
 use crate::config::{Deployment, Faults};
-use crate::feed::{inspect, publish_findings, start_feed};
+use crate::feed::{ChangeStream, LeaderError, end_trial, ensure_no_stranger};
+use crate::feed::{publish_findings, start_feed};
 use crate::fleet::keep_filters;
+use crate::fleet::keep_served_routes;
 use crate::net::{Address, Listener};
 use crate::postgres;
 use crate::proxy::Server;
@@ -49,6 +54,7 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
     let admin = Rc::new(Admin {
         feed: parts.feed.clone(),
         membership: parts.membership.clone(),
+        key_access: KeyAccess::new(parts.feed.topology.clone()),
         started_at: Instant::now(),
         phase: Cell::new(Phase::Starting),
         workers: OnceCell::new(),
@@ -58,7 +64,7 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
 
     let (stop, stopped) = watch::channel(false);
     let election = tokio::select! {
-        election = start(&parts, stopped) => election?,
+        election = start(&config, &parts, stopped) => election?,
         () = signalled() => return Ok(()),
     };
     let server = Server::start(&config, &parts.feed).context("cannot start the workers")?;
@@ -73,7 +79,7 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
         admin.phase.set(Phase::Draining);
         timeout(config.shutdown_delay, signalled()).await.ok();
     };
-    let reloader = Reloader { options, started_with: &config, feed: &parts.feed, server: &server };
+    let reloader = Reloader { options, started_with: &config, parts: &parts, server: &server };
     tokio::select! {
         never = reloader.keep_reloading(&mut hangup, text) => never,
         () = shutdown => drop(listener),
@@ -88,6 +94,8 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
     parts.membership.leave().await;
     if let Some(election) = election {
         timeout(HAND_OVER, election).await.ok();
+        let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
+        end_trial(parts.database()?, &stream, parts.membership.size.get() != 1).await;
     }
     Ok(())
 }
@@ -101,17 +109,25 @@ async fn bind(address: &Address, setting: &str) -> Result<Listener> {
 }
 
 async fn start(
-    Parts { feed, redis, membership, .. }: &Parts,
+    config: &Config,
+    parts @ Parts { feed, redis, membership, .. }: &Parts,
     stopped: watch::Receiver<bool>,
 ) -> Result<Option<tokio::task::JoinHandle<()>>> {
     start_discovery(&feed.topology).await;
-    if let Some(database) = &feed.database {
-        match inspect(feed, &feed.cache.routes(), database).await {
-            Ok(findings) if !findings.faults.is_empty() => bail!(Faults(findings.faults)),
-            Err(error @ postgres::Error::Unfit(_)) => bail!(error),
-            Err(error) if error.is_permanent() => bail!("{error}; check `url` in [postgres]"),
-            outcome => publish_findings(feed, outcome),
+    if let Some(database) = feed.followed_database()
+        && let Err(LeaderError::Postgres(error @ postgres::Error::Unfit(_))) =
+            ensure_no_stranger(&ChangeStream::new(&feed.cache, redis), database).await
+    {
+        bail!(error);
+    }
+    match admit(config, parts).await {
+        Err(Refusal::Unfit(faults)) => bail!(Faults(faults)),
+        Err(Refusal::Untried(error @ postgres::Error::Unfit(_))) => bail!(error),
+        Err(Refusal::Untried(error)) if error.is_permanent() => {
+            bail!("{error}; check `url` in [postgres]")
         }
+        Err(Refusal::Untried(error)) => publish_findings(feed, Err(error)),
+        Ok(findings) => publish_findings(feed, Ok(findings)),
     }
     if feed.cache.routes().is_empty() {
         return Ok(None);
@@ -121,6 +137,7 @@ async fn start(
     spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
     if let Some(database) = &feed.database {
         spawn_local(keep_filters(feed.clone(), database.clone(), membership.clone()));
+        spawn_local(keep_served_routes(feed.clone(), database.clone(), redis.clone()));
     }
     Ok(election)
 }

@@ -1,22 +1,47 @@
-//! `snowshed setup` and `teardown`. Invariant: both can be run twice, and what `--print` shows is
-//! exactly what would be run.
+//! `snowshed setup`. Invariant: it can be run twice, what `--print` shows is exactly what would be
+//! run, and it leaves no feed that nobody reads.
 
 use anyhow::{Context, Result, bail};
 
 use super::terminal::{complain, say};
 use super::wiring::Parts;
 use crate::config::{Changes, Config, Faults};
+use crate::feed::ChangeStream;
 use crate::postgres::{
     Connection, Database, Method, Purpose, Survey, create_publication, install_outbox,
     publish_table, remove_outbox,
 };
+use crate::postgres::{ServerFacts, adopt_publication};
+use crate::redis::start_discovery;
 
-pub async fn setup(config: &Config, print: bool) -> Result<()> {
+#[derive(clap::Args, Clone, Copy)]
+pub struct SetupChoices {
+    /// Print the SQL and do not run it
+    #[arg(long)]
+    print: bool,
+    /// Make a durable slot even though max_slot_wal_keep_size does not limit it
+    #[arg(long)]
+    unlimited_wal: bool,
+    /// Give the namespace in Redis to this database, after the data has moved here from another
+    #[arg(long = "move", conflicts_with = "print")]
+    has_moved: bool,
+}
+
+const UNLIMITED_WAL: &str = "max_slot_wal_keep_size is unlimited, so a durable slot could fill Postgres's disk while no sidecar runs; \
+    run ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; and SELECT pg_reload_conf(); or else add --unlimited-wal";
+
+pub async fn setup(
+    config: &Config,
+    SetupChoices { print, unlimited_wal, has_moved }: SetupChoices,
+) -> Result<()> {
     let parts = Parts::new(config)?;
-    let database = parts.database()?;
-    let method = parts.feed.method.context("changes = \"off\" needs no setup")?;
+    let (database, names) = (parts.database()?, &parts.database()?.names);
+    parts.feed.followed_database().context("changes = \"off\" needs no setup")?;
     let mut connection = database.connect(Purpose::Setup).await?;
-    let survey = connection.survey(database, method, parts.table.configs()).await?;
+    let (server, slots) = (connection.server(names).await?, connection.slots(names).await?);
+    let durable = slots.iter().find(|slot| slot.ours && !slot.temporary);
+    let method = choose_method(config, database, &server, durable.is_some());
+    let survey = connection.survey(database, Some(method), parts.table.configs()).await?;
     let of_routes = parts.table.iter().flat_map(|route| {
         survey.routes[&route.id]
             .obstacles
@@ -37,7 +62,7 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
     }
     obstacles.iter().for_each(|obstacle| complain(format_args!("warning: {obstacle}")));
 
-    let statements = match method {
+    let mut statements = match method {
         Method::Logical => logical_statements(database, &survey, &mut connection, print).await?,
         Method::Outbox => install_outbox(
             &database.names,
@@ -45,6 +70,14 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
             &survey,
         ),
     };
+    if server.unlimited_retention && !unlimited_wal && statements.contains(&names.create_slot()) {
+        anyhow::ensure!(print, UNLIMITED_WAL);
+        complain(format_args!("warning: {UNLIMITED_WAL}"));
+    }
+    if method == Method::Logical && server.has_outbox && database.settings.changes == Changes::Auto
+    {
+        statements.push(remove_outbox(names));
+    }
     if print {
         statements.iter().flat_map(|statement| statement.lines()).for_each(say);
         return Ok(());
@@ -65,6 +98,14 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
         }
     }
     connection.close().await;
+    if has_moved {
+        start_discovery(&parts.feed.topology).await;
+        ChangeStream::new(&parts.feed.cache, &parts.redis).release_namespace().await?;
+        say(format_args!(
+            "The namespace {} is free for this database, and its routes will be purged.",
+            config.namespace
+        ));
+    }
     match method {
         Method::Outbox => {
             say(format_args!("The outbox {} and its triggers are in place.", database.names.outbox))
@@ -85,6 +126,23 @@ pub async fn setup(config: &Config, print: bool) -> Result<()> {
     Ok(())
 }
 
+/// With `changes = "auto"`, a feed that is there stays, unless a strict route needs the other.
+fn choose_method(
+    config: &Config,
+    database: &Database,
+    server: &ServerFacts,
+    has_durable_slot: bool,
+) -> Method {
+    let needs_logical = has_durable_slot || config.routes.iter().any(|route| route.strict);
+    match database.settings.changes {
+        Changes::Outbox => Method::Outbox,
+        Changes::Auto if !needs_logical && (server.has_outbox || !server.can_stream()) => {
+            Method::Outbox
+        }
+        _ => Method::Logical,
+    }
+}
+
 /// The slot comes last: it cannot read a part of the log that has no publication.
 async fn logical_statements(
     database: &Database,
@@ -102,7 +160,10 @@ async fn logical_statements(
     let tables: std::collections::BTreeSet<_> = own.chain(others).collect();
     let slot = connection.slots(names).await?.into_iter().find(|slot| slot.name == names.slot);
     let is_lost = slot.as_ref().is_some_and(|slot| slot.lost);
-    let publication = survey.server.publication.is_none().then(|| create_publication(names));
+    let publication = match &survey.server.publication {
+        None => Some(create_publication(names)),
+        Some(found) => found.is_for_trial.then(|| adopt_publication(names)),
+    };
     let tables = tables.into_iter().map(|table| publish_table(names, table));
     Ok(publication
         .into_iter()
@@ -110,40 +171,4 @@ async fn logical_statements(
         .chain(is_lost.then(|| names.drop_slot()))
         .chain((slot.is_none() || is_lost).then(|| names.create_slot()))
         .collect())
-}
-
-pub async fn teardown(config: &Config) -> Result<()> {
-    let parts = Parts::new(config)?;
-    let (database, names) = (parts.database()?, &parts.database()?.names);
-    let mut connection = database.connect(Purpose::Setup).await?;
-    let (server, mut slots) = (connection.server(names).await?, connection.slots(names).await?);
-    slots.retain(|slot| slot.ours);
-    if slots.iter().any(|slot| slot.holder.is_some()) {
-        bail!(
-            "a sidecar is using the replication slot; stop them all, or run them with changes = \"off\", and try again"
-        );
-    }
-    let steps = [
-        (!slots.is_empty(), names.drop_slot(), format!("the slot {}", names.slot)),
-        (
-            server.publication.is_some(),
-            names.drop_publication(),
-            format!("the publication {}", names.publication),
-        ),
-        (
-            server.has_outbox,
-            remove_outbox(names),
-            format!("the outbox {} and its triggers", names.outbox),
-        ),
-    ];
-    for (_, statement, what) in steps.iter().filter(|(exists, ..)| *exists) {
-        connection
-            .change(statement)
-            .await
-            .with_context(|| format!("cannot remove {what}; have its owner run `{statement}`"))?;
-        say(format_args!("Removed {what}."));
-    }
-    connection.close().await;
-    say(format_args!("Nothing of the namespace {} is left in Postgres.", config.namespace));
-    Ok(())
 }

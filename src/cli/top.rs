@@ -11,16 +11,16 @@ use ratatui::widgets::Paragraph;
 use super::status_client::fetch_status;
 use super::terminal::say;
 use super::top_view::View;
-use crate::net::Address;
+use crate::config::Config;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const PRINTED_WIDTH: usize = 200;
 
-pub async fn top(admin: &Address, once: bool) -> Result<()> {
-    let mut view = View::new(admin.to_string(), fetch_status(admin).await?);
+pub async fn top(config: &Config, once: bool) -> Result<()> {
+    let mut view = View::new(config.admin.to_string(), fetch_status(config).await?);
     if once || !std::io::stdout().is_terminal() {
         tokio::time::sleep(INTERVAL).await;
-        view.update(Ok(fetch_status(admin).await?));
+        view.update(Ok(fetch_status(config).await?));
         view.lines(PRINTED_WIDTH).iter().for_each(say);
         return Ok(());
     }
@@ -35,7 +35,7 @@ pub async fn top(admin: &Address, once: bool) -> Result<()> {
                 )
             })?;
             if !event::poll(due.saturating_duration_since(Instant::now()))? {
-                view.update(fetch_status(admin).await.map_err(|error| error.to_string()));
+                view.update(fetch_status(config).await.map_err(|error| error.to_string()));
                 due = Instant::now() + INTERVAL;
             } else if let Event::Key(key) = event::read()?
                 && (matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)

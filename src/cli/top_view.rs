@@ -211,7 +211,10 @@ impl View {
     fn hottest(&self) -> Vec<Line<'static>> {
         let Some(keys) = &self.now.hottest else {
             return vec![
-                Line::from("The hottest keys are shown only on the sidecar's own machine.").dim(),
+                Line::from(
+                    "Keys are shown only on the sidecar's machine, and with its Redis login.",
+                )
+                .dim(),
             ];
         };
         let keys = keys.iter().map(|hot| {

@@ -16,6 +16,7 @@ use super::wiring::Parts;
 use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
 use crate::feed::start_feed;
+use crate::feed::{ChangeStream, end_trial, ensure_no_stranger};
 use crate::postgres::Purpose;
 
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,8 +32,12 @@ struct Counts {
 }
 
 pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
-    let parts = Parts::connected(config).await?;
+    let parts = Parts::connected(config, |_| true).await?;
     parts.share_budget().await;
+    let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
+    if let Some(database) = parts.feed.followed_database() {
+        ensure_no_stranger(&stream, database).await?;
+    }
     let mut routes = parts.routes(name)?;
     routes.retain(|route| route.config.can_list_keys());
     if routes.is_empty() {
@@ -55,6 +60,7 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     stop.send_replace(true);
     if let Some(election) = election {
         tokio::time::timeout(Duration::from_secs(3), election).await.ok();
+        end_trial(parts.database()?, &stream, true).await;
     }
     outcome
 }
@@ -107,6 +113,7 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
     connection.open_keys(&plan).await?;
     while let Some(keys) = connection.next_keys(&plan).await? {
         for key in keys {
+            route.note_row(&key);
             visit(key.into()).await;
         }
     }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::cache::{Cache, Route, RouteTable, WorkerCache, run_loaders};
 use crate::config::{Config, Faults};
+use crate::feed::{Fault, FaultKind};
 use crate::feed::{Feed, inspect};
 use crate::fleet::Membership;
 use crate::metrics::Metrics;
@@ -50,15 +51,34 @@ impl Parts {
         })
     }
 
-    /// For a command that is no use unless both servers answer and every route has its SQL.
-    pub async fn connected(config: &Config) -> Result<Self> {
+    /// The same, for the routes of a config that is being reloaded.
+    pub fn with_table(&self, table: Arc<RouteTable>) -> Self {
+        let (feed, redis, membership) =
+            (self.feed.clone(), self.redis.clone(), self.membership.clone());
+        Self { own: WorkerCache::new(&feed.cache, &redis), table, feed, redis, membership }
+    }
+
+    /// The file and line of one of a route's settings, as they open a fault.
+    pub fn place<'a>(&self, config: &'a Config, route: &Route, setting: &str) -> &'a str {
+        let mut places = self.table.iter().zip(&config.route_places);
+        places.find(|(it, _)| it.id == route.id).map_or("", |(_, places)| places.of(setting))
+    }
+
+    pub fn placed(&self, config: &Config, fault: &Fault) -> String {
+        let route = fault.route.and_then(|id| self.table.get(id));
+        route.map_or("", |route| self.place(config, route, fault.setting)).to_owned() + &fault.text
+    }
+
+    /// For a command that is no use unless both servers answer, and no route has a fatal fault.
+    pub async fn connected(config: &Config, is_fatal: fn(FaultKind) -> bool) -> Result<Self> {
         let parts = Self::new(config)?;
         parts.membership.is_command.set(true);
         start_discovery(&parts.feed.topology).await;
         parts.redis.call(&[b"PING"]).await?;
-        let findings = inspect(&parts.feed, &parts.table, parts.database()?).await?;
+        let mut findings = inspect(&parts.feed, &parts.table, parts.database()?).await?;
+        findings.faults.retain(|it| is_fatal(it.kind));
         if !findings.faults.is_empty() {
-            bail!(Faults(findings.faults));
+            bail!(Faults(findings.faults.iter().map(|it| parts.placed(config, it)).collect()));
         }
         Ok(parts)
     }

@@ -31,7 +31,7 @@ pub use redis_url::{Deployment, RedisLogin, RedisUrl};
 pub use route::{Expiry, Jitter, OnInvalid, RouteConfig};
 pub use route_id::RouteId;
 pub use secret::Secret;
-use section::{Document, Section};
+use section::{Document, Places, Section};
 pub use servers::{LoadLimits, Pooling, Postgres, Redis, TimeZone};
 pub use source::{ClientLoader, Source};
 use value::{boolean, duration, integer, nonzero_duration, parsed, size};
@@ -59,6 +59,8 @@ pub struct Config {
     /// Present if any route needs it.
     pub postgres: Option<Postgres>,
     pub routes: Vec<RouteConfig>,
+    /// One for each route.
+    pub route_places: Vec<Places>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +69,7 @@ pub struct Limits {
     pub max_request_size: usize,
     pub max_pending_replies: usize,
     pub max_output_buffer: usize,
-    pub max_buffer_memory: Option<usize>,
+    pub max_buffer_memory: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +83,14 @@ impl Config {
         let text = std::fs::read_to_string(path).map_err(|error| {
             Faults(vec![format!("cannot read {name}: {error}; it must be a UTF-8 text file")])
         })?;
+        // A file that was cut short would otherwise make a plain proxy, which gives nil for every row.
+        if text.parse::<toml::Table>().is_ok_and(|settings| settings.is_empty())
+            && overrides.routes.is_empty()
+        {
+            return Err(Faults(vec![format!(
+                "{name} has no settings; fill it in, or for a plain proxy leave out --config"
+            )]));
+        }
         Self::parse(Some(name), &text, overrides)
     }
 
@@ -112,7 +122,8 @@ impl Config {
         };
         let routes = [&mut flags, &mut root]
             .map(|from| route::read_all(from.sections("route", "a route"), setting));
-        let routes = routes.into_iter().find(|routes| !routes.is_empty()).unwrap_or_default();
+        let (routes, route_places) =
+            routes.into_iter().find(|(routes, _)| !routes.is_empty()).unwrap_or_default();
         let loopback = |port: u16| Address::Tcp(format!("127.0.0.1:{port}"));
         Self {
             redis,
@@ -135,7 +146,9 @@ impl Config {
                 max_pending_replies: (root.get("max_pending_replies", integer(1..=65_536)))
                     .unwrap_or(256),
                 max_output_buffer: root.get("max_output_buffer", size).unwrap_or(256 * MIB),
-                max_buffer_memory: root.get("max_buffer_memory", size),
+                max_buffer_memory: root
+                    .get("max_buffer_memory", size)
+                    .unwrap_or_else(default_buffer_memory),
             },
             slow_read: root
                 .get("slow_read", nonzero_duration)
@@ -143,8 +156,17 @@ impl Config {
             watch_config: root.get("watch_config", boolean).unwrap_or(false),
             tls: client_tls::read_client_tls(&mut root),
             routes,
+            route_places,
         }
     }
+}
+
+/// A quarter of the container's memory, where that is less than usual.
+fn default_buffer_memory() -> usize {
+    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits =
+        files.iter().filter_map(|it| std::fs::read_to_string(it).ok()?.trim().parse().ok());
+    limits.map(|limit: usize| limit / 4).fold(256 * MIB, usize::min)
 }
 
 /// The name goes unquoted into Redis keys and patterns, and into Postgres's identifiers.

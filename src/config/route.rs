@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::Changes;
 use super::dependency::{Dependency, Reach};
 use super::params::read_rules;
-use super::section::Section;
+use super::section::{Places, Section};
 use super::source::{ClientLoader, Source};
 use super::value::names;
 use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, parsed, rate};
@@ -37,6 +37,12 @@ pub struct RouteConfig {
     pub on_invalid: OnInvalid,
     pub absent: Option<Bytes>,
     pub strict: bool,
+    /// The user has said that its TTL is enough, and wants no feed for it.
+    pub lives_on_ttl: bool,
+    /// Whether the user chose its TTL, and so how long the clock may make it wrong.
+    pub has_own_ttl: bool,
+    /// Its SQL reads these, and their changes are deliberately not followed.
+    pub ignore_tables: Vec<String>,
     pub delete_again_after: Option<Duration>,
     pub refresh_ahead: bool,
     pub local: bool,
@@ -98,6 +104,10 @@ impl RouteConfig {
         self.source.table().is_some() || !self.source.depends_on().is_empty()
     }
 
+    pub fn wants_feed(&self) -> bool {
+        self.has_tables() && !self.lives_on_ttl
+    }
+
     /// Whether the application builds its values, and snowshed decides which may stay.
     #[inline]
     pub fn guards_fills(&self) -> bool {
@@ -144,7 +154,9 @@ impl RouteConfig {
 
     /// Whether any write to one of its tables removes all its keys.
     pub fn is_purged_by_writes(&self) -> bool {
-        !self.observe && self.source.depends_on().iter().any(|it| it.reach == Reach::EveryKey)
+        !self.observe
+            && self.wants_feed()
+            && self.source.depends_on().iter().any(|it| it.reach == Reach::EveryKey)
     }
 
     /// Whether a change may reach some keys only through the values that `params` allow.
@@ -158,6 +170,15 @@ impl RouteConfig {
         self.source.table().is_some() || self.source.keys().is_some()
     }
 
+    /// Whether the filter or a change knows this placeholder only as some column spells it.
+    pub fn is_known_by_columns(&self, at: usize) -> bool {
+        self.can_list_keys() && self.filter != Some(false)
+            || self
+                .dependencies()
+                .iter()
+                .any(|it| it.column_for(at).is_some() || it.lookup().is_some())
+    }
+
     /// What the fleet calls this route, whatever its position in each sidecar's file.
     pub fn name(&self) -> String {
         match self.db {
@@ -166,7 +187,8 @@ impl RouteConfig {
         }
     }
 
-    fn plain(key: Template, db: u32, source: Source, rules: Vec<Rule>) -> Self {
+    /// With every setting at its default for an application that builds the values.
+    pub fn plain(key: Template, db: u32, source: Source, rules: Vec<Rule>) -> Self {
         Self {
             rules,
             key,
@@ -184,6 +206,9 @@ impl RouteConfig {
             on_invalid: OnInvalid::Absent,
             absent: None,
             strict: false,
+            lives_on_ttl: false,
+            has_own_ttl: false,
+            ignore_tables: Vec::new(),
             delete_again_after: None,
             refresh_ahead: false,
             local: false,
@@ -211,15 +236,21 @@ impl Expiry {
     }
 }
 
-pub fn read_all(sections: Vec<Section<'_>>, setting: Setting<'_>) -> Vec<RouteConfig> {
-    let mut routes = Vec::new();
+pub fn read_all(
+    sections: Vec<Section<'_>>,
+    setting: Setting<'_>,
+) -> (Vec<RouteConfig>, Vec<Places>) {
+    let (mut routes, mut places) = (Vec::new(), Vec::new());
     for mut section in sections {
         match read(&mut section, &routes, setting) {
-            Some(route) => routes.push(route),
+            Some(route) => {
+                routes.push(route);
+                places.push(section.places());
+            }
             None => section.abandon(&["key", "table", "query", "loader"]),
         }
     }
-    routes
+    (routes, places)
 }
 
 fn read(
@@ -300,7 +331,12 @@ fn read(
 
 /// The settings that only a route with SQL has.
 fn read_loading(section: &mut Section<'_>, route: &mut RouteConfig) {
+    if let Expiry::After { ttl, .. } = route.expiry {
+        route.has_own_ttl = section.has("ttl");
+        route.negative_ttl = route.negative_ttl.min(ttl);
+    }
     route.negative_ttl = section.get("negative_ttl", duration).unwrap_or(route.negative_ttl);
+    route.ignore_tables = section.get("ignore_tables", names).unwrap_or_default();
     route.filter_first = section.get("filter_first", boolean).unwrap_or(false);
     let choices = [("nil", OnInvalid::Absent), ("error", OnInvalid::Error)];
     route.on_invalid = section.get("invalid", one_of(&choices)).unwrap_or(OnInvalid::Absent);
@@ -330,9 +366,10 @@ fn read_following(section: &mut Section<'_>, route: &mut RouteConfig, setting: S
     route.rebuild_every =
         section.get("rebuild_every", nonzero_duration).unwrap_or(route.rebuild_every);
     route.absent = section.get("absent", bytes);
-    route.strict = section
-        .get("consistency", one_of(&[("eventual", false), ("strict", true)]))
-        .unwrap_or(false);
+    let consistencies =
+        [("eventual", (false, false)), ("strict", (true, false)), ("ttl", (false, true))];
+    (route.strict, route.lives_on_ttl) =
+        section.get("consistency", one_of(&consistencies)).unwrap_or_default();
     route.refresh_ahead = section.get("refresh_ahead", boolean).unwrap_or(route.is_loaded_by_sql());
     route.fallback = section.get("fallback", bytes);
 

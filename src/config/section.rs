@@ -4,6 +4,7 @@
 //! No fault quotes a line of the file, which may hold a password.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use toml::de::{DeTable, DeValue};
@@ -13,12 +14,14 @@ pub struct Document<'a> {
     /// The file's path; none for settings that came from flags.
     path: Option<String>,
     text: &'a str,
+    line_ends: Vec<usize>,
     faults: RefCell<Vec<(usize, String)>>,
 }
 
 impl<'a> Document<'a> {
     pub fn new(path: Option<String>, text: &'a str) -> Self {
-        Self { path, text, faults: RefCell::default() }
+        let line_ends = memchr::memchr_iter(b'\n', text.as_bytes()).collect();
+        Self { path, text, line_ends, faults: RefCell::default() }
     }
 
     pub fn root(&'a self) -> Result<Section<'a>, String> {
@@ -39,8 +42,22 @@ impl<'a> Document<'a> {
     }
 
     fn place(&self, offset: usize) -> String {
-        let line = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let line = 1 + self.line_ends.partition_point(|end| *end < offset);
         self.path.as_ref().map_or_else(String::new, |path| format!("{path}, line {line}: "))
+    }
+}
+
+/// Where a table and each of its settings stand in the file, in the words that open a fault.
+#[derive(Debug)]
+pub struct Places {
+    table: String,
+    settings: BTreeMap<String, String>,
+}
+
+impl Places {
+    /// The table's own, if it lacks the setting.
+    pub fn of(&self, setting: &str) -> &str {
+        self.settings.get(setting).unwrap_or(&self.table)
     }
 }
 
@@ -65,6 +82,13 @@ impl<'a> Section<'a> {
 
     pub fn has(&self, key: &str) -> bool {
         self.table.contains_key(key)
+    }
+
+    pub fn places(&self) -> Places {
+        let keys = self.table.keys();
+        let settings =
+            keys.map(|key| (key.get_ref().to_string(), self.document.place(key.span().start)));
+        Places { table: self.document.place(self.start), settings: settings.collect() }
     }
 
     /// The setting, if it is there and `read` accepts it.

@@ -49,11 +49,18 @@ pub struct LoadLimits {
     pub max_connections: usize,
     pub max_queries_per_second: u32,
     pub fleet_queries_per_second: Option<u32>,
+    /// Whether the user has set either. Only then do the application's own queries count.
+    pub is_budget_chosen: bool,
 }
 
 impl Default for LoadLimits {
     fn default() -> Self {
-        Self { max_connections: 4, max_queries_per_second: 2000, fleet_queries_per_second: None }
+        Self {
+            max_connections: 4,
+            max_queries_per_second: 2000,
+            fleet_queries_per_second: None,
+            is_budget_chosen: false,
+        }
     }
 }
 
@@ -67,6 +74,7 @@ impl LoadLimits {
                 .unwrap_or(defaults.max_connections),
             max_queries_per_second: own.or(fleet).unwrap_or(defaults.max_queries_per_second),
             fleet_queries_per_second: fleet,
+            is_budget_chosen: own.or(fleet).is_some(),
         }
     }
 }

@@ -40,6 +40,16 @@ impl Source {
         }
     }
 
+    /// The setting that holds most of its SQL.
+    pub fn setting(&self) -> &'static str {
+        match self {
+            Self::Table { value: Some(_), .. } => "value",
+            Self::Table { condition: Some(_), .. } => "where",
+            Self::Query { .. } => "query",
+            _ => "table",
+        }
+    }
+
     pub fn keys(&self) -> Option<&str> {
         match self {
             Self::Table { .. } => None,

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::status::FeedState;
 use super::view::FeedView;
+use crate::cache::Standing;
 use crate::cache::{Cache, Coverage, Route, RouteTable};
 use crate::config::RouteId;
 use crate::feed::stream::format::{Basis, RouteEpoch};
@@ -16,8 +17,9 @@ use crate::problems::Problem;
 
 /// A start or a purge is no problem until it has taken this long.
 const USUAL_DOUBT: Duration = Duration::from_secs(3);
+const REACHED_LATELY: Duration = Duration::from_secs(5);
 const ELSEWHERE: &str = "the leader follows another Postgres server than this sidecar's `url` leads to; \
-                         point every sidecar at the primary, and stop the old one";
+                         point every sidecar at the primary and stop the old one, or if this is another application, give it its own `namespace`";
 const SILENT: &str =
     "the feed is behind or silent; filters and memory are not trusted until it is back";
 
@@ -30,6 +32,7 @@ struct Record {
     basis: Option<Basis>,
     /// Whether a client has swapped its database since its last purge.
     was_swapped: bool,
+    doubtful_since: Option<Instant>,
 }
 
 pub struct CoverageTracker {
@@ -62,7 +65,11 @@ impl CoverageTracker {
 
     /// Sets each route's coverage from the last heartbeat and its age.
     pub fn reassess(&mut self, view: &FeedView, cache: &Cache, database: &Database, now: Instant) {
-        let is_recent = view.lag(now).is_some_and(|lag| lag <= database.settings.max_lag);
+        let max_lag = database.settings.max_lag;
+        let is_recent = view.lag(now).is_some_and(|lag| lag <= max_lag);
+        // With no leader, each candidate keeps connecting.
+        let may_take_writes = view.is_beating(now)
+            || database.current_server.latest().is_some_and(|it| now - it.at < REACHED_LATELY);
         let is_elsewhere = view.is_beating(now)
             && (view.server.as_ref().zip(database.current_server.latest()))
                 .is_some_and(|((id, since), ours)| ours.identity.id != *id && ours.at > *since);
@@ -70,13 +77,22 @@ impl CoverageTracker {
         let routes = cache.routes();
         self.records.retain(|id, _| routes.get(*id).is_some());
         for route in routes.iter() {
-            let is_followable = route.is_followable();
-            let epoch = view.epoch(route).filter(|_| is_recent || is_followable);
+            let (is_followable, is_unsound) =
+                (route.is_followable(), route.standing() == Standing::Unsound);
+            // With no feed, it would be served as if its TTL were enough.
+            let is_at_fault = (is_unsound || route.expects_feed && !is_followable)
+                && !route.config.observe
+                && !route.config.lives_on_ttl;
+            let epoch = view
+                .epoch(route)
+                .filter(|_| (is_recent || is_followable) && !is_unsound && route.expects_feed);
+            let is_unguarded = route.config.strict
+                && view.beat.as_ref().is_some_and(|it| it.state.unguarded.contains(&route.name));
             let coverage = match epoch {
-                Some(_) if is_elsewhere => Coverage::Uncovered,
+                Some(_) if is_elsewhere || is_unguarded => Coverage::Uncovered,
                 Some(_) if is_recent => Coverage::Live,
                 Some(_) => Coverage::Lagging,
-                None if is_followable => Coverage::Uncovered,
+                None if is_followable || is_at_fault => Coverage::Uncovered,
                 None => Coverage::Unfollowed,
             };
             let record = self.records.entry(route.id).or_default();
@@ -84,18 +100,28 @@ impl CoverageTracker {
                 view.beat.as_ref().filter(|_| coverage != Coverage::Unfollowed).map(|it| &it.state);
             record.adopt(epoch, state.and_then(|it| it.keys_epoch(route)), route, cache, database);
             route.set_coverage(coverage);
-            has_lost_one |= coverage == Coverage::Unfollowed && record.basis.is_some();
+            has_lost_one |= is_at_fault && coverage.is_doubtful()
+                || coverage == Coverage::Unfollowed && record.basis.is_some();
+            let other_routes = foreign.len();
             let (name, listed) =
                 (&route.name, view.beat.as_ref().and_then(|it| it.uncovered.as_ref()));
             match listed.map(|listed| listed.get(name)) {
-                _ if !coverage.is_doubtful() => {}
+                // The planner has named the fault.
+_ if !coverage.is_doubtful() || is_at_fault => {}
+_ if is_unguarded && is_recent && epoch.is_some() => foreign.push(format!("a sidecar lacks the strict route {name:?} or has other settings for it, so every read of it gets nil; finish the rollout, or undo it")),
                 _ if is_elsewhere => doubt = Some(ELSEWHERE.to_owned()),
                 Some(Some(why)) if is_recent => doubt = Some(format!("route {name:?} is not covered, because {why}")),
                 Some(None) if is_recent => foreign.push(format!(
                     "the leader lacks the route {name:?} or has other SQL for it, so its values last a second; finish the rollout, or undo it"
                 )),
-                _ => doubt = Some(view.trouble(now).unwrap_or(SILENT.into())),
-            }
+                _ => doubt = Some(view.trouble(now).unwrap_or(SILENT.into())), }
+            // In a rollout, Redis's values may be those of other SQL.
+            let is_doubtful = coverage.is_doubtful() && foreign.len() == other_routes;
+            record.doubtful_since = is_doubtful.then(|| record.doubtful_since.unwrap_or(now));
+            let is_overdue = record
+                .doubtful_since
+                .is_some_and(|since| coverage == Coverage::Lagging || now - since >= max_lag);
+            route.set_neglected(is_overdue && may_take_writes && !route.config.observe);
         }
         let is_live =
             !foreign.is_empty() || routes.iter().any(|it| it.coverage() == Coverage::Live);

@@ -8,17 +8,20 @@ use tokio::sync::Notify;
 
 use super::coverage_tracker::CoverageTracker;
 use super::status::FeedStatus;
+use super::strict::barrier::BarrierResult;
 use super::view::FeedView;
+use crate::cache::Heard;
 use crate::cache::{Cache, Coverage, Route};
+use crate::config::Changes;
 use crate::feed::strict::strict_reads::StrictReads;
-use crate::postgres::{Database, Method};
+use crate::postgres::Database;
 use crate::redis::Topology;
 
 pub struct Feed {
     pub cache: Arc<Cache>,
     pub topology: Arc<Topology>,
     pub database: Option<Arc<Database>>,
-    pub method: Option<Method>,
+
     pub strict_reads: StrictReads,
     pub view: Mutex<FeedView>,
     /// Locked after `view`, if both are.
@@ -36,7 +39,6 @@ impl Feed {
         database: Option<Arc<Database>>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            method: database.as_ref().and_then(|database| Method::of(database.settings.changes)),
             coverage: Mutex::new(CoverageTracker::new(&cache.routes())),
             view: Mutex::default(),
             strict_reads: StrictReads::default(),
@@ -48,13 +50,18 @@ impl Feed {
         })
     }
 
+    /// None with `changes = "off"`.
+    pub fn followed_database(&self) -> Option<&Arc<Database>> {
+        self.database.as_ref().filter(|it| it.settings.changes != Changes::Off)
+    }
+
     pub fn status(&self) -> FeedStatus {
         FeedStatus::new(&self.view.lock(), self.coverage.lock().state, Instant::now())
     }
 
     /// Sets each route's coverage from the last heartbeat and its age.
     pub fn reassess(&self, now: Instant) {
-        if let Some(database) = self.database.as_ref().filter(|_| self.method.is_some()) {
+        if let Some(database) = self.followed_database() {
             let view = self.view.lock();
             self.coverage.lock().reassess(&view, &self.cache, database, now);
         }
@@ -73,9 +80,19 @@ impl Feed {
         era.is_some() && self.vouched_era(route) == era
     }
 
+    /// For a read that has had this outcome at the barrier, if it has been there.
+    pub fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
+        match barrier {
+            None if self.vouched_era(route).is_some() => Heard::NotAsked,
+            Some(result) if self.is_trusted(route, result.era) => Heard::Everything,
+            _ => Heard::Unknown,
+        }
+    }
+
     pub fn set_leader(&self, is_leader: bool) {
         let mut view = self.view.lock();
         (view.is_leader, view.trouble, view.unguarded) = (is_leader, None, None);
+        view.reads_abridged = false;
     }
 
     pub fn report_trouble(&self, trouble: String) {

@@ -4,17 +4,22 @@
 mod coverage_tracker;
 mod feed;
 mod follower;
+mod judgement;
 mod leader;
+mod namespace;
 mod planner;
 mod server_watch;
 mod status;
 mod stream;
 mod strict;
 mod tasks;
+mod trial;
 mod view;
 
 pub use feed::Feed;
 pub use follower::follower::{Follower, FollowerAction, FollowerEvent};
+pub use judgement::findings::{Fault, FaultKind, Findings};
+pub use judgement::inspection::inspect;
 pub use leader::action::{LeaderAction, LeaderEvent};
 pub use leader::error::LeaderError;
 pub use leader::leader::Leader;
@@ -22,8 +27,10 @@ pub use leader::marks::Marks;
 pub use leader::purge::HEARTBEAT_SPREAD;
 pub use leader::purge_tracker::{PurgeStart, RouteFacts};
 pub use leader::takeover::Takeover;
-pub use planner::{Findings, inspect, left_out, publish_findings};
+pub use namespace::ensure_no_stranger;
+pub use planner::publish_findings;
 pub use status::FeedState;
+pub use stream::abridger::FEW_ROUTES;
 pub use stream::announcer::Announcer;
 pub use stream::change_stream::ChangeStream;
 pub use stream::format::{
@@ -33,3 +40,4 @@ pub use stream::format::{
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use strict::probe_waiter::ProbeWaiter;
 pub use tasks::{follow_feed, start_feed};
+pub use trial::end_trial;

@@ -14,7 +14,7 @@ const TICK: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(STRICT_AGE.as_secs() / 2);
 
 pub async fn keep_watching_server(feed: Arc<Feed>, database: Arc<Database>) {
-    let has_strict_routes = || feed.cache.routes().iter().any(|route| route.config.strict);
+    let has_strict_routes = || feed.cache.routes().has_strict_routes;
     let (current_server, mut tried_at) = (&database.current_server, Instant::now());
     loop {
         tokio::time::sleep(TICK).await;

@@ -21,8 +21,9 @@ const REASSESS_EVERY: Duration = Duration::from_millis(100);
 
 /// Follows the stream, without ever leading.
 pub async fn follow_feed(feed: &Arc<Feed>) {
-    let stream =
-        feed.method.map(|_| String::from_utf8_lossy(&feed.cache.keyspace.feed("stream")).into());
+    let stream = feed
+        .followed_database()
+        .map(|_| String::from_utf8_lossy(&feed.cache.keyspace.feed("stream")).into());
     start_address_watch(&feed.topology, stream);
     start_reading_stream(feed).await;
     if let Some(database) = &feed.database {
@@ -52,7 +53,7 @@ pub async fn start_feed(
     spawn_local(announcer.keep_announcing_stale_values());
     spawn_local(Invalidator::new(&feed.cache, redis).keep_making_owed_deletes());
     let database = feed.database.clone()?;
-    spawn_local(keep_planning(feed.clone(), database.clone()));
-    let candidate = Candidate::new(feed, database, feed.method?, redis, stop);
+    spawn_local(keep_planning(feed.clone(), database));
+    let candidate = Candidate::new(feed, feed.followed_database()?.clone(), redis, stop);
     Some(spawn_local(stand_for_election(candidate)))
 }

@@ -29,6 +29,8 @@ pub struct FeedView {
     pub wanted_filters: BTreeMap<String, Instant>,
     /// The guarded routes that some member does not guard, once this leader has looked.
     pub unguarded: Option<BTreeSet<String>>,
+    /// Whether this leader has seen that every member can read an abridged heartbeat.
+    pub reads_abridged: bool,
     pub retained_wal: Option<u64>,
     /// What the last look at the catalog found wrong.
     pub warnings: Vec<String>,

@@ -12,11 +12,14 @@ use sha1_smol::Sha1;
 use crate::cache::{Bloom, BloomShape, Route};
 use crate::feed::{ChangeStream, EntryId, Feed};
 use crate::redis::{Client, Failure};
+use crate::resp::Request;
 
 const FORMAT: u32 = 1;
 const WORDS_PER_PART: usize = 32 * 1024;
 /// 2 GiB, for about a thousand million keys.
 const MOST_WORDS: usize = 1 << 28;
+/// What a copy may take where Redis does not say how much it has free.
+const ROOM_UNASKED: usize = 1 << 20;
 /// In milliseconds. The stream lasts longer, unless it is very busy.
 const LIFE: &[u8] = b"60000";
 
@@ -70,6 +73,8 @@ impl FilterCopy<'_> {
         else {
             return Ok(());
         };
+        self.remove_earlier().await?;
+        self.ensure_room(bloom.shape().words * 8).await?;
         let (id, shape, mut digest, mut words) =
             (fastrand::u64(..), bloom.shape(), Sha1::new(), bloom.words());
         for number in 0..shape.words.div_ceil(WORDS_PER_PART) {
@@ -82,6 +87,38 @@ impl FilterCopy<'_> {
         let header =
             Header { format: FORMAT, id, keys_epoch, as_of: as_of.to_string(), shape, sha1 };
         self.set("header", &serde_json::to_vec(&header).unwrap_or_default()).await
+    }
+
+    /// Redis holds one copy of a filter at most.
+    async fn remove_earlier(&self) -> Result<(), Failure> {
+        let stored = self.redis.call(&[b"GET", &self.key("header")]).await?;
+        let Ok(Header { id, shape, .. }) = serde_json::from_slice(stored.text()) else {
+            return Ok(());
+        };
+        self.redis.call(&[b"UNLINK", &self.key("header")]).await?;
+        for number in 0..shape.words.min(MOST_WORDS).div_ceil(WORDS_PER_PART) {
+            self.redis.call(&[b"UNLINK", &self.key(&format!("{id:x}:{number}"))]).await?;
+        }
+        Ok(())
+    }
+
+    /// A copy must not push the application's keys out.
+    async fn ensure_room(&self, bytes: usize) -> Result<(), Failure> {
+        let info =
+            self.redis.raw(Some(&self.key("header")), Request::new(&["INFO", "memory"])).await?;
+        let info = String::from_utf8_lossy(&info);
+        let field = |name: &str| {
+            info.lines().find_map(|line| line.strip_prefix(name)?.parse::<usize>().ok())
+        };
+        let room = match field("maxmemory:").zip(field("used_memory:")) {
+            Some((0, _)) => usize::MAX,
+            Some((most, used)) => most.saturating_sub(used) / 2,
+            None => ROOM_UNASKED,
+        };
+        if bytes > room {
+            return Err(Failure::Error("it has too little memory free, or refuses INFO".into()));
+        }
+        Ok(())
     }
 
     async fn set(&self, suffix: &str, value: &[u8]) -> Result<(), Failure> {

@@ -183,7 +183,7 @@ impl FilterSource {
         let config = &route.config;
         let identity = serde_json::json!([
             route.name,
-            route.fingerprint,
+            route.fingerprint(),
             route.shadowed_by,
             plan.keys.as_ref().map(|keys| &keys.sql),
             format!("{:?} {:?}", config.rules, plan.codec.kinds().collect::<Vec<_>>()),
@@ -204,7 +204,7 @@ impl FilterSource {
             connection.close().await;
             Ok(rows)
         };
-        let outcome = scanning.await;
+        let outcome = scanning.await.map_err(Error::without_data);
         route.filter.finish(outcome.is_ok());
         outcome
     }

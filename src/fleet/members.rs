@@ -23,6 +23,7 @@ pub struct Member {
     pub leader: bool,
     /// It is `warm` or `audit`, and has no clients.
     pub command: bool,
+    pub reads_abridged: bool,
     /// A digest of its `Routes`.
     pub routes: String,
     /// Its `fleet_queries_per_second`, or 0.

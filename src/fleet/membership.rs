@@ -144,7 +144,7 @@ impl Membership {
             .cache
             .routes()
             .iter()
-            .map(|it| (it.name.clone(), it.fingerprint.clone()))
+            .map(|it| (it.name.clone(), it.fingerprint().into()))
             .collect()
     }
 
@@ -161,6 +161,7 @@ impl Membership {
             version: env!("CARGO_PKG_VERSION").into(),
             leader: self.feed.view.lock().is_leader,
             command: self.is_command.get(),
+            reads_abridged: true,
             routes: sha1_smol::Sha1::from(serde_json::json!(routes).to_string()).hexdigest(),
             budget: budget.unwrap_or(0.0) as u32,
             totals: Totals {

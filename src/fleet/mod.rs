@@ -7,7 +7,11 @@ mod filter_upkeep;
 mod members;
 mod membership;
 mod rollout_watch;
+mod route_upkeep;
+mod served_routes;
 mod share;
 
 pub use filter_upkeep::keep_filters;
 pub use membership::{MemberStatus, Membership};
+pub use route_upkeep::keep_served_routes;
+pub use served_routes::ServedRoutes;

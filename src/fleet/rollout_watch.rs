@@ -1,4 +1,4 @@
-//! Tells the feed which guarded routes some member does not guard.
+//! Tells the feed which guarded routes some member does not guard, and what all members can read.
 //!
 //! Invariant: only the leader reads the list for this, so it costs Redis the same as one member.
 
@@ -8,17 +8,25 @@ use std::time::Duration;
 
 use super::members::Members;
 use crate::cache::Route;
+use crate::feed::FEW_ROUTES;
 use crate::feed::Feed;
+use crate::feed::HEARTBEAT_SPREAD;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn watch_rollouts(feed: Arc<Feed>, members: Rc<Members>, own_id: String) {
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
-        if !feed.cache.routes().has_guarded_routes() || !feed.view.lock().is_leader {
+        // A new leader looks before its first purge can have ended.
+        let has_looked = feed.view.lock().unguarded.is_some();
+        tokio::time::sleep(if has_looked { LOOK_EVERY } else { HEARTBEAT_SPREAD / 2 }).await;
+        let table = feed.cache.routes();
+        if !(table.has_guarded_routes() || table.iter().len() > FEW_ROUTES)
+            || !feed.view.lock().is_leader
+        {
             continue;
         }
         let Ok(list) = members.list().await else { continue };
+        feed.view.lock().reads_abridged = list.iter().all(|(_, member, _)| member.reads_abridged);
         // A member whose routes Redis has lost will soon send them again.
         let sidecars = list.into_iter().filter(|(id, member, _)| *id != own_id && !member.command);
         let Some(theirs) = sidecars.map(|(.., routes)| routes).collect::<Option<Vec<_>>>() else {
@@ -26,9 +34,10 @@ pub async fn watch_rollouts(feed: Arc<Feed>, members: Rc<Members>, own_id: Strin
         };
         let is_unguarded = |route: &&Arc<Route>| {
             route.config.guards_fills()
-                && theirs.iter().any(|it| it.get(&route.name) != Some(&route.fingerprint))
+                && theirs
+                    .iter()
+                    .any(|it| it.get(&route.name).is_none_or(|it| it != route.fingerprint()))
         };
-        let table = feed.cache.routes();
         let names = table.iter().filter(is_unguarded).map(|route| route.name.clone()).collect();
         let mut view = feed.view.lock();
         view.unguarded = view.is_leader.then_some(names);

@@ -1,5 +1,6 @@
 //! Where a server is, and dialling it. Invariant: a name is resolved afresh for each connection.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, io};
@@ -55,6 +56,10 @@ impl Address {
             }
             Self::Unix(_) => "localhost",
         }
+    }
+
+    pub fn is_on_this_machine(&self) -> bool {
+        self.host() == "localhost" || self.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
     pub async fn dial(&self) -> io::Result<Stream> {

@@ -2,6 +2,7 @@
 //! ends the listener.
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -99,10 +100,12 @@ impl Drop for Listener {
 }
 
 impl Accepted {
+    /// As Redis 7.0 judges that. A service mesh forwards other hosts from elsewhere in 127.0.0.0/8.
     pub fn is_from_this_machine(&self) -> bool {
+        let own = [Ipv4Addr::LOCALHOST.into(), IpAddr::from(Ipv6Addr::LOCALHOST)];
         match self {
             Self::Tcp(stream) => {
-                stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback())
+                stream.peer_addr().is_ok_and(|peer| own.contains(&peer.ip().to_canonical()))
             }
             Self::Unix(_) => true,
         }

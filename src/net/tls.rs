@@ -226,8 +226,18 @@ pub(super) fn reason(error: &ErrorStack) -> String {
 
 /// RFC 5929: the hash that the certificate was signed with, but never MD5 or SHA-1.
 fn end_point(certificate: &X509) -> Option<Vec<u8>> {
-    let hash = match certificate.signature_algorithm().object().nid().signature_algorithms()?.digest
-    {
+    let digest = match certificate.signature_algorithm().object().nid() {
+        // Its hash is among its parameters, which the crate shows only as text.
+        Nid::RSASSAPSS => {
+            let text = String::from_utf8(certificate.to_text().ok()?).ok()?;
+            MessageDigest::from_name(
+                text.rsplit_once("Hash Algorithm:")?.1.split_whitespace().next()?,
+            )?
+            .type_()
+        }
+        other => other.signature_algorithms()?.digest,
+    };
+    let hash = match digest {
         Nid::MD5 | Nid::SHA1 => MessageDigest::sha256(),
         other => MessageDigest::from_nid(other)?,
     };

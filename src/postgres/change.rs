@@ -106,3 +106,10 @@ pub struct SourceStart {
     pub end: u64,
     pub durable: bool,
 }
+
+/// A place in a source of changes that a leader has failed to get past.
+pub struct Stoppage {
+    pub position: u64,
+    /// Postgres has refused to send what comes next, and will again.
+    pub is_certain: bool,
+}

@@ -16,6 +16,9 @@ pub enum Error {
     TimedOut,
     #[error("Postgres said: {message}")]
     Said { code: Arc<str>, message: Arc<str> },
+    /// A login that had `options` was refused, as many poolers refuse any.
+    #[error("{0}")]
+    OptionsRefused(Box<Self>),
     /// The database and the settings do not fit; the text says how to mend it.
     #[error("{0}")]
     Unfit(Arc<str>),
@@ -31,9 +34,7 @@ impl Error {
             "22023" if message.contains("TimeZone") => {
                 Self::unfit(format!("{message}; give `time_zone` a name from pg_timezone_names"))
             }
-            "08P01" if message.contains("statement pooling") => Self::unfit(format!(
-                "{message}; set the pooler's pool_mode to transaction or session"
-            )),
+
             // Connection trouble, shutdown or start-up, and too many connections.
             code if code.starts_with("08") || code.starts_with("57P") || code == "53300" => {
                 Self::Unreachable(message.into())
@@ -44,6 +45,11 @@ impl Error {
 
     pub fn unfit(text: impl Into<Arc<str>>) -> Self {
         Self::Unfit(text.into())
+    }
+
+    /// For a caller who has no other way to log in.
+    pub(in crate::postgres) fn cause(self) -> Self {
+        if let Self::OptionsRefused(cause) = self { *cause } else { self }
     }
 
     /// Whether the SQLSTATE starts with any of `classes`.
@@ -72,6 +78,25 @@ impl Error {
     pub fn is_about_data(&self) -> bool {
         let of_all = ["0", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58", "F0"];
         matches!(self, Self::Said { .. }) && !self.is(&of_all)
+    }
+
+    /// For an error from SQL that ran on real rows or keys, which Postgres's own words may quote.
+    pub fn without_data(self) -> Self {
+        // The text searches and the `reg` types raise these on a cell.
+        let may_quote = self.is_about_data() || self.is(&["42601", "42602"]);
+        let (Self::Said { code, .. }, true) = (&self, may_quote) else { return self };
+        let name = match &**code {
+            "21000" => "a subquery gave several rows",
+            "22003" => "a number is out of range",
+            "22007" | "22008" => "an invalid date or time",
+            "22012" => "division by zero",
+            "22021" | "22P05" => "a byte or letter that the encoding lacks",
+            "22P02" => "invalid input syntax",
+            "54000" => "a value is too large",
+            "P0001" => "a function raised an exception",
+            _ => "an error in a row's data",
+        };
+        Self::Said { message: format!("{name} (SQLSTATE {code})").into(), code: code.clone() }
     }
 
     pub(super) fn blamed_on_data(self) -> Self {

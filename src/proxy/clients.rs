@@ -90,11 +90,13 @@ impl Clients {
         share: BufferShare,
     ) {
         let (metrics, tls) = (&self.worker.cache.metrics, self.worker.config.tls.as_ref());
+        let is_from_elsewhere = !connection.is_from_this_machine();
         match Box::pin(connection.split(tls)).await {
             Ok((reader, writer)) => {
                 let replies = Replies::new(writer, *self.limits.borrow(), share, metrics.clone());
                 self.clients.borrow_mut().insert(number, replies.clone());
-                let mut session = Box::new(Session::new(self.worker.clone(), reader, replies));
+                let mut session =
+                    Box::new(Session::new(self.worker.clone(), reader, replies, is_from_elsewhere));
                 session.run().await;
                 self.clients.borrow_mut().remove(&number);
             }

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::login::local_only::LocalOnly;
 use super::read_op::ReadOp;
 use super::verb::Verb;
 use super::worker::Worker;
@@ -45,15 +46,22 @@ pub struct Session {
     reads: RoutedReads,
     writes: RoutedWrites,
     fills: RoutedFills,
+    is_from_elsewhere: bool,
 }
 
 impl Session {
-    pub fn new(worker: Rc<Worker>, reader: Reader, replies: Rc<Replies>) -> Self {
+    pub fn new(
+        worker: Rc<Worker>,
+        reader: Reader,
+        replies: Rc<Replies>,
+        is_from_elsewhere: bool,
+    ) -> Self {
         let limits =
             RequestLimits { max_bytes: replies.limits.get().max_request_size, authenticated: true };
         let later_routes = worker.cache.watch_routes();
         let routes = later_routes.borrow().clone();
         Self {
+            is_from_elsewhere,
             later_routes,
             upstream: Upstream::new(&worker, &replies),
             client: ClientConnection {
@@ -71,6 +79,13 @@ impl Session {
     }
 
     pub async fn run(&mut self) {
+        let Worker { local_only, login_checker, .. } = &*self.worker;
+        if self.is_from_elsewhere
+            && let Some(refusal) = Box::pin(local_only.refusal(login_checker)).await
+        {
+            self.client.replies.say(refusal);
+            return Box::pin(self.hang_up()).await;
+        }
         let greeting = Box::pin(self.login.greet(&mut self.client, &mut self.upstream));
         if greeting.await.is_ok() && self.serve().await.is_ok() {
             self.client.has_dispatched_all = true;
@@ -113,6 +128,11 @@ impl Session {
 
     #[inline]
     async fn dispatch(&mut self, mut request: Request) -> Step {
+        if self.is_from_elsewhere
+            && let Some(setting) = LocalOnly::setting_for(&request)
+        {
+            request = Box::pin(self.worker.local_only.screen(setting, request)).await;
+        }
         let verb = Verb::of(&request);
         if self.later_routes.has_changed().unwrap_or(false) {
             self.adopt_routes();

@@ -1,6 +1,7 @@
 //! What one thread's clients share. Invariant: a client and its connections to Redis
 //! stay on one thread, so the path of a hit takes no lock.
 
+use super::login::local_only::LocalOnly;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub struct Worker {
     /// The clients' own connections that are being opened.
     pub connect_order: ConnectOrder,
     pub login_checker: LoginChecker,
+    pub local_only: LocalOnly,
     pub draining: Cell<bool>,
     commands: RefCell<Rc<Commands>>,
     learnt_at: Mutex<Option<Instant>>,
@@ -55,6 +57,7 @@ impl Worker {
             own,
             announcer,
             probe_waiter: ProbeWaiter::default(),
+            local_only: LocalOnly::new(&redis),
             redis,
             pool,
             script_pool,

@@ -3,3 +3,4 @@
 pub mod hit_counter;
 pub mod refresher;
 pub mod top_keys;
+pub mod verifier;

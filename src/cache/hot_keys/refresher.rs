@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::hit_counter::{HitCounter, KeyHash, NextStep, Sampling};
+use super::verifier::Verifier;
 use crate::cache::access::read_access::Proof;
 use crate::cache::cache::Cache;
+use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::Priority;
 use crate::cache::local::local_cache::LocalValue;
 use crate::cache::read::cached_value::cached_value;
@@ -36,15 +38,17 @@ pub struct Refresher {
     redis: Client,
     filler: Rc<Filler>,
     counter: RefCell<HitCounter>,
+    verifier: Rc<Verifier>,
 }
 
 impl Refresher {
-    pub fn new(cache: &Arc<Cache>, redis: &Client, filler: &Rc<Filler>) -> Self {
+    pub fn new(cache: &Arc<Cache>, invalidator: &Invalidator, filler: &Rc<Filler>) -> Self {
         Self {
             cache: cache.clone(),
-            redis: redis.clone(),
+            redis: invalidator.redis.clone(),
             filler: filler.clone(),
             counter: RefCell::default(),
+            verifier: Verifier::new(invalidator),
         }
     }
 
@@ -59,6 +63,9 @@ impl Refresher {
         proof: &Proof,
     ) -> bool {
         let (config, local) = (&route.config, &self.cache.local);
+        if route.is_neglected() {
+            self.verifier.note_hit(route, key);
+        }
         let Some((hash, hits)) = self.count(route, key, Served::Redis, config.local) else {
             return true;
         };

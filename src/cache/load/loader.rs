@@ -108,7 +108,7 @@ impl Loaders {
         let query = jobs[0].waiter.query.as_ref().ok_or(Error::unfit("the route has no SQL"))?;
         let mut connection = self.connection(is_strict).await?;
         let keys: Vec<_> = jobs.iter().map(|job| &job.waiter.params[..]).collect();
-        let outcome = connection.load(query, &keys).await;
+        let outcome = connection.load(query, &keys).await.map_err(Error::without_data);
         let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
         match &outcome {
             // The idle ones are probably lost too, or have statements from before a schema change.

@@ -122,9 +122,12 @@ impl LoadQueue {
         Ok(found)
     }
 
-    /// Waits until the budget has room for a query that the application will make.
+    /// Waits until the budget has room for a query that the application will make, if the user
+    /// has asked for a budget.
     pub async fn admit(&self, route: &Arc<Route>, priority: Priority) -> Result<(), Refusal> {
-        if !self.admit_at_once(route, priority) {
+        if !self.limits().is_budget_chosen {
+            route.metrics.queries.add(1);
+        } else if !self.admit_at_once(route, priority) {
             let deadline = Instant::now() + self.timeout;
             self.submit(route, None, Vec::new(), priority, deadline, self.new_cost()).await?;
             route.metrics.queries.add(1);

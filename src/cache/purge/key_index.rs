@@ -137,6 +137,8 @@ impl KeyIndex {
                 self.period.replace(Some(Rc::new(Period { tracking, era, lists })));
             }
             Err(failure) if failure.is_outage() => {}
+            // Nobody can mend that in a hosted Redis.
+            Err(failure) if failure.to_string().contains("ERR unknown") => {}
             Err(failure) => {
                 let text = format!(
                     "each purge scans all of Redis, because {failure}; allow CLIENT TRACKING for snowshed's user"

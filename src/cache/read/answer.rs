@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::slow_reads::Waits;
 use crate::cache::load::scheduler::Refusal;
+use crate::cache::routes::route::Route;
 use crate::key::Invalid;
 
 /// A value as Redis stores it. Clones share it.
@@ -51,6 +52,8 @@ pub struct LoadResult {
     pub answer: Answer,
     /// The answer was still true at this time, or later.
     pub as_of: Instant,
+    /// When this sidecar's query for it began, if it made one.
+    pub queried_at: Option<Instant>,
     /// Redis had it at the first look, so there was nothing to wait for.
     pub was_cached: bool,
     pub waits: Waits,
@@ -63,6 +66,7 @@ impl LoadResult {
         Self {
             answer,
             as_of,
+            queried_at: None,
             was_cached: false,
             waits: Waits::default(),
             is_unclaimed: AtomicBool::new(did_the_work),
@@ -76,6 +80,17 @@ impl LoadResult {
     /// A reader who joined the load too late for this must wait for the next.
     pub fn is_good_for(&self, asked_at: Instant) -> bool {
         self.as_of >= asked_at
+    }
+
+    /// Whether it says "no such row" by a query that may have missed a commit from before the read.
+    pub fn is_unconfirmed(&self, route: &Route, asked_at: Instant) -> bool {
+        matches!(self.answer, Answer::Absent)
+            && self.queried_at < Some(asked_at)
+            && route.confirms_absence()
+    }
+
+    pub fn queried(self, at: Instant) -> Self {
+        Self { queried_at: Some(at), ..self }
     }
 
     /// True for one waiter at most.

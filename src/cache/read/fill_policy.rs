@@ -90,7 +90,7 @@ impl FillPolicy {
             }
             (Stage::Loading { lease: None, began }, FillEvent::Loaded(found)) => {
                 self.note_coverage();
-                self.finish(found, None, began, local, now)
+                FillAction::Finish(self.finish(found, None, began, local, now).queried(began))
             }
             (Stage::Loading { lease: Some(lease), began }, FillEvent::Loaded(found)) => {
                 if !found.as_ref().is_ok_and(|found| lease.would_replace(found.as_deref())) {
@@ -106,7 +106,8 @@ impl FillPolicy {
                 // A lease that stood shows that no change had been applied by the time of the fill.
                 let lease_stood = matches!(settled, Some(Settled::Stored | Settled::NotStored));
                 let as_of = if lease_stood { sent_at } else { began };
-                self.finish(found, settled.map(|settled| (settled, life)), as_of, local, now)
+                let settled = settled.map(|settled| (settled, life));
+                FillAction::Finish(self.finish(found, settled, as_of, local, now).queried(began))
             }
             _ => FillAction::Finish(LoadResult::failed(
                 Refusal::Failed("a load lost its place".into()),
@@ -121,7 +122,12 @@ impl FillPolicy {
         let lease = match claim {
             Some(Claim::Granted(lease)) => Some(lease),
             Some(Claim::Value(value)) => return found(Answer::Value(StoredValue::new(value))),
-            Some(Claim::Occupied) => return found(Answer::Absent),
+            // That is Redis's own answer, whatever Postgres has.
+            Some(Claim::Occupied) => {
+                return FillAction::Finish(
+                    LoadResult::new(Answer::Absent, self.reservation.made_at, false).queried(now),
+                );
+            }
             Some(Claim::Absent) => {
                 // The other sidecar may have looked before the route was covered.
                 let longest = if self.route.expects_feed { UNVOUCHED_LIFE } else { Duration::MAX };
@@ -183,10 +189,10 @@ impl FillPolicy {
         as_of: Instant,
         local: &LocalCache,
         now: Instant,
-    ) -> FillAction {
+    ) -> LoadResult {
         let (config, found) = match found {
             Ok(found) => (&self.route.config, found),
-            Err(refusal) => return FillAction::Finish(LoadResult::failed(refusal, now)),
+            Err(refusal) => return LoadResult::failed(refusal, now),
         };
         let remember = |value, life| self.remember(value, life, local, now);
         match (found.as_deref(), settled) {
@@ -202,7 +208,7 @@ impl FillPolicy {
             (Some(value), _) => remember(LocalValue::Unfilled(value.into()), UNVOUCHED_LIFE),
         }
         let answer = found.map_or(Answer::Absent, |value| Answer::Value(StoredValue::new(value)));
-        FillAction::Finish(LoadResult::new(answer, as_of, true))
+        LoadResult::new(answer, as_of, true)
     }
 
     fn remember(&self, value: LocalValue, life: Duration, local: &LocalCache, now: Instant) {

@@ -1,6 +1,7 @@
 //! The answers to a miss that need no I/O: validation, the filter and the local cache.
 //!
-//! Invariant: while the feed does not vouch for a route, its filter rejects nothing.
+//! Invariant: while the feed does not vouch for a route, its filter rejects nothing. What is
+//! remembered says "no such row" only once every earlier commit has been heard of.
 
 use std::time::Instant;
 
@@ -29,12 +30,24 @@ pub enum Miss {
     Refresh,
 }
 
+/// Whether this process has applied every commit that was made before a read arrived.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Heard {
+    Everything,
+    /// The barrier can tell.
+    NotAsked,
+    /// The barrier has failed, or the feed does not vouch for the route.
+    Unknown,
+}
+
 pub enum Precheck {
     Answered(Answer, Served),
     Invalid(Invalid),
     /// The row is stored under this key.
     Alias(Vec<u8>),
     Load(Priority),
+    /// It seems to be absent. Ask again after the barrier.
+    Unconfirmed,
 }
 
 impl Precheck {
@@ -102,6 +115,18 @@ impl Precheck {
                 Served::Local,
             ),
             _ => Self::Load(priority),
+        }
+    }
+
+    /// A row may have been inserted since the feed last spoke.
+    pub fn confirmed(self, route: &Route, heard: impl FnOnce() -> Heard) -> Self {
+        if !matches!(self, Self::Answered(Answer::Absent, _)) || !route.confirms_absence() {
+            return self;
+        }
+        match heard() {
+            Heard::Everything => self,
+            Heard::NotAsked => Self::Unconfirmed,
+            Heard::Unknown => Self::Load(Priority::Low),
         }
     }
 

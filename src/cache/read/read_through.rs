@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::answer::{Answer, ReadReply, StoredValue};
 use super::filler::Filler;
-use super::precheck::{Miss, Precheck};
+use super::precheck::{Heard, Miss, Precheck};
 use super::singleflight::LoadKey;
 use super::slow_reads::Waits;
 use crate::cache::build::build_waiter::{BuildWaiter, MissedRequest};
@@ -28,8 +28,13 @@ pub struct ReadThrough {
     build_waiter: BuildWaiter,
 }
 
-/// The row is stored under this key, which the caller must ask Redis for instead.
-pub struct Alias(pub Bytes);
+/// What the caller must do before it asks again.
+pub enum Detour {
+    /// Ask Redis for this key instead, under which the row is stored.
+    Alias(Bytes),
+    /// Wait until every earlier commit has been heard of.
+    Barrier,
+}
 
 impl ReadThrough {
     pub fn new(cache: &Arc<Cache>, filler: &Rc<Filler>, invalidator: &Invalidator) -> Self {
@@ -40,13 +45,23 @@ impl ReadThrough {
         }
     }
 
-    /// The reply to a miss, if it needs no load.
-    pub fn at_once(&self, route: &Route, key: &[u8], miss: Miss) -> Option<ReadReply> {
+    /// The reply to a miss if it needs no I/O, or else what comes next.
+    pub fn at_once(
+        &self,
+        route: &Route,
+        key: &[u8],
+        miss: Miss,
+        heard: impl FnOnce() -> Heard,
+    ) -> Result<ReadReply, Result<Priority, Detour>> {
         let now = Instant::now();
         if route.config.observe {
-            return Some(self.observe(route, key, now));
+            return Ok(self.observe(route, key, now));
         }
-        self.prechecked(route, key, Precheck::of(&self.cache, route, key, miss, now)).ok()
+        self.prechecked(
+            route,
+            key,
+            Precheck::of(&self.cache, route, key, miss, now).confirmed(route, heard),
+        )
     }
 
     fn observe(&self, route: &Route, key: &[u8], now: Instant) -> ReadReply {
@@ -70,15 +85,17 @@ impl ReadThrough {
         route: &Arc<Route>,
         key: &Bytes,
         miss: Miss,
+        heard: impl Fn() -> Heard,
         request: &MissedRequest<'_>,
         waits: &mut Waits,
-    ) -> Result<ReadReply, Alias> {
-        let (asked_at, fills) = (Instant::now(), miss == Miss::Fill);
+    ) -> Result<ReadReply, Detour> {
+        let (asked_at, mut fills) = (Instant::now(), miss == Miss::Fill);
         loop {
             let priority = match self.prechecked(
                 route,
                 key,
-                Precheck::of(&self.cache, route, key, miss, Instant::now()),
+                Precheck::of(&self.cache, route, key, miss, Instant::now())
+                    .confirmed(route, &heard),
             ) {
                 Ok(reply) => return Ok(reply),
                 Err(next) => next?,
@@ -100,6 +117,17 @@ impl ReadThrough {
             let joined_at = Instant::now();
             let result = load.wait().await;
             waits.add_last(result.waits, joined_at.elapsed());
+            if result.is_unconfirmed(route, asked_at) {
+                match heard() {
+                    Heard::Everything => {}
+                    Heard::NotAsked => return Err(Detour::Barrier),
+                    // The lease would only repeat another sidecar's word.
+                    Heard::Unknown => {
+                        fills = false;
+                        continue;
+                    }
+                }
+            }
             if result.is_good_for(asked_at) {
                 let served = match route.config.value_type {
                     _ if result.claim_work() => Served::Loaded,
@@ -137,7 +165,7 @@ impl ReadThrough {
         route: &Route,
         key: &[u8],
         precheck: Precheck,
-    ) -> Result<ReadReply, Result<Priority, Alias>> {
+    ) -> Result<ReadReply, Result<Priority, Detour>> {
         match precheck {
             Precheck::Answered(answer, served) => Ok(self.reply(route, key, answer, served)),
             Precheck::Invalid(invalid)
@@ -147,7 +175,8 @@ impl ReadThrough {
                 Ok(ReadReply::InvalidKey(invalid))
             }
             Precheck::Invalid(_) => Ok(self.reply(route, key, Answer::Absent, Served::Invalid)),
-            Precheck::Alias(stored) => Err(Err(Alias(stored.into()))),
+            Precheck::Alias(stored) => Err(Err(Detour::Alias(stored.into()))),
+            Precheck::Unconfirmed => Err(Err(Detour::Barrier)),
             Precheck::Load(priority) => Err(Ok(priority)),
         }
     }

@@ -1,4 +1,4 @@
-//! How far the feed vouches for a route.
+//! How far the feed vouches for a route, and how far it could.
 
 use std::time::Duration;
 
@@ -26,4 +26,18 @@ impl Coverage {
     pub fn name(self) -> &'static str {
         ["unfollowed", "uncovered", "lagging", "live"][self as usize]
     }
+}
+
+/// What the last look at the catalog made of a route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Sound,
+    /// This sidecar could not follow its changes. Another may.
+    NoFeed,
+    /// No feed would keep it right.
+    Unsound,
+}
+
+impl Standing {
+    pub const ALL: [Self; 3] = [Self::Sound, Self::NoFeed, Self::Unsound];
 }

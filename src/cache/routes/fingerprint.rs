@@ -23,7 +23,8 @@ pub fn ownership_fingerprint(route: &RouteConfig) -> String {
 }
 
 /// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
-pub fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
+/// `is_in_utc` is of the database's own time zone.
+pub fn fingerprint(route: &RouteConfig, database: Option<&Database>, is_in_utc: bool) -> String {
     let tables = route.dependencies().into_iter().map(|it| (it.table, it.columns));
     let tables: Vec<_> = tables.collect();
     let mut sql = match &route.source {
@@ -41,10 +42,16 @@ pub fn fingerprint(route: &RouteConfig, database: Option<&Database>) -> String {
     if !reach.is_empty() {
         sql = serde_json::json!({ "values": sql, "reach": reach });
     }
-    if let Some(session) = database.map(|it| &it.session)
-        && (session.time_zone.as_deref() != Some(UTC) || session.date_style != DATE_STYLE)
-    {
-        sql = serde_json::json!([sql, session.time_zone, session.date_style]);
+    // An eventual sidecar lets a suspect fill stay for a second.
+    if route.strict && route.guards_fills() {
+        sql = serde_json::json!({ "strict": sql });
+    }
+    if let Some(session) = database.map(|it| &it.session) {
+        let is_as_utc = !session.has_chosen_time_zone && (is_in_utc || !route.is_loaded_by_sql());
+        let time_zone = if is_as_utc { Some(UTC) } else { session.time_zone.as_deref() };
+        if time_zone != Some(UTC) || session.date_style != DATE_STYLE {
+            sql = serde_json::json!([sql, time_zone, session.date_style]);
+        }
     }
     sha1_smol::Sha1::from(sql.to_string()).hexdigest()[..16].to_owned()
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use parking_lot::RwLock;
 
-use super::coverage::Coverage;
+use super::coverage::{Coverage, Standing};
 use super::fingerprint::{fingerprint, keys_fingerprint, ownership_fingerprint};
 use super::ownership::{KeyEvidence, Ownership};
 use crate::cache::build::route_builds::RouteBuilds;
@@ -25,9 +25,10 @@ pub struct Route {
     pub id: RouteId,
     /// What the fleet calls it.
     pub name: String,
-    /// The same on every sidecar that would load the same values.
-    pub fingerprint: String,
-    /// The same on those whose filters would also be built from the same tables.
+    /// In a database with another time zone than UTC, and in one with that.
+    fingerprints: [String; 2],
+    is_in_utc: AtomicBool,
+    /// The same on the sidecars whose filters would also be built from the same tables.
     pub keys_fingerprint: String,
     /// The same on those whose purges would remove the same keys.
     pub ownership_fingerprint: String,
@@ -35,8 +36,13 @@ pub struct Route {
     /// The earlier routes that may take some of its keys.
     pub shadowed_by: Vec<String>,
     pub expects_feed: bool,
-    /// Whether its changes could be followed, by the last look at the catalog.
-    is_followable: AtomicBool,
+    standing: AtomicU8,
+    /// Whether it has been without fault, here or elsewhere in the fleet.
+    pub is_admitted: AtomicBool,
+    /// Whether a key can join those that it lists with no word in the feed.
+    pub has_unfollowed_keys: AtomicBool,
+    /// Whether the feed has stopped for it, while Postgres may be taking writes.
+    is_neglected: AtomicBool,
     pub metrics: RouteMetrics,
     pub filter: Filter,
     pub builds: RouteBuilds,
@@ -65,19 +71,23 @@ impl Route {
         database: Option<&Database>,
     ) -> Self {
         let expects_feed =
-            config.has_tables() && database.is_some_and(|it| it.settings.changes != Changes::Off);
+            config.wants_feed() && database.is_some_and(|it| it.settings.changes != Changes::Off);
         let coverage = if expects_feed { Coverage::Uncovered } else { Coverage::Unfollowed };
         Self {
             id,
             name: config.name(),
-            fingerprint: fingerprint(config, database),
+            fingerprints: [false, true].map(|is_in_utc| fingerprint(config, database, is_in_utc)),
+            is_in_utc: AtomicBool::new(true),
             keys_fingerprint: keys_fingerprint(config),
             ownership_fingerprint: ownership_fingerprint(config),
             evidence: KeyEvidence::new(config),
             config: config.clone(),
             shadowed_by,
             expects_feed,
-            is_followable: AtomicBool::new(expects_feed),
+            standing: AtomicU8::new(Standing::Sound as u8),
+            is_admitted: AtomicBool::new(false),
+            has_unfollowed_keys: AtomicBool::new(false),
+            is_neglected: AtomicBool::new(false),
             metrics: RouteMetrics::default(),
             filter: Filter::default(),
             builds: RouteBuilds::new(config),
@@ -86,6 +96,20 @@ impl Route {
             generation: AtomicU64::new(0),
             oldest_usable_generation: AtomicU64::new(0),
         }
+    }
+
+    /// The same on every sidecar that would load the same values.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprints[usize::from(self.is_in_utc.load(SeqCst))]
+    }
+
+    /// Whether it has this one in any time zone of the database's.
+    pub fn may_have_fingerprint(&self, fingerprint: &str) -> bool {
+        self.fingerprints.iter().any(|it| it == fingerprint)
+    }
+
+    pub fn note_time_zone(&self, is_utc: bool) {
+        self.is_in_utc.store(is_utc, SeqCst);
     }
 
     pub fn plan(&self) -> Result<Arc<Plan>, Arc<str>> {
@@ -108,17 +132,35 @@ impl Route {
         }
     }
 
+    /// For a plan that works, and must not be used.
+    pub fn withdraw_plan(&self, why: Arc<str>) {
+        *self.plan.write() = Err(why);
+    }
+
     #[inline]
     pub fn coverage(&self) -> Coverage {
         Coverage::ALL[usize::from(self.coverage.load(SeqCst))]
     }
 
     pub fn is_followable(&self) -> bool {
-        self.is_followable.load(SeqCst)
+        self.expects_feed && self.standing() == Standing::Sound
     }
 
-    pub fn set_followable(&self, is_followable: bool) {
-        self.is_followable.store(is_followable, SeqCst);
+    pub fn standing(&self) -> Standing {
+        Standing::ALL[usize::from(self.standing.load(SeqCst))]
+    }
+
+    pub fn set_standing(&self, standing: Standing) {
+        self.standing.store(standing as u8, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_neglected(&self) -> bool {
+        self.is_neglected.load(SeqCst)
+    }
+
+    pub fn set_neglected(&self, is_neglected: bool) {
+        self.is_neglected.store(is_neglected, SeqCst);
     }
 
     /// A reload has dropped it, so it hears of no more changes. Requests under way may still use it.
@@ -213,8 +255,14 @@ impl Route {
         })
     }
 
+    /// Whether "no such row" must allow for every commit made before the read.
+    pub fn confirms_absence(&self) -> bool {
+        self.coverage() != Coverage::Unfollowed && !self.config.filter_first
+    }
+
     pub fn wants_filter(&self) -> bool {
         self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
+            && !self.has_unfollowed_keys.load(SeqCst)
     }
 
     /// It is scanned only while no change can be missed, so that each key is either in the scan

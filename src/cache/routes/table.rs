@@ -25,6 +25,7 @@ pub struct RouteTable {
     /// These spare the requests of other configs a closer look.
     loads_beyond_get: bool,
     has_guarded_routes: bool,
+    pub has_strict_routes: bool,
     has_free_spelling: AtomicBool,
 }
 
@@ -71,6 +72,7 @@ impl RouteTable {
         Self {
             has_free_spelling: AtomicBool::new(routes.iter().any(|it| it.has_free_spelling())),
             has_guarded_routes: routes.iter().any(|it| it.config.guards_fills()),
+            has_strict_routes: routes.iter().any(|it| it.config.strict),
             reserved_prefix,
             next_id,
             routes,

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 
 use super::encodings::check_encodings;
 use super::postgres::check_postgres;
@@ -11,8 +12,12 @@ use super::report::Report;
 use crate::cli::options::Options;
 use crate::cli::terminal::say;
 use crate::cli::wiring::Parts;
+use crate::config::Config;
 use crate::config::RouteConfig;
+use crate::feed::{ChangeStream, LeaderError, ensure_no_stranger, inspect};
+use crate::postgres::Database;
 use crate::postgres::Error;
+use crate::redis::start_discovery;
 
 pub async fn check(options: &Options) -> Result<ExitCode> {
     let mut report = Report::default();
@@ -20,13 +25,14 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
         Ok(config) => {
             report.fine(format_args!("the settings are valid; routes: {}", config.routes.len()));
             if config.routes.is_empty() {
-                report.warning("with no routes this is a plain proxy, and Postgres is not checked; is --config missing, or its file empty?");
+                report.warning("with no routes this is a plain proxy, and Postgres is not checked; is --config missing?");
             }
             check_overlaps(&config.routes, &mut report);
             let parts = Parts::new(&config)?;
+            start_discovery(&parts.feed.topology).await;
             check_redis(&config, &parts, &mut report).await;
             if let Some(database) = &parts.feed.database
-                && let Err(error) = check_postgres(&config, &parts, database, &mut report).await
+                && let Err(error) = check_database(&config, &parts, database, &mut report).await
             {
                 let remedy = if matches!(error, Error::Unfit(_)) {
                     ""
@@ -36,12 +42,33 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
                 report.fault(format_args!("{error}{remedy}"));
             }
             // Whatever stops this has been reported.
-            check_encodings(&parts, &mut report).await.ok();
+            check_encodings(&config, &parts, parts.table.iter(), None, &mut report).await.ok();
         }
         Err(faults) => faults.0.iter().for_each(|fault| report.fault(fault)),
     }
-    say(format_args!("faults: {}, warnings: {}", report.faults, report.warnings));
-    Ok(if report.faults == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    say(format_args!("faults: {}, warnings: {}", report.failures(), report.warnings));
+    Ok(if report.failures() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn check_database(
+    config: &Config,
+    parts: &Parts,
+    database: &Database,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let findings = inspect(&parts.feed, &parts.table, database).await?;
+    findings.faults.iter().for_each(|fault| report.fault(parts.placed(config, fault)));
+    findings.warnings.iter().for_each(|warning| report.warning(warning));
+    check_postgres(config, parts, &findings, parts.table.iter(), report).await?;
+    let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
+    match OptionFuture::from(
+        parts.feed.followed_database().map(|it| ensure_no_stranger(&stream, it)),
+    )
+    .await
+    {
+        Some(Err(LeaderError::Postgres(error))) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// A narrow route above a broad one is the way to write both, and is not reported.

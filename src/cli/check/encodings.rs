@@ -11,40 +11,58 @@ use super::report::Report;
 use crate::cache::{Priority, Route};
 use crate::cli::encoding::Encoding;
 use crate::cli::wiring::Parts;
+use crate::config::Config;
 use crate::config::{Source, ValueType};
+use crate::key::glob_of_any;
+use crate::redis::Client;
 use crate::redis::Failure;
 
 /// In each database.
 const SAMPLE: usize = 100_000;
 const KEYS_PER_ROUTE: usize = 10;
 
-pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), Failure> {
+/// It goes by the keys that it has found by `deadline`.
+pub async fn check_encodings(
+    config: &Config,
+    parts: &Parts,
+    routes: impl Iterator<Item = &Arc<Route>>,
+    deadline: Option<Instant>,
+    report: &mut Report,
+) -> Result<(), Failure> {
     let is_checked = |route: &&Arc<Route>| route.config.needs_postgres();
-    let mut routes: Vec<_> =
-        parts.table.iter().filter(is_checked).map(|it| (it, Vec::new())).collect();
+    let mut routes: Vec<_> = routes.filter(is_checked).map(|it| (it, Vec::new())).collect();
     routes.sort_by_key(|(route, _)| route.config.db);
     for in_db in routes.chunk_by_mut(|(a, _), (b, _)| a.config.db == b.config.db) {
         let redis = parts.redis.in_db(in_db[0].0.config.db);
+        let pattern =
+            glob_of_any(&in_db.iter().map(|(it, _)| it.config.key.prefix()).collect::<Vec<_>>());
         let visit = |page: Vec<Bytes>| {
             for (route, keys) in in_db.iter_mut() {
-                let own = page.iter().filter(|key| parts.table.is_loadable(route, key));
+                let own =
+                    page.iter().filter(|key| parts.table.leads_to(route, key) && route.owns(key));
                 keys.extend(own.take(KEYS_PER_ROUTE - keys.len()).cloned());
             }
             in_db.iter().any(|(_, keys)| keys.len() < KEYS_PER_ROUTE)
+                && deadline.is_none_or(|it| Instant::now() < it)
         };
-        redis.sample(b"*", SAMPLE, visit).await?;
+        redis.sample(&pattern, SAMPLE, visit).await?;
         for (route, keys) in in_db {
             let held = Encoding::commonest(&redis, keys).await?;
-            let is_counter = matches!(held, Some(Encoding::Number | Encoding::NotAString));
+            let place = parts.place(config, route, "key");
+            if has_another_type(&redis, route, keys).await? && !route.config.observe {
+                report.fault(format_args!("{place}route {:?}: most of its keys in Redis hold another type than a {}; set `type`, or if they are not the route's, list them in `except`", route.name, route.config.redis_type_name()));
+                continue;
+            }
+            let is_counter = held == Some(Encoding::Number);
             if !route.config.is_loaded_by_sql() && (is_counter || !redis.mostly_expire(keys).await)
             {
                 report.warning(format_args!(
-                    "route {:?}: its keys have no TTL, or hold numbers or other types than strings; unless it only observes it deletes them, so be sure that the application can rebuild them",
+                    "route {:?}: its keys have no TTL, or hold numbers; unless it only observes it deletes them, so be sure that the application can rebuild them",
                     route.name
                 ));
             }
             if let Some(held) = held.filter(|held| held.is_a_frameworks()) {
-                check_route(parts, route, keys, held, report).await;
+                check_route(parts, place, route, keys, held, report).await;
             }
         }
     }
@@ -53,6 +71,7 @@ pub async fn check_encodings(parts: &Parts, report: &mut Report) -> Result<(), F
 
 async fn check_route(
     parts: &Parts,
+    place: &str,
     route: &Arc<Route>,
     keys: &[Bytes],
     held: Encoding,
@@ -62,18 +81,15 @@ async fn check_route(
     // Small values are often left uncompressed, and PHP reads either of its forms.
     let is_mixed = matches!(held, Encoding::Compressed | Encoding::Igbinary);
     let differs = |value: &[u8]| Encoding::of(value).name() != held_name && !is_mixed;
-    if route.config.absent.as_deref().is_some_and(differs) {
-        report.warning(format_args!(
-            "route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
+    if route.config.absent.as_deref().is_some_and(differs) && !route.config.observe {
+        report.fault(format_args!( "{place}route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
         ));
     }
-    let is_hash = route.config.value_type == ValueType::Hash;
+
     if route.config.is_loaded_by_sql()
-        && (is_hash
-            || loaded_encoding(parts, route, keys).await.is_some_and(|it| it.name() != held_name))
+        && loaded_encoding(parts, route, keys).await.is_some_and(|it| it.name() != held_name)
     {
-        report.fault(format_args!(
-            "route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"
+        report.fault(format_args!( "{place}route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"
         ));
     }
 }
@@ -90,4 +106,20 @@ async fn loaded_encoding(parts: &Parts, route: &Arc<Route>, keys: &[Bytes]) -> O
         }
     }
     None
+}
+
+async fn has_another_type(redis: &Client, route: &Route, keys: &[Bytes]) -> Result<bool, Failure> {
+    let Some(wanted) = route.config.redis_type() else { return Ok(false) };
+    let mut others = 0;
+    for key in keys {
+        let read: &[&[u8]] = match wanted {
+            ValueType::String => &[b"GET", key],
+            ValueType::Hash => &[b"HGET", key, b""],
+        };
+        match redis.call(read).await {
+            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => others += 1,
+            outcome => drop(outcome?),
+        }
+    }
+    Ok(others * 2 > keys.len())
 }

@@ -2,30 +2,33 @@
 //! does and tries each kind of query, and changes nothing.
 
 use futures_util::future::OptionFuture;
+use std::sync::Arc;
 
 use super::query_plans::{check_comparisons, check_lookups};
 use super::report::Report;
 use crate::cache::Route;
+use crate::cache::Standing;
 use crate::cli::wiring::Parts;
 use crate::config::{Config, RouteConfig, Source};
-use crate::feed::{Findings, inspect, left_out};
-use crate::postgres::{
-    Connection, DATE_STYLE, Database, Error, Method, Purpose, ServerFacts, Survey, UTC,
-};
+use crate::feed::Findings;
+use crate::postgres::{Connection, DATE_STYLE, Database, Error, Method, Purpose, ServerFacts};
 
 struct Check<'a> {
     database: &'a Database,
     control: Connection,
-    findings: Findings,
+    findings: &'a Findings,
     report: &'a mut Report,
 }
 
+/// Tries what `findings` could not tell, for these routes.
 pub async fn check_postgres(
     config: &Config,
     parts: &Parts,
-    database: &Database,
+    findings: &Findings,
+    routes: impl Iterator<Item = &Arc<Route>>,
     report: &mut Report,
 ) -> Result<(), Error> {
+    let Some(database) = &parts.feed.database else { return Ok(()) };
     let mut control = database.connect(Purpose::Control).await?;
     let server = control.server(&database.names).await?;
     match server.version / 10_000 {
@@ -35,41 +38,43 @@ pub async fn check_postgres(
         )),
         major => report.fault(format_args!("Postgres is version {major}; upgrade to 14 or later")),
     }
-    let findings = inspect(&parts.feed, &parts.table, database).await?;
-    findings.faults.iter().chain(&findings.warnings).for_each(|fault| report.fault(fault));
+
     let mut check = Check { database, control, findings, report };
     let mut loads = database.connect(Purpose::Load).await?;
     if database.has_pooler() {
         database.ensure_server_is(&loads.identity.id).await?;
     }
-    for route in parts.table.iter() {
-        check.route(route, &mut loads).await?;
+    for route in routes {
+        check
+            .route(route, parts.place(config, route, route.config.source.setting()), &mut loads)
+            .await?;
     }
-    check.session(config).await?;
-    let follows = |it: &Survey| it.followable().next().is_some();
-    if let Some(method) =
-        parts.feed.method.filter(|_| check.findings.survey.as_ref().is_some_and(follows))
-    {
-        check.feed(method, &server, config).await?;
+    check.session().await?;
+    if let Some(survey) = findings.survey.as_ref().filter(|it| it.followable().next().is_some()) {
+        check.feed(survey.method, &server, config).await?;
     }
     tokio::join!(check.control.close(), loads.close());
     Ok(())
 }
 
 impl Check<'_> {
-    async fn route(&mut self, state: &Route, loads: &mut Connection) -> Result<(), Error> {
-        let (route, name, faults_before) = (&state.config, state.config.name(), self.report.faults);
+    async fn route(
+        &mut self,
+        state: &Route,
+        place: &str,
+        loads: &mut Connection,
+    ) -> Result<(), Error> {
+        let (route, name, faults_before) =
+            (&state.config, state.config.name(), self.report.failures());
         match self.table(route).await {
             Err(Error::Unfit(_)) => {}
             outcome => outcome?,
         }
+        let is_at_fault = self.findings.faults.iter().any(|it| it.is_of(state));
         let plan = match state.plan() {
             Ok(plan) => plan,
-            Err(why)
-                if route.needs_postgres()
-                    && !self.findings.faults.iter().any(|it| it.contains(&*why)) =>
-            {
-                self.report.fault(format_args!(
+            Err(why) if route.needs_postgres() && !is_at_fault => {
+                self.report.no_answer(format_args!(
                     "route {name:?}: {why}; look for a lock in pg_locks, and try again"
                 ));
                 return Ok(());
@@ -82,11 +87,15 @@ impl Check<'_> {
         };
         match trial {
             Err(error @ Error::Unreachable(_)) => return Err(error),
-            Err(error) if error.is_permission_denied() => {
-                self.report.fault(format_args!("route {name:?}: {}", error.with_privilege_remedy()))
-            }
+            Err(_) if state.standing() == Standing::Unsound => {}
+            Err(error) if error.is_permission_denied() => self
+                .report
+                .fault(format_args!("{place}route {name:?}: {}", error.with_privilege_remedy())),
+            Err(error) if error.is_permanent() => self
+                .report
+                .fault(format_args!("{place}route {name:?}: a trial load failed: {error}")),
             Err(error) => {
-                self.report.fault(format_args!("route {name:?}: a trial load failed: {error}"))
+                self.report.no_answer(format_args!("route {name:?}: a trial load failed: {error}"))
             }
             Ok(()) => {}
         }
@@ -95,12 +104,7 @@ impl Check<'_> {
         check_lookups(route, &plan, &mut self.control, &self.database.names, self.report).await?;
         let is_followed =
             self.findings.survey.as_ref().is_some_and(|survey| survey.can_follow(state.id));
-        if is_followed {
-            self.unfollowed_reads(state).await?;
-        }
-        let has_obstacles = (self.findings.survey.as_ref())
-            .is_some_and(|it| !it.routes[&state.id].own_obstacles().is_empty());
-        if self.report.faults == faults_before && !has_obstacles {
+        if self.report.failures() == faults_before && !is_at_fault {
             let fate = if is_followed {
                 "its changes can be followed"
             } else {
@@ -116,52 +120,8 @@ impl Check<'_> {
         Ok(())
     }
 
-    /// Whatever can change a followed route's value with no word in the feed.
-    async fn unfollowed_reads(&mut self, state: &Route) -> Result<(), Error> {
-        let (Some(survey), Ok(plan), route) = (&self.findings.survey, state.plan(), &state.config)
-        else {
-            return Ok(());
-        };
-        for (_, text) in
-            self.findings.unfollowed_reads.iter().filter(|(route, _)| *route == state.id)
-        {
-            // A row that leaves a join is found only through the table that it leaves by.
-            let is_needed = route.strict || !plan.lookups.is_empty();
-            if is_needed { self.report.fault(text) } else { self.report.warning(text) }
-        }
-        let Some(sql) = plan.sql() else { return Ok(()) };
-        let (read, definitions) = match (
-            self.control.tables_read(sql).await,
-            self.control.definitions(route, None, true).await,
-        ) {
-            (Ok(read), Ok(definitions)) => (read, definitions),
-            (Err(error @ Error::Unreachable(_)), _) | (_, Err(error @ Error::Unreachable(_))) => {
-                return Err(error);
-            }
-            (Err(error), _) | (_, Err(error)) => {
-                self.report.warning(format_args!(
-                    "route {:?}: what it depends on was not checked: {error}",
-                    route.name()
-                ));
-                return Ok(());
-            }
-        };
-        let unfollowable = read.iter().filter(|table| !table.can_be_followed());
-        let in_functions = (definitions.tables_in_functions.iter())
-            .filter(|it| !survey.watches(state.id, it) && !read.contains(it));
-        let texts = unfollowable
-            .map(|table| format!("it reads {}", left_out(route, table)))
-            .chain(in_functions.map(|table| format!("a function that it calls seems to read {}", left_out(route, table))))
-            .chain(definitions.clock.iter().map(|function| {
-                format!("it uses {function}, whose result changes with no change to a row; choose a `ttl` that it can be wrong for")
-            }));
-        texts
-            .for_each(|text| self.report.warning(format_args!("route {:?}: {text}", route.name())));
-        Ok(())
-    }
-
     async fn table(&mut self, route: &RouteConfig) -> Result<(), Error> {
-        let Source::Table { table, value, .. } = &route.source else { return Ok(()) };
+        let Source::Table { table, .. } = &route.source else { return Ok(()) };
         let (family, name) =
             (self.control.family(table, &self.database.names).await?, route.name());
         let columns = route.key.placeholders().iter().map(|it| family[0].column(&it.name));
@@ -172,33 +132,19 @@ impl Check<'_> {
         let compared: Vec<_> = compared.collect();
         if stored.any(|table| !compared.iter().any(|it| table.has_index_on(it))) {
             let columns = compared.join(", ");
-            self.report.fault(format_args!(
-                "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
+            self.report.warning(format_args!( "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
                 family[0].name
             ));
         }
-        if let (None, secrets @ [_, ..]) = (value, &family[0].secret_columns()[..]) {
-            self.report.warning(format_args!(
-                "route {name:?}: the value holds {}, which whoever can read Redis can read; choose its columns with `value`",
-                secrets.join(", ")
-            ));
-        }
+
         Ok(())
     }
 
     /// Where our sessions differ from the application's.
-    async fn session(&mut self, config: &Config) -> Result<(), Error> {
+    async fn session(&mut self) -> Result<(), Error> {
         let (defaults, session) =
             (self.database.defaults(self.control.is_pooled()).await?, &self.database.session);
-        if !defaults.is_utc
-            && self.database.settings.time_zone.is_none()
-            && session.time_zone.as_deref() == Some(UTC)
-        {
-            self.report.warning(format_args!(
-                "the database's time zone is {}, but values are made in UTC; in [postgres], set time_zone = \"database\", or time_zone = \"UTC\" to keep that",
-                defaults.time_zone
-            ));
-        }
+
         if defaults.date_style != DATE_STYLE && !session.has_chosen_date_style {
             self.report.warning(format_args!(
                 "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to `{}`",
@@ -207,9 +153,7 @@ impl Check<'_> {
                 if self.database.has_pooler() { "direct_url" } else { "url" }
             ));
         }
-        if defaults.commits_asynchronously && config.routes.iter().any(|route| route.strict) {
-            self.report.warning("synchronous_commit is off, and a strict read can miss such a commit until it is flushed; turn it on for writes to strict routes' tables");
-        }
+
         if self.control.is_pooled() {
             let remedy = "set `direct_url` in [postgres] to the server itself";
             self.report.warning(format_args!("the URL leads to a connection pooler, so each query needs a transaction, and changes can be followed only in session mode; {remedy}"));
@@ -230,7 +174,7 @@ impl Check<'_> {
         if method == Method::Outbox {
             database.ensure_sessions_last(&mut self.control).await?;
             return match self.control.try_outbox(&database.names).await {
-                Err(error @ Error::Said { .. }) => {
+                Err(error) if error.is_permanent() => {
                     report.fault(format_args!(
                         "the outbox cannot be used: {error}; run `snowshed setup`"
                     ));
@@ -239,10 +183,15 @@ impl Check<'_> {
                 outcome => outcome,
             };
         }
-        if let Err(error) = database.try_replication().await {
-            report.fault(format_args!(
-                "a replication connection failed: {error}; let the role replicate from this host, and if the URL leads to a pooler, set `direct_url` to the server itself"
-            ));
+        let remedy = "let the role replicate from this host, and if the URL leads to a pooler, set `direct_url` to the server itself";
+        match database.try_replication().await {
+            Err(error) if error.is_permanent() => {
+                report.fault(format_args!("a replication connection failed: {error}; {remedy}"))
+            }
+            Err(error) => {
+                report.no_answer(format_args!("a replication connection failed: {error}; {remedy}"))
+            }
+            Ok(()) => {}
         }
         let has_strict_routes = config.routes.iter().any(|route| route.strict);
         for function in self.control.forbidden_functions(has_strict_routes).await? {

@@ -20,13 +20,7 @@ pub async fn check_comparisons(
 ) -> Result<(), Error> {
     let (Source::Query { query, .. }, name) = (&route.source, route.name()) else { return Ok(()) };
     let Some(explained) = unless_refused(control.generic_plan(query).await)? else { return Ok(()) };
-    let is_keyed = |at: usize| {
-        plan.keys.is_some() && route.filter != Some(false)
-            || route
-                .dependencies()
-                .iter()
-                .any(|it| it.column_for(at).is_some() || it.lookup().is_some())
-    };
+
     for (at, kind) in plan.codec.kinds().enumerate() {
         let (placeholder, rule) = (&route.key.placeholders()[at].name, &route.rules[at]);
         let comparisons: Vec<_> =
@@ -41,20 +35,16 @@ pub async fn check_comparisons(
                 first.text
             ));
         }
-        if has_one_spelling || kind == Kind::Citext || !is_keyed(at) || rule.values.is_some() {
+        if has_one_spelling
+            || kind == Kind::Citext
+            || !route.is_known_by_columns(at)
+            || rule.values.is_some()
+        {
             continue;
         }
-        let loose = || comparisons.iter().filter(|it| it.column.is_none());
-        let setting = format!("params.{placeholder} = {{ case = \"insensitive\" }}");
-        match (loose().any(|it| it.ignores_case()), rule.ignores_case) {
-            (true, false) => report.fault(format_args!(
-                "route {name:?}: its query ignores the case of {{{placeholder}}}, so the filter could deny a row, and other spellings would outlive a change; set {setting}"
-            )),
-            (false, true) if comparisons.iter().any(|it| it.column.is_some()) => report.warning(format_args!(
-                "route {name:?}: its query gets {{{placeholder}}} in lower case and compares it exactly, so it finds no row with a capital; compare lower(column) = ${}",
-                at + 1
-            )),
-            _ => {}
+        let is_loose = comparisons.iter().any(|it| it.column.is_none() && it.ignores_case());
+        if rule.ignores_case && !is_loose && comparisons.iter().any(|it| it.column.is_some()) {
+            report.warning(format_args!("route {name:?}: its query gets {{{placeholder}}} in lower case and compares it exactly, so it finds no row with a capital; compare lower(column) = ${}", at + 1));
         }
         let is_followed = |it: &&Comparison<'_>| {
             it.is_exact(kind == Kind::Numeric)
@@ -138,7 +128,7 @@ pub async fn check_lookups(
             }
         }
         if let Some(remedy) = remedies.first() {
-            report.fault(format_args!("{subject} reads a whole table for each change; {remedy}"));
+            report.warning(format_args!("{subject} reads a whole table for each change; {remedy}"));
         }
     }
     Ok(())

@@ -7,13 +7,15 @@ use super::redis_acl::check_access;
 use super::report::Report;
 use crate::cli::wiring::Parts;
 use crate::config::{Config, Expiry, Pooling, RouteConfig};
-use crate::redis::{Failure, Link, Node, Sender, start_discovery};
+use crate::redis::Script;
+use crate::redis::{Failure, Link, Node, Sender};
+
+const MAY_EVICT: &str = "; if it holds no sessions, locks or queues that must not be lost, run CONFIG SET maxmemory-policy volatile-lru, which may evict any key with a TTL";
 
 pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
-    start_discovery(&parts.feed.topology).await;
-    let (map, faults_before) = (parts.feed.topology.map(), report.faults);
+    let (map, faults_before) = (parts.feed.topology.map(), report.failures());
     if let Err(failure) = map.node(None) {
-        report.fault(format_args!("{failure}; check `url` in [redis]"));
+        report.no_answer(format_args!("{failure}; check `url` in [redis]"));
     }
     for node in &map.nodes {
         match check_node(config, parts, node, report).await {
@@ -32,11 +34,11 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
             Err(Failure::Error(said)) if said.starts_with("ERR unknown command") => {
                 report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
             }
-            Err(failure) => report.fault(format_args!("{failure}; check `url` in [redis]")),
+            Err(failure) => report.no_answer(format_args!("{failure}; check `url` in [redis]")),
             Ok(()) => {}
         }
     }
-    if report.faults == faults_before {
+    if report.failures() == faults_before {
         check_scripts(parts, report).await;
     }
 }
@@ -57,7 +59,8 @@ async fn check_node(
         )),
     }
     if hello.field("role").text() == b"replica" {
-        report.fault(format_args!("Redis at {address} is a replica; point `url` at the primary"));
+        report
+            .no_answer(format_args!("Redis at {address} is a replica; point `url` at the primary"));
     }
     if hello.field("mode").text() == b"cluster" && !redis.topology.is_cluster() {
         report.fault(format_args!(
@@ -99,9 +102,9 @@ async fn check_node(
     let has_lasting_keys =
         config.routes.iter().any(|route| route.is_loaded_by_sql() && route.expiry == Expiry::Never);
     match (field("maxmemory"), field("maxmemory_policy")) {
-        ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb maxmemory-policy volatile-lru, with your size")),
-        (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query; unless it holds queues or locks that must not be lost, run CONFIG SET maxmemory-policy volatile-lru")),
-        (_, "volatile-ttl") if config.routes.iter().any(RouteConfig::guards_fills) => report.warning(format_args!("Redis at {address} evicts short-lived keys first, and without its build record a fill does not stay; run CONFIG SET maxmemory-policy volatile-lru")),
+        ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb, with your size{MAY_EVICT}")),
+        (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query{MAY_EVICT}")),
+        (_, "volatile-ttl") if config.routes.iter().any(RouteConfig::guards_fills) => report.warning(format_args!("Redis at {address} evicts short-lived keys first, and without its build record a fill does not stay{MAY_EVICT}")),
         (_, "allkeys-random") => report.warning(format_args!("Redis at {address} may evict the feed's own keys, which costs a purge; run CONFIG SET maxmemory-policy allkeys-lru")),
         (_, policy) if policy.starts_with("volatile") && has_lasting_keys => {
             report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; give them a `ttl`, or if it holds nothing but a cache, run CONFIG SET maxmemory-policy allkeys-lru"));
@@ -119,8 +122,24 @@ async fn check_node(
 
 /// Runs a script as a load would, since a service may have `EVAL` and still refuse one.
 async fn check_scripts(parts: &Parts, report: &mut Report) {
-    if let Err(failure) = parts.own.filler.leases.try_leases().await {
-        report
-            .fault(format_args!("no key could be stored, because a trial lease failed: {failure}"));
-    }
+    let guards_fills = parts.table.has_guarded_routes();
+    let source = if guards_fills {
+        "#!lua flags=allow-oom\nreturn redis.acl_check_cmd('GET', KEYS[1])"
+    } else {
+        "#!lua flags=allow-oom\nreturn 1"
+    };
+    let trial = async {
+        parts.own.filler.leases.try_leases().await?;
+        if !parts.table.is_empty() {
+            parts
+                .redis
+                .eval(&Script::new(source), &[&parts.feed.cache.keyspace.feed("trial")], &[])
+                .await?;
+        }
+        Ok::<_, Failure>(())
+    };
+    match trial.await {
+Err(failure) if failure.is_unavailable() || matches!(&failure, Failure::Error(said) if said.starts_with("OOM") || said.starts_with("READONLY")) => report.no_answer(format_args!("no key could be stored, because a trial lease failed: {failure}")),
+Err(failure) => report.fault(format_args!("no key could be stored, because a trial lease failed: {failure}; snowshed needs scripts as Redis 7.0 runs them, with flags and redis.acl_check_cmd")),
+Ok(()) => {} }
 }

@@ -4,7 +4,7 @@
 //! none of ours behind.
 
 use super::report::Report;
-use crate::config::{Config, Deployment, Pooling, RouteConfig, ValueType};
+use crate::config::{Config, Deployment, RouteConfig, ValueType};
 use crate::key::glob_escaped;
 use crate::redis::{Failure, Link};
 use crate::resp::{self, Request};
@@ -57,14 +57,12 @@ const NEEDED: &[&str] = &[
     "asking",
     "cluster shards",
     "client tracking off",
-    "reset",
 ];
 
 fn is_used(config: &Config, command: &str) -> bool {
     let routes = || config.routes.iter();
     let has_hashes = routes().any(|route| route.value_type == ValueType::Hash);
     match command {
-        "reset" => config.redis.pooling == Pooling::Shared,
         "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
         "client" => routes().any(|route| route.local || route.is_purged_by_writes()),
         "select" => routes().any(|route| route.db != 0),
@@ -122,9 +120,8 @@ pub async fn check_access(
         }
         match refusal(&words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>()).await? {
             said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(format!("+{name}")),
-            said if said.starts_with("ERR unknown ") && name == "reset" => {
-                report.fault("Redis has no RESET, which shared connections need; set pooling = \"dedicated\" in [redis]")
-            }
+            said if !said.is_empty() && words[0] == "client" && !config.routes.iter().any(|it| it.local) => {
+report.warning("Redis has no CLIENT TRACKING, so each purge scans it; give each entry of `depends_on` its `columns`") }
             said if said.starts_with("ERR unknown ") => missing.push(name.to_uppercase()),
             _ => {}
         }

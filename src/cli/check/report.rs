@@ -1,4 +1,5 @@
-//! What `snowshed check` has found. Invariant: each finding is printed as it is made.
+//! What `snowshed check` has found. Invariant: unless it is quiet, each finding is printed as it
+//! is made.
 
 use std::fmt::Display;
 
@@ -6,23 +7,43 @@ use crate::cli::terminal::say;
 
 #[derive(Default)]
 pub struct Report {
-    pub faults: usize,
+    pub is_quiet: bool,
+    /// Those that will stand until someone changes a setting or the schema.
+    pub faults: Vec<String>,
+    /// How many checks a server did not answer.
+    pub unanswered: usize,
     pub warnings: usize,
 }
 
 impl Report {
     pub fn fine(&self, text: impl Display) {
-        say(format_args!("ok       {text}"));
+        self.say("ok", text);
     }
 
-    /// Something that works, at a risk.
+    /// Something that works, at a cost.
     pub fn warning(&mut self, text: impl Display) {
         self.warnings += 1;
-        say(format_args!("warning  {text}"));
+        self.say("warning", text);
     }
 
     pub fn fault(&mut self, text: impl Display) {
-        self.faults += 1;
-        say(format_args!("FAULT    {text}"));
+        self.say("FAULT", &text);
+        self.faults.push(text.to_string());
+    }
+
+    /// It fails `check`, but does not keep `run` from starting.
+    pub fn no_answer(&mut self, text: impl Display) {
+        self.unanswered += 1;
+        self.say("FAULT", text);
+    }
+
+    pub fn failures(&self) -> usize {
+        self.faults.len() + self.unanswered
+    }
+
+    fn say(&self, label: &str, text: impl Display) {
+        if !self.is_quiet {
+            say(format_args!("{label:<9}{text}"));
+        }
     }
 }

@@ -24,6 +24,13 @@ pub async fn children_route(
     dependencies.push(dependency(name, primary_key, None));
     for link in &links {
         let child = connection.family(&link.table, names).await?.swap_remove(0);
+        if child.holds_credentials() {
+            notes.push(format!(
+                "{name} leaves out {}, whose rows look like credentials",
+                child.short_name
+            ));
+            continue;
+        }
         let mut others = connection.foreign_keys(&link.table).await?;
         others.retain(|it| it.table == link.table && it != link);
         let mut child_fields = vec![public_columns(&child, "child.", notes)];
@@ -31,6 +38,9 @@ pub async fn children_route(
         for other in &others {
             let referenced =
                 connection.family(&other.referenced_table, names).await?.swap_remove(0);
+            if referenced.holds_credentials() {
+                continue;
+            }
             child_fields.push(format!(
                 "(select to_json(one.*) from (select {} from {} other where {}) one) as {}",
                 public_columns(&referenced, "other.", notes),

@@ -10,7 +10,7 @@ use crate::cli::terminal::{complain, say};
 use crate::config::{
     self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl, RouteId,
 };
-use crate::postgres::{Database, Method, Purpose};
+use crate::postgres::{Database, Purpose};
 
 pub async fn init(
     servers: &Servers,
@@ -58,8 +58,7 @@ pub async fn init(
         bail!(Faults(faults));
     }
     let routes = Config::parse(None, &text, Overrides::default())?.routes;
-    let survey =
-        connection.survey(&database, Method::Logical, RouteId::sequence().zip(&routes)).await?;
+    let survey = connection.survey(&database, None, RouteId::sequence().zip(&routes)).await?;
     connection.close().await;
     text.lines().for_each(say);
     notes.iter().for_each(|note| complain(format_args!("note: {note}")));

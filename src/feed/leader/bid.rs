@@ -61,5 +61,5 @@ pub fn is_outbid(view: &FeedView, table: &RouteTable, now: Instant) -> bool {
 
 fn followable(table: &RouteTable) -> BTreeMap<String, String> {
     let routes = table.iter().filter(|route| route.is_followable());
-    routes.map(|route| (route.name.clone(), route.fingerprint.clone())).collect()
+    routes.map(|route| (route.name.clone(), route.fingerprint().into())).collect()
 }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use crate::cache::RouteTable;
 use crate::feed::feed::Feed;
+use crate::postgres::unpublish_table;
 use crate::postgres::{
-    Connection, Database, Error, Method, Names, Purpose, Survey, create_publication, publish_table,
-    rearm_trigger,
+    Connection, Database, Error, Method, Names, Purpose, Survey, create_trial_publication,
+    publish_table, rearm_trigger,
 };
 use crate::problems::Problem;
 
@@ -21,13 +22,12 @@ pub async fn poll_catalog(
     feed: &Feed,
     table: &RouteTable,
     database: &Database,
-    method: Method,
     connection: &mut Connection,
     mut may_wait: bool,
 ) -> Result<Survey, Error> {
     let routes = || table.configs();
-    let mut survey = connection.survey(database, method, routes()).await?;
-    let updated = match method {
+    let mut survey = connection.survey(database, None, routes()).await?;
+    let updated = match survey.method {
         _ if !survey.obstacles.is_empty() => return Ok(survey),
         Method::Logical => {
             update_publication(feed, &database.names, &survey, connection, &mut may_wait).await
@@ -38,21 +38,21 @@ pub async fn poll_catalog(
     };
     match updated {
         Ok(false) => feed.clear_leaders_trouble(),
-        Ok(true) => survey = connection.survey(database, method, routes()).await?,
+        Ok(true) => survey = connection.survey(database, None, routes()).await?,
         Err(error @ Error::Unreachable(_)) => return Err(error),
         Err(error) => {
             feed.report_trouble(format!(
                 "cannot keep the publication or the triggers up to date: {error}"
             ));
-            survey = connection.survey(database, method, routes()).await?;
+            survey = connection.survey(database, None, routes()).await?;
         }
     }
-    let outbox = (method == Method::Outbox).then_some(&*database.names.outbox);
+    let outbox = (survey.method == Method::Outbox).then_some(&*database.names.outbox);
     for (id, route) in routes() {
         if !survey.can_follow(id) {
             continue;
         }
-        match connection.definitions(route, outbox, false).await {
+        match connection.definitions(route, outbox).await {
             Ok(definitions) => survey.set_definitions(id, definitions.digest),
             Err(error @ Error::Unreachable(_)) => return Err(error),
             Err(error) => {
@@ -98,18 +98,20 @@ async fn update_publication(
     connection: &mut Connection,
     may_wait: &mut bool,
 ) -> Result<bool, Error> {
-    let unfit = connection.unpublish_the_unfit(names).await?;
+    let is_ours = survey.server.publication.as_ref().is_some_and(|it| it.owned);
+    let unfit = if is_ours { connection.unfit_tables(names).await? } else { Vec::new() };
     for table in &unfit {
         tracing::warn!(
             table,
             "removing a table with no usable replica identity from the publication, so that it can be updated"
         );
+        connection.try_change(&unpublish_table(names, table)).await?;
     }
     let followable = survey.followable();
     let tables: BTreeSet<_> =
         followable.flat_map(|route| &survey.routes[&route].unpublished).collect();
     if !tables.is_empty() && survey.server.publication.is_none() {
-        connection.try_change(&create_publication(names)).await?;
+        connection.try_change(&create_trial_publication(names)).await?;
     }
     for table in &tables {
         if connection.try_between_writers(table, &publish_table(names, table), may_wait).await? {
@@ -142,15 +144,7 @@ pub async fn keep_polling_catalog(
             {
                 std::mem::replace(&mut connection, new).close().await;
             }
-            let survey = match poll_catalog(
-                feed,
-                table,
-                database,
-                method,
-                &mut connection,
-                may_wait,
-            )
-            .await
+            let survey = match poll_catalog(feed, table, database, &mut connection, may_wait).await
             {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 // Rows can still be followed meanwhile.
@@ -163,6 +157,9 @@ pub async fn keep_polling_catalog(
                 }
                 Ok(survey) => survey,
             };
+            if survey.method != method {
+                return Err(Error::unfit("`snowshed setup` has made another kind of feed"));
+            }
             // One obstacle is that commits would wait for this very feed.
             if let Some(obstacle) = survey.obstacles.first() {
                 feed.cache.replan.notify_one();

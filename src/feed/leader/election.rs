@@ -13,6 +13,8 @@ use super::catalog_poller::poll_catalog;
 use super::error::LeaderError;
 use super::slot_wait::wait_for_slot;
 use super::term::serve_term;
+use crate::config::Changes;
+use crate::feed::namespace::ensure_same_database;
 use crate::feed::stream::format::Head;
 use crate::feed::view::SILENCE;
 use crate::postgres::{ChangeSource, Connection, Error, Method, Purpose};
@@ -107,15 +109,19 @@ async fn has_connections_to_lead(Candidate { feed, database, .. }: &Candidate) -
 }
 
 async fn campaign(candidate: &Candidate) -> Result<Option<Leadership>, LeaderError> {
-    let Candidate { feed, database, method, stream, .. } = candidate;
+    let Candidate { feed, database, stream, .. } = candidate;
     if Outage::now(&feed.topology).may_be_ours_alone() {
         // One who can reach every shard goes first.
         tokio::time::sleep(LONGEST_PAUSE).await;
     }
     stream.append(None, &[], &Head::default()).await?;
     let mut control = database.connect(Purpose::Control).await?;
-    let slots =
-        if *method == Method::Logical { control.slots(&database.names).await? } else { Vec::new() };
+    let inherited = stream.leader_state().await?;
+    ensure_same_database(inherited.as_ref(), &mut control, database).await?;
+    let slots = match database.settings.changes {
+        Changes::Outbox => Vec::new(),
+        _ => control.slots(&database.names).await?,
+    };
     match slots.iter().find(|slot| slot.holder.is_some()) {
         Some(slot) if slot.confirmed.is_none() => {
             control.close().await;
@@ -125,16 +131,15 @@ async fn campaign(candidate: &Candidate) -> Result<Option<Leadership>, LeaderErr
         None if is_outranked(candidate, &mut control).await? => {}
         None => {
             let routes = feed.cache.routes();
-            let mut survey =
-                poll_catalog(feed, &routes, database, *method, &mut control, false).await?;
+            let mut survey = poll_catalog(feed, &routes, database, &mut control, false).await?;
             if !survey.is_following_any() {
-                survey = poll_catalog(feed, &routes, database, *method, &mut control, true).await?;
+                survey = poll_catalog(feed, &routes, database, &mut control, true).await?;
             }
             if !survey.is_following_any() {
                 feed.cache.replan.notify_one();
-            } else if let Some(source) = claim(candidate, &mut control).await? {
+            } else if let Some(source) = claim(candidate, survey.method, &mut control).await? {
                 return Ok(Some(Leadership { source, control, routes, survey }));
-            } else if *method == Method::Outbox {
+            } else if survey.method == Method::Outbox {
                 feed.view.lock().trouble = Some(OUTBOX_HELD.into());
             }
         }
@@ -160,6 +165,7 @@ async fn is_outranked(
 /// Claiming may make a slot, which can take hours.
 async fn claim(
     candidate: &Candidate,
+    method: Method,
     control: &mut Connection,
 ) -> Result<Option<ChangeSource>, Error> {
     let waiting = async {
@@ -168,7 +174,7 @@ async fn claim(
         }
     };
     tokio::select! {
-        source = candidate.claim_source(control) => source,
+        source = candidate.claim_source(method, control) => source,
         never = waiting => never,
     }
 }

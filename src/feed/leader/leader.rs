@@ -21,6 +21,7 @@ use crate::config::RouteId;
 use crate::feed::stream::format::{
     Appended, Author, Head, Heartbeat, LeaderState, Mark, StoredMark,
 };
+use crate::postgres::DatabaseId;
 use crate::postgres::{Change, Health, SourceStart};
 use crate::redis::{Failure, Outage, Topology};
 
@@ -78,6 +79,7 @@ pub struct Leader {
     start: SourceStart,
     server: String,
     recovery: Option<String>,
+    database: Option<DatabaseId>,
     author: Author,
     purges: PurgeTracker,
     history: History,
@@ -129,6 +131,7 @@ impl Leader {
             start: takeover.start,
             server: takeover.server,
             recovery: takeover.recovery,
+            database: takeover.database,
             author: Author { term: takeover.term, last_entry: None },
             era: Some(takeover.era),
             outage: takeover.outage,
@@ -295,8 +298,8 @@ impl Leader {
         self.position = position;
         self.fence.advance(position);
         let has_advanced = self.fence.released() != released;
-        let is_awaited = has_advanced && self.routes.iter().any(|route| route.config.strict);
-        let is_due = self.pace.is_due(is_awaited, !self.keys.is_empty(), now);
+
+        let is_due = self.pace.is_due(has_advanced, !self.keys.is_empty(), now);
         // Keys are listed before any mark, which the next leader takes as proof that they were.
         if !self.keys.is_empty() || is_due && !self.is_checkpoint_due(now) {
             return self.begin(Phase::Append, now);
@@ -386,8 +389,11 @@ impl Leader {
                 unguarded: self.purges.unguarded(),
                 marks: self.marked_slots.clone(),
                 recovery: self.recovery.clone(),
+                database: self.database.clone(),
                 checkpoint: Some((self.author.term.clone(), self.checkpoint)),
+                digest: None,
             },
+            abridged: false,
             lag_ms: health.lag.filter(|_| self.outage.is_empty()).map(|lag| lag.as_millis() as u64),
             retained_wal: health.retained_wal,
             durable: self.start.durable,

@@ -230,7 +230,7 @@ impl PurgeTracker {
             Some((
                 route.name.clone(),
                 RouteEpoch {
-                    fingerprint: route.fingerprint.clone(),
+                    fingerprint: route.fingerprint().into(),
                     shadowed_by: route.shadowed_by.clone(),
                     ownership: Some(route.ownership_fingerprint.clone()),
                     basis: basis.clone(),

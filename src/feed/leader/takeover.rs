@@ -3,6 +3,7 @@
 //! Invariant: the last leader's epochs are kept only if no change can have been missed since.
 
 use crate::feed::stream::format::{LeaderState, Mark, StoredMark};
+use crate::postgres::DatabaseId;
 use crate::postgres::SourceStart;
 use crate::redis::Outage;
 
@@ -20,6 +21,7 @@ pub struct Takeover {
     /// The id of the Postgres server, and when it last recovered from a crash.
     pub server: String,
     pub recovery: Option<String>,
+    pub database: Option<DatabaseId>,
 }
 
 impl Takeover {

@@ -4,7 +4,9 @@
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 use std::time::Instant;
 
 use super::action::{LeaderAction, LeaderEvent};
@@ -18,13 +20,17 @@ use super::purge::RunningPurges;
 use super::purge_tracker::RouteFacts;
 use super::takeover::Takeover;
 use crate::cache::RouteTable;
-use crate::config::RouteId;
+use crate::cache::{Route, Standing};
+use crate::feed::namespace::ensure_same_database;
 use crate::feed::stream::format::{Basis, Head};
 use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
 use crate::redis::Outage;
 
+const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(1);
+
 struct Term<'a> {
     candidate: &'a Candidate,
+    method: Method,
     routes: &'a Arc<RouteTable>,
     source: &'a mut ChangeSource,
     control: &'a mut Connection,
@@ -33,6 +39,8 @@ struct Term<'a> {
     watches: Vec<Watch>,
     changed_keys: ChangedKeys<'a>,
     purges: RunningPurges,
+    /// When Postgres last heard from it.
+    kept_at: Instant,
 }
 
 /// Leads until told to stop, until other routes call for another term, or until it cannot.
@@ -40,11 +48,12 @@ pub async fn serve_term(
     candidate: &Candidate,
     Leadership { mut source, mut control, routes, survey }: Leadership,
 ) -> Result<(), LeaderError> {
-    let (Candidate { feed, database, method, invalidator, .. }, survey) =
-        (candidate, &Cell::new(Some(survey)));
+    let Candidate { feed, database, invalidator, .. } = candidate;
+    let (method, survey) = (survey.method, &Cell::new(Some(survey)));
     let purges = RunningPurges::new(invalidator, routes.clone(), database);
     let term = Term {
         candidate,
+        method,
         routes: &routes,
         source: &mut source,
         control: &mut control,
@@ -52,14 +61,17 @@ pub async fn serve_term(
         watches: Vec::new(),
         changed_keys: ChangedKeys::new(&feed.cache, &routes, database),
         purges,
+        kept_at: Instant::now(),
     };
     let outcome = tokio::select! {
         biased;
         outcome = term.serve() => outcome,
-        error = keep_polling_catalog(feed, &routes, database, *method, survey) => Err(error.into()),
+        error = keep_polling_catalog(feed, &routes, database, method, survey) => Err(error.into()),
     };
     control.close().await;
-    candidate.note_breakage(&source);
+    if outcome.is_err() {
+        candidate.note_failure(&source);
+    }
     source.release().await;
     if !matches!(outcome, Err(LeaderError::Deposed | LeaderError::Redis(_))) {
         candidate.stream.append(None, &[], &Head { resigned: true, ..Head::default() }).await.ok();
@@ -102,10 +114,13 @@ impl Term<'_> {
         let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
 
         let inherited = stream.claim(&term).await?;
+        let database =
+            ensure_same_database(inherited.as_ref(), self.control, &self.candidate.database)
+                .await?;
         let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
         let marks = marks.read(&Takeover::marked_slots(inherited.as_ref(), &outage)).await?;
         let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
-        Ok(Takeover { term, era, inherited, marks, outage, start, server, recovery })
+        Ok(Takeover { term, era, inherited, marks, outage, start, server, database, recovery })
     }
 
     async fn perform(
@@ -113,14 +128,15 @@ impl Term<'_> {
         action: LeaderAction,
         leader: &mut Leader,
     ) -> Result<LeaderEvent, LeaderError> {
-        let Candidate { database, stream, marks, invalidator, announcer, .. } = self.candidate;
+        let Candidate { feed, database, stream, marks, invalidator, announcer, .. } =
+            self.candidate;
         match action {
             LeaderAction::ReadBatch { deadline } => {
                 self.pass_on_news(leader);
                 let rows = self.source.next(self.control, &self.watches, deadline).await?;
                 let Found { batch, has_looked_up } =
                     self.changed_keys.find(rows, &self.watches).await;
-                if has_looked_up && self.candidate.method == Method::Logical {
+                if has_looked_up && self.method == Method::Logical {
                     leader.note_lookup(self.reachable_flush_point().await?);
                 }
                 return Ok(LeaderEvent::Batch {
@@ -143,15 +159,15 @@ impl Term<'_> {
                 return Ok(LeaderEvent::Marks(marks.read(&slots).await?));
             }
             LeaderAction::Append(author, keys, head) => {
-                return Ok(LeaderEvent::Appended(
-                    stream.append(Some(&author), &keys, &head).await?,
-                ));
+                stream.may_abridge.set(feed.view.lock().reads_abridged);
+                let appended = self.keeping_source(stream.append(Some(&author), &keys, &head));
+                return Ok(LeaderEvent::Appended(appended.await??));
             }
             LeaderAction::Invalidate(keys) => {
-                invalidator.invalidate(&keys).await?;
+                self.keeping_source(invalidator.invalidate(&keys)).await??;
                 // The application may build from a replica, whereas loads go to the primary.
                 let built = keys.iter().filter(|it| it.route.config.guards_fills()).cloned();
-                let owed = announcer.owe(&built.collect::<Vec<_>>()).await;
+                let owed = self.keeping_source(announcer.owe(&built.collect::<Vec<_>>())).await?;
                 owed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();
             }
             LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),
@@ -159,11 +175,26 @@ impl Term<'_> {
             LeaderAction::Confirm { purges } => {
                 purges.into_iter().for_each(|(route, start)| self.purges.start(route, start));
                 self.source.confirm(self.control).await?;
+                self.kept_at = Instant::now();
             }
             LeaderAction::Sleep(pause) => tokio::time::sleep(pause).await,
             LeaderAction::Resign(outcome) => outcome?,
         }
         Ok(LeaderEvent::Done)
+    }
+
+    async fn keeping_source<T>(&mut self, work: impl Future<Output = T>) -> Result<T, LeaderError> {
+        let mut work = pin!(work);
+        loop {
+            match tokio::time::timeout_at((self.kept_at + KEEP_ALIVE_EVERY).into(), &mut work).await
+            {
+                Ok(outcome) => return Ok(outcome),
+                Err(_) => {
+                    self.source.keep_alive(self.control).await?;
+                    self.kept_at = Instant::now();
+                }
+            }
+        }
     }
 
     async fn reachable_flush_point(&mut self) -> Result<u64, LeaderError> {
@@ -179,7 +210,7 @@ impl Term<'_> {
             // What does arrive for a route that is not wholly followed is still worth acting on.
             self.watches = survey.routes.values().flat_map(|it| it.watches.clone()).collect();
             leader.note_catalog(
-                survey.routes.keys().map(|route| route_facts(&survey, *route)).collect(),
+                self.routes.iter().map(|route| route_facts(&survey, route)).collect(),
                 now,
             );
         }
@@ -191,14 +222,15 @@ impl Term<'_> {
     }
 }
 
-fn route_facts(survey: &Survey, route: RouteId) -> RouteFacts {
-    let found = &survey.routes[&route];
+fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
+    let found = &survey.routes[&route.id];
+    let is_unsound = route.standing() == Standing::Unsound;
     let unpublished = |table| {
         format!("{table} cannot be published until the transactions that have written to it end")
     };
     RouteFacts {
-        route,
-        basis: survey.is_following(route).then(|| Basis {
+        route: route.id,
+        basis: (survey.is_following(route.id) && !is_unsound).then(|| Basis {
             catalog: found.fingerprint.clone(),
             definitions: found.definitions.clone(),
         }),
@@ -207,7 +239,8 @@ fn route_facts(survey: &Survey, route: RouteId) -> RouteFacts {
             .own_obstacles()
             .into_iter()
             .next()
-            .or_else(|| found.unpublished.first().map(unpublished)),
+            .or_else(|| found.unpublished.first().map(unpublished))
+            .or(is_unsound.then(|| "it cannot be kept right; run `snowshed check`".into())),
         tables: found.families.iter().flatten().map(|table| table.name.clone()).collect(),
     }
 }

@@ -3,16 +3,21 @@
 //! Invariant: an entry is appended only after its keys have left Redis, and a leader's only
 //! while its term is the latest and its last entry is still there.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
+use super::abridger::Abridger;
 use super::format::{Appended, Author, EntryId, Head, LeaderState, Page, StreamEntry};
 use crate::cache::{Cache, RoutedKey};
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Script};
 use crate::resp::{self, Request, Value};
 
 const KEYS_PER_ENTRY: usize = 128;
+const ENTRY_BYTES: usize = 32 * 1024;
+/// Half of what the stream always keeps, so that a follower can keep up.
+const BYTES_AT_ONCE: usize = 256 * 1024;
 const PAGE: usize = 128;
 
 pub struct ChangeStream {
@@ -20,7 +25,11 @@ pub struct ChangeStream {
     stream: Vec<u8>,
     state: Vec<u8>,
     append: Script,
+    store: Script,
     claim: Script,
+    abridger: Abridger,
+    /// Whether every member can read an abridged heartbeat.
+    pub may_abridge: Cell<bool>,
 }
 
 impl ChangeStream {
@@ -28,7 +37,16 @@ impl ChangeStream {
         Self {
             stream: cache.keyspace.feed("stream"),
             state: cache.keyspace.feed("state"),
-            append: Script::new(include_str!("lua/append.lua")),
+            append: Script::new(concat!(
+                include_str!("lua/fence.lua"),
+                include_str!("lua/append.lua")
+            )),
+            store: Script::new(concat!(
+                include_str!("lua/fence.lua"),
+                include_str!("lua/store.lua")
+            )),
+            abridger: Abridger::default(),
+            may_abridge: Cell::new(false),
             claim: Script::new(include_str!("lua/claim.lua")),
             redis: redis.clone(),
         }
@@ -37,12 +55,30 @@ impl ChangeStream {
     /// Makes this term the latest, and gives what the last leader left.
     pub async fn claim(&self, term: &str) -> Result<Option<LeaderState>, Failure> {
         let state = self.redis.eval(&self.claim, &[&self.state], &[term.as_bytes()]).await?;
-        Ok(ledger(state.field("ledger")))
+        let mut ledger = ledger(state.field("ledger"));
+        let later = serde_json::from_slice::<(String, u64)>(state.field("checkpoint").text());
+        if let Some(((term, checkpoint), later)) =
+            ledger.as_mut().and_then(|it| it.checkpoint.as_mut()).zip(later.ok())
+            && *term == later.0
+        {
+            *checkpoint = later.1.max(*checkpoint);
+        }
+        Ok(ledger)
     }
 
     /// What the last leader left, if there has been one.
     pub async fn leader_state(&self) -> Result<Option<LeaderState>, Failure> {
         Ok(ledger(&self.redis.call(&[b"HGET", &self.state, b"ledger"]).await?))
+    }
+
+    /// Lets any database have the namespace. Its first leader purges every route.
+    pub async fn release_namespace(&self) -> Result<(), Failure> {
+        if self.leader_state().await?.is_some() {
+            self.redis
+                .call(&[b"HSET", &self.state, b"ledger", b"{}", b"term", b"released"])
+                .await?;
+        }
+        Ok(())
     }
 
     pub async fn latest_term(&self) -> Result<Option<String>, Failure> {
@@ -57,15 +93,15 @@ impl ChangeStream {
         keys: &[RoutedKey],
         head: &Head,
     ) -> Result<Appended, Failure> {
-        let (early, last) =
-            keys.split_at(keys.len().saturating_sub(1) / KEYS_PER_ENTRY * KEYS_PER_ENTRY);
+        let mut entries = runs(keys, KEYS_PER_ENTRY, ENTRY_BYTES, |it| it.key.len());
+        let last = entries.pop().unwrap_or_default();
         let no_head =
             Head { announced: head.announced, outlived: head.outlived, ..Head::default() };
         let mut author = author.cloned();
-        for together in early.chunks(KEYS_PER_ENTRY * CALLS_AT_ONCE) {
-            let entries = together
-                .chunks(KEYS_PER_ENTRY)
-                .map(|keys| self.append_one(author.as_ref(), keys, &no_head));
+        let bytes = |entry: &&[RoutedKey]| entry.iter().map(|it| it.key.len()).sum();
+        for together in runs(&entries, CALLS_AT_ONCE, BYTES_AT_ONCE, bytes) {
+            let entries =
+                together.iter().map(|keys| self.append_one(author.as_ref(), keys, &no_head));
             for outcome in try_join_all(entries).await? {
                 let Appended::Yes(id) = outcome else { return Ok(outcome) };
                 author = author.map(|author| Author { last_entry: Some(id), ..author });
@@ -80,31 +116,45 @@ impl ChangeStream {
         keys: &[RoutedKey],
         head: &Head,
     ) -> Result<Appended, Failure> {
-        let ledger = head
-            .beat
-            .as_ref()
-            .and_then(|beat| serde_json::to_vec(&beat.state).ok())
-            .unwrap_or_default();
-        let head = serde_json::to_vec(head).unwrap_or_default();
+        let may_abridge =
+            self.may_abridge.get() && author.is_some_and(|it| it.last_entry.is_some());
+        let (head, field, stored) = self.abridger.write(head, may_abridge);
         let term = author.map_or("", |author| &author.term);
         let last_entry =
             author.and_then(|it| it.last_entry).map(|id| id.to_string()).unwrap_or_default();
         let databases: Vec<_> = keys.iter().map(|it| it.route.config.db.to_string()).collect();
         let fields = databases.iter().zip(keys).flat_map(|(db, it)| [db.as_bytes(), &it.key]);
         let arguments: Vec<&[u8]> =
-            [term.as_bytes(), &ledger, last_entry.as_bytes(), b"head", &head]
+            [term.as_bytes(), field.as_bytes(), &stored, last_entry.as_bytes(), b"head", &head]
                 .into_iter()
                 .chain(fields)
                 .collect();
         let names: [&[u8]; 2] = [&self.stream, &self.state];
         let names = &names[..1 + usize::from(author.is_some())];
-        let reply = self.redis.eval(&self.append, names, &arguments).await?;
+        let reply = match self.redis.eval(&self.append, names, &arguments).await {
+            Err(failure) if failure.is_split_slot() => {
+                Box::pin(self.append_apart(&arguments)).await
+            }
+            reply => reply,
+        };
+        if !matches!(reply, Ok(Value::Text(_))) {
+            self.abridger.forget_written();
+        }
+        let reply = reply?;
         Ok(match (EntryId::parse(reply.text()), reply.integer()) {
             (Some(id), _) => Appended::Yes(id),
             (_, Some(0)) => Appended::Deposed,
             (_, Some(-2)) => Appended::Undone,
             _ => Appended::Forgotten,
         })
+    }
+
+    /// While their slot is half moved, no script can name both the state and the stream.
+    async fn append_apart(&self, arguments: &[&[u8]]) -> Result<Value, Failure> {
+        match self.redis.eval(&self.store, &[&self.state], &arguments[..3]).await? {
+            Value::Integer(1) => self.redis.eval(&self.append, &[&self.stream], arguments).await,
+            refusal => Ok(refusal),
+        }
     }
 
     /// The id of the newest entry.
@@ -138,10 +188,16 @@ impl ChangeStream {
             .first()
             .and_then(|stream| stream.items().get(1))
             .map_or(&[][..], Value::items);
-        Ok(Page {
-            entries: listed.iter().filter_map(entry).collect(),
-            is_last: listed.len() < PAGE,
-        })
+        let mut entries: Vec<_> = listed.iter().filter_map(entry).collect();
+        for beat in entries.iter_mut().filter_map(|it| it.head.beat.as_mut()) {
+            if !self.abridger.read(beat)
+                && let Some(state) = self.leader_state().await?
+            {
+                self.abridger.note_whole(&state);
+                self.abridger.read(beat);
+            }
+        }
+        Ok(Page { entries, is_last: listed.len() < PAGE })
     }
 }
 
@@ -162,4 +218,18 @@ fn entry(value: &Value) -> Option<StreamEntry> {
 /// One that cannot be read covers nothing.
 fn ledger(stored: &Value) -> Option<LeaderState> {
     (*stored != Value::Nil).then(|| serde_json::from_slice(stored.text()).unwrap_or_default())
+}
+
+/// Splits `items` into runs of at most `most`, which end once they have `bytes`.
+fn runs<T>(items: &[T], most: usize, bytes: usize, size: impl Fn(&T) -> usize) -> Vec<&[T]> {
+    let (mut count, mut total) = (0, 0);
+    let ends_run = |item: &T| {
+        (count, total) = (count + 1, total + size(item));
+        let is_full = count == most || total >= bytes;
+        if is_full {
+            (count, total) = (0, 0);
+        }
+        is_full
+    };
+    items.split_inclusive(ends_run).collect()
 }

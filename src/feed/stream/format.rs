@@ -1,8 +1,8 @@
 //! What the feed stores in Redis, in format 1: the stream's entries, the leader's state and the
 //! marks.
 //!
-//! An entry has `prev`, the id of the entry before it; `head`, a JSON `Head`; and one field for
-//! each changed key, named by the key's database.
+//! An entry has `prev`, the id of the entry before it; `since` and `bytes`, by which the stream is
+//! trimmed; `head`, a JSON `Head`; and one field for each changed key, named by the key's database.
 //!
 //! Invariant: a stored name never changes, and readers skip what they do not know.
 
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Route;
+use crate::postgres::DatabaseId;
 use crate::postgres::timeline_of;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -49,6 +50,9 @@ pub struct Head {
 pub struct Heartbeat {
     #[serde(rename = "ledger")]
     pub state: LeaderState,
+    /// Of its state, only the checkpoint and the digest were stored with it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub abridged: bool,
     pub lag_ms: Option<u64>,
     pub retained_wal: u64,
     pub durable: bool,
@@ -82,9 +86,15 @@ pub struct LeaderState {
     /// When Postgres last recovered from a crash.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recovery: Option<String>,
+    /// The database that the namespace belongs to. An older leader leaves it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub database: Option<DatabaseId>,
     /// The term and checkpoint of those marks. An older leader leaves it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<(String, u64)>,
+    /// Of all the rest, if that is long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
 }
 
 impl LeaderState {
@@ -130,7 +140,7 @@ pub struct RouteEpoch {
 impl RouteEpoch {
     /// The leader deletes no key that an earlier route of its own takes.
     pub fn covers(&self, route: &Route) -> bool {
-        self.fingerprint == route.fingerprint
+        self.fingerprint == route.fingerprint()
             && self.ownership.as_ref().is_none_or(|it| *it == route.ownership_fingerprint)
             && self.shadowed_by.iter().all(|it| route.shadowed_by.contains(it))
     }

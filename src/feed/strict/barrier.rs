@@ -1,5 +1,5 @@
-//! Decides when a strict read may go to Redis: once this sidecar has applied every commit made
-//! before the read arrived. It does no I/O and reads no clock.
+//! Decides when a strict read may go to Redis, and any read may be told "no such row": once this
+//! sidecar has applied every commit made before the read arrived. It does no I/O and reads no clock.
 //!
 //! Invariant: a probe of Postgres's position serves only reads that arrived before it was sent.
 
@@ -42,6 +42,8 @@ pub struct Probe {
 #[derive(Default)]
 pub struct Barrier {
     next: Option<SharedProbe>,
+    /// The last that was sent, and when.
+    latest: Option<(SharedProbe, Instant)>,
     /// Probes whose position has yet to be applied, oldest first.
     waiting: VecDeque<(u64, Probe)>,
     /// The last position applied, and the era of Redis in which that holds.
@@ -54,9 +56,19 @@ impl Barrier {
         self.next.get_or_insert_default().clone()
     }
 
+    /// Joins the last probe instead, if that was sent after this time.
+    pub fn join_since(&mut self, arrived_at: Instant) -> SharedProbe {
+        match &self.latest {
+            Some((probe, sent_at)) if arrived_at < *sent_at => probe.clone(),
+            _ => self.join(),
+        }
+    }
+
     /// The probe to send now, if anyone wants one.
     pub fn begin_probe(&mut self, now: Instant) -> Option<Probe> {
-        Some(Probe { waiters: self.next.take()?, sent_at: now })
+        let waiters = self.next.take()?;
+        self.latest = Some((waiters.clone(), now));
+        Some(Probe { waiters, sent_at: now })
     }
 
     /// `position` is where Postgres's log ended, unless the probe failed.

@@ -6,20 +6,29 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use super::barrier::LONGEST_BARRIER_WAIT;
 use super::strict_reads::StrictReads;
 use crate::cache::Budget;
 use crate::feed::feed::Feed;
+use crate::postgres::is_outbox;
 use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, STRICT_AGE};
 
 /// For the fleet, though each sidecar may always make its least.
 const PROBES_PER_SECOND: u32 = 2000;
 const LEAST_PROBES_PER_SECOND: f64 = 100.0;
+const SETTINGS_LAST: Duration = Duration::from_secs(1);
 const NUDGE_AFTER: Duration = Duration::from_millis(2);
 const REST_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
-    let mut prober =
-        PositionProber { feed: &feed, database: &database, connection: None, nudged_past: 0 };
+    let mut prober = PositionProber {
+        feed: &feed,
+        database: &database,
+        connection: None,
+        nudged_past: 0,
+        asynchronous: None,
+        is_outbox: false,
+    };
     let StrictReads { barrier, wanted, .. } = &feed.strict_reads;
     let mut budget = Budget::new(PROBES_PER_SECOND, Instant::now());
     loop {
@@ -40,7 +49,7 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
         let probe = barrier.lock().begin_probe(now);
         if let Some(probe) = probe {
             budget.spend(now);
-            feed.strict_reads.note_probe(now);
+            feed.strict_reads.note_probe(feed.cache.routes().has_strict_routes, now);
             let position = prober.position().await;
             barrier.lock().end_probe(probe, position.as_ref().ok().copied(), Instant::now());
             outcome = position.map(drop);
@@ -49,7 +58,7 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
             outcome = prober.nudge().await;
         }
         if let Err(error) = outcome {
-            tracing::debug!("a strict read's probe failed: {error}");
+            tracing::debug!("a probe for the barrier failed: {error}");
             prober.connection = None;
             tokio::time::sleep(REST_AFTER_FAILURE).await;
         }
@@ -62,18 +71,38 @@ struct PositionProber<'a> {
     database: &'a Database,
     connection: Option<Connection>,
     nudged_past: u64,
+    /// Whether commits return before they are flushed, and when that was asked.
+    asynchronous: Option<(bool, Instant)>,
+    /// Whether the last position was the outbox's.
+    is_outbox: bool,
 }
 
 impl PositionProber<'_> {
     async fn position(&mut self) -> Result<u64, Error> {
-        let feed = self.feed;
+        let (feed, names) = (self.feed, &self.database.names);
+        let is_outbox =
+            feed.view.lock().beat.as_ref().is_some_and(|it| is_outbox(&it.state.lineage));
+        self.is_outbox = is_outbox;
+        let is_asynchronous = !is_outbox && self.commits_asynchronously().await?;
         let connection = self.connect().await?;
         feed.cache.metrics.strict_probes.add(1);
-        let position = connection.flushed_position().await?;
+        let position = match (is_outbox, is_asynchronous) {
+            (true, _) => connection.outbox_position(names, LONGEST_BARRIER_WAIT).await?,
+            (false, true) => connection.inserted_position().await?,
+            (false, false) => connection.flushed_position().await?,
+        };
         let is_followed = feed.view.lock().follows(&connection.identity.id);
         is_followed
             .then_some(position)
             .ok_or_else(|| Error::unfit("the feed follows another server"))
+    }
+
+    async fn commits_asynchronously(&mut self) -> Result<bool, Error> {
+        if let Some((known, _)) = self.asynchronous.filter(|(_, at)| at.elapsed() < SETTINGS_LAST) {
+            return Ok(known);
+        }
+        let found = self.connect().await?.commits_asynchronously().await?;
+        Ok(self.asynchronous.insert((found, Instant::now())).0)
     }
 
     /// Helps the stream on to a position that it has not reached by itself.
@@ -81,11 +110,15 @@ impl PositionProber<'_> {
         let (oldest, names) =
             (self.feed.strict_reads.barrier.lock().oldest_waiting(), &self.database.names);
         if let Some((position, since)) = oldest
+            && !self.is_outbox
             && position > self.nudged_past
             && since.elapsed() >= NUDGE_AFTER
         {
             self.nudged_past = position;
-            self.connect().await?.move_flush_point(position, names).await?;
+            match self.asynchronous {
+                Some((true, _)) => self.connect().await?.flush_log(names).await?,
+                _ => self.connect().await?.move_flush_point(position, names).await?,
+            }
         }
         Ok(())
     }

@@ -14,7 +14,10 @@ use super::barrier::{Barrier, BarrierResult, LONGEST_BARRIER_WAIT, SharedProbe};
 const NO_ERA: u64 = u64::MAX;
 /// How often positions are told and read where no strict read has lately waited for one.
 pub const UNPROBED_PACE: Duration = Duration::from_millis(20);
-const LATELY: Duration = Duration::from_secs(60);
+/// How long after a probe they are told at once. Without strict routes, only misses of absent rows
+/// probe, and one now and then can wait.
+const PROMPT_WITH_STRICT_ROUTES: Duration = Duration::from_secs(60);
+const PROMPT_OTHERWISE: Duration = Duration::from_secs(2);
 
 pub struct StrictReads {
     pub barrier: Mutex<Barrier>,
@@ -22,7 +25,7 @@ pub struct StrictReads {
     pub wanted: Notify,
     /// The era of Redis in which the barrier's position holds.
     era: AtomicU64,
-    probed_at: Mutex<Option<Instant>>,
+    prompt_until: Mutex<Option<Instant>>,
     /// How many other sidecars have lately probed, if that is known.
     other_probers: Mutex<Option<usize>>,
 }
@@ -33,7 +36,7 @@ impl Default for StrictReads {
             barrier: Mutex::default(),
             wanted: Notify::new(),
             era: AtomicU64::new(NO_ERA),
-            probed_at: Mutex::default(),
+            prompt_until: Mutex::default(),
             other_probers: Mutex::default(),
         }
     }
@@ -45,12 +48,14 @@ impl StrictReads {
         self.era.load(SeqCst) == era
     }
 
-    pub fn note_probe(&self, now: Instant) {
-        *self.probed_at.lock() = Some(now);
+    pub fn note_probe(&self, has_strict_routes: bool, now: Instant) {
+        *self.prompt_until.lock() = Some(
+            now + if has_strict_routes { PROMPT_WITH_STRICT_ROUTES } else { PROMPT_OTHERWISE },
+        );
     }
 
     pub fn has_probed_lately(&self, now: Instant) -> bool {
-        self.probed_at.lock().is_some_and(|at| now - at < LATELY)
+        Some(now) < *self.prompt_until.lock()
     }
 
     pub fn other_probers(&self) -> Option<usize> {

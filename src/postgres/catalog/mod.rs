@@ -5,6 +5,7 @@ pub mod foreign_keys;
 pub mod key_types;
 pub mod publication;
 pub mod relations;
+mod secret_columns;
 pub mod slots;
 mod spelling_conflict;
 pub mod survey;

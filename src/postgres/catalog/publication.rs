@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::relations::TRIAL_COMMENT;
 use super::survey::GUARDS_GENERATED_IDENTITY;
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
@@ -16,6 +17,26 @@ const MOMENT: Duration = Duration::from_millis(100);
 
 pub fn create_publication(names: &Names) -> String {
     format!("create publication {};", identifier(&names.publication))
+}
+
+pub fn create_trial_publication(names: &Names) -> String {
+    format!(
+        "{} comment on publication {} is '{TRIAL_COMMENT}';",
+        create_publication(names),
+        identifier(&names.publication)
+    )
+}
+
+/// Makes a trial's publication one that stays.
+pub fn adopt_publication(names: &Names) -> String {
+    format!("comment on publication {} is null;", identifier(&names.publication))
+}
+
+pub fn unpublish_table(names: &Names, table: &str) -> String {
+    briefly_locking(
+        &[table],
+        &format!("alter publication {} drop table only {table};", identifier(&names.publication)),
+    )
 }
 
 /// The lock waits out open transactions, whose rows would otherwise miss both scan and stream.
@@ -99,22 +120,10 @@ impl Connection {
         Ok(self.lingering(&[table], writers).await?.is_empty() && self.try_change(change).await?)
     }
 
-    /// Removes the tables whose replica identity is gone or unfit, as their updates would fail.
-    pub async fn unpublish_the_unfit(&mut self, names: &Names) -> Result<Vec<String>, Error> {
+    /// The published tables whose replica identity is gone or unfit, so that their updates fail.
+    pub async fn unfit_tables(&mut self, names: &Names) -> Result<Vec<String>, Error> {
         let version = GUARDS_GENERATED_IDENTITY.to_string();
-        let tables: Vec<String> =
-            self.value(include_str!("sql/unfit.sql"), &[&names.publication, &version]).await?;
-        for table in &tables {
-            self.try_change(&briefly_locking(
-                &[table],
-                &format!(
-                    "alter publication {} drop table only {table};",
-                    identifier(&names.publication)
-                ),
-            ))
-            .await?;
-        }
-        Ok(tables)
+        self.value(include_str!("sql/unfit.sql"), &[&names.publication, &version]).await
     }
 
     /// Runs one of this module's statements. It is no error that another sidecar got there first.

@@ -4,9 +4,13 @@
 use serde::Deserialize;
 
 use super::key_types::BaseType;
+use super::secret_columns::LOOKS_SECRET;
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
+
+/// Marks a publication that the last sidecar removes as it stops. It is stored.
+pub const TRIAL_COMMENT: &str = "snowshed trial, format 1";
 
 #[derive(Deserialize)]
 pub struct ServerFacts {
@@ -20,11 +24,19 @@ pub struct ServerFacts {
     pub is_rds: bool,
     pub can_create: bool,
     pub free_slots: i64,
+    pub max_wal_senders: u32,
     pub unlimited_retention: bool,
     pub synchronous_standby_names: String,
     pub publication: Option<Publication>,
     pub has_outbox: bool,
     pub can_use_outbox: bool,
+}
+
+impl ServerFacts {
+    /// Whether the server offers this role logical replication at all.
+    pub fn can_stream(&self) -> bool {
+        self.wal_level == "logical" && self.can_replicate && self.max_wal_senders > 0
+    }
 }
 
 #[derive(Deserialize)]
@@ -34,6 +46,8 @@ pub struct Publication {
     pub complete: bool,
     /// Changes whenever its options do.
     pub revision: String,
+    /// Whether a sidecar made it, and `setup` has not run since.
+    pub is_for_trial: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -84,6 +98,7 @@ pub struct Column {
     pub deterministic: bool,
     /// Whether the outbox trigger records it.
     pub in_trigger: bool,
+    pub looks_secret: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -93,29 +108,6 @@ pub struct Published {
 }
 
 impl Relation {
-    /// The columns outside the primary key whose names suggest that they hold secrets.
-    pub fn secret_columns(&self) -> Vec<&str> {
-        let is_secret = |name: &&str| {
-            let name = name.to_lowercase().replace(['_', '-', ' '], "");
-            [
-                "password",
-                "passwd",
-                "passphrase",
-                "pwhash",
-                "secret",
-                "apikey",
-                "privatekey",
-                "cardnumber",
-                "encrypted",
-            ]
-            .iter()
-            .any(|word| name.contains(word))
-                || ["token", "salt", "digest", "ssn", "cvv"].iter().any(|word| name.ends_with(word))
-        };
-        let names = self.columns.iter().filter(|column| !self.primary_key.contains(&column.name));
-        names.map(|column| &*column.name).filter(is_secret).collect()
-    }
-
     /// `compared` is as `Column::compared` gives it.
     pub fn has_index_on(&self, compared: &str) -> bool {
         let lowered =
@@ -143,7 +135,11 @@ impl Relation {
 
 impl Connection {
     pub async fn server(&mut self, names: &Names) -> Result<ServerFacts, Error> {
-        self.row(include_str!("sql/server.sql"), &[&names.publication, &names.outbox]).await
+        self.row(
+            include_str!("sql/server.sql"),
+            &[&names.publication, &names.outbox, TRIAL_COMMENT],
+        )
+        .await
     }
 
     /// The table, then every partition and child below it.
@@ -154,7 +150,9 @@ impl Connection {
         } else {
             "pnnspid from pg_publication_namespace where pnpubid = p.oid"
         };
-        let sql = include_str!("sql/family.sql").replace("SCHEMAS", schemas);
+        let sql = include_str!("sql/family.sql")
+            .replace("SCHEMAS", schemas)
+            .replace("LOOKS_SECRET", LOOKS_SECRET);
         let found = self.rows(&sql, &[table, &names.publication, &names.outbox]).await;
         match found {
             Ok(family) if !family.is_empty() => Ok(family),

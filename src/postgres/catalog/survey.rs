@@ -29,16 +29,19 @@ pub enum Method {
 }
 
 impl Method {
-    pub fn of(changes: Changes) -> Option<Self> {
+    /// It does not depend on the role, so that a fleet agrees on it.
+    fn in_use(changes: Changes, server: &ServerFacts, slots: &[Slot]) -> Self {
+        let has_durable_slot = slots.iter().any(|slot| slot.ours && !slot.temporary);
         match changes {
-            Changes::Auto | Changes::Logical => Some(Self::Logical),
-            Changes::Outbox => Some(Self::Outbox),
-            Changes::Off => None,
+            Changes::Outbox => Self::Outbox,
+            Changes::Auto if server.has_outbox && !has_durable_slot => Self::Outbox,
+            _ => Self::Logical,
         }
     }
 }
 
 pub struct Survey {
+    pub method: Method,
     pub server: ServerFacts,
     /// What stands in the way of every route, each with its remedy.
     pub obstacles: Vec<String>,
@@ -104,14 +107,16 @@ impl RouteSurvey {
 }
 
 impl Connection {
+    /// For the method that is in use, unless it is given another.
     pub async fn survey<'a>(
         &mut self,
         database: &Database,
-        method: Method,
+        method: Option<Method>,
         routes: impl IntoIterator<Item = (RouteId, &'a RouteConfig)>,
     ) -> Result<Survey, Error> {
         let server = self.server(&database.names).await?;
         let (slots, mut obstacles) = (self.slots(&database.names).await?, Vec::new());
+        let method = method.unwrap_or(Method::in_use(database.settings.changes, &server, &slots));
         if self.identity.standby {
             obstacles.push("the server is a standby; point `url` at the primary".into());
         }
@@ -120,6 +125,10 @@ impl Connection {
         }
         let (mut route_surveys, mut families) = (BTreeMap::new(), HashMap::new());
         for (id, route) in routes {
+            if !route.wants_feed() {
+                route_surveys.insert(id, RouteSurvey::default());
+                continue;
+            }
             for table in route.dependencies().into_iter().map(|it| it.table) {
                 if let Entry::Vacant(entry) = families.entry(table) {
                     match self.family(entry.key(), &database.names).await {
@@ -145,6 +154,7 @@ impl Connection {
             );
         }
         Ok(Survey {
+            method,
             server,
             obstacles,
             retained_wal: slots.iter().filter(|slot| slot.ours).map(|slot| slot.retained_wal).max(),
@@ -232,6 +242,9 @@ impl RouteSurvey {
             });
             route_survey.families.push(family);
         }
+        if route.strict && method == Method::Outbox {
+            route_survey.obstacles.push("\"strict\" needs logical replication, and the outbox is in use; with wal_level = logical and a role that can replicate, run `snowshed setup` again".into());
+        }
         route_survey.obstacles.extend(spelling_conflict(route, &route_survey.families));
         route_survey.fingerprint =
             sha1_smol::Sha1::from(json!(facts).to_string()).hexdigest()[..16].to_owned();
@@ -271,12 +284,19 @@ fn server_obstacles(database: &Database, server: &ServerFacts, slots: &[Slot]) -
             ("run ALTER SYSTEM SET wal_level = logical", format!("ALTER ROLE {role} REPLICATION"))
         }
     };
+    let or_outbox = match database.settings.changes {
+        Changes::Auto => {
+            ", or for routes that are not strict, run `snowshed setup`, which then makes the outbox"
+        }
+        _ => ", or for routes that are not strict, use changes = \"outbox\"",
+    };
     let checks = [
+        (server.max_wal_senders == 0, format!("max_wal_senders is 0; raise it and restart Postgres{or_outbox}")),
         (wal_level != "logical", format!(
-            "wal_level is {wal_level}; {to_logical} and restart Postgres, or for routes that are not strict, use changes = \"outbox\""
+            "wal_level is {wal_level}; {to_logical} and restart Postgres{or_outbox}"
         )),
         (!server.can_replicate, format!(
-            "the role cannot replicate; run {to_replicate}. That lets it read every table, so if the application logs in as {role}, first give snowshed a role of its own"
+            "the role cannot replicate; run {to_replicate}{or_outbox}. Replication lets it read every table, so if the application logs in as {role}, first give snowshed a role of its own"
         )),
         (standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(application)), format!(
             "synchronous_standby_names would match the feed ({application}), and commits would wait for it; list the real standbys by name"

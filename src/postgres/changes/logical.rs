@@ -12,6 +12,7 @@ use super::pgoutput::{Decoder, Event};
 use super::position::WAL_PAGE;
 use super::replication::{Replication, Streamed};
 use super::slot::{Held, hold_slot};
+use crate::postgres::change::Stoppage;
 use crate::postgres::change::{BATCH, Batch, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
@@ -166,8 +167,23 @@ impl Logical {
         self.wire.report(self.pending.position, self.confirmed, true).await
     }
 
-    pub fn breakage(&self) -> Option<(u64, &Error)> {
-        Some((self.handed_over, self.breakage.as_ref()?))
+    /// `end` is where the log ended when the slot was claimed.
+    pub fn stoppage(&self, end: u64) -> Option<Stoppage> {
+        match self.breakage {
+            Some(Error::Said { .. }) => {
+                Some(Stoppage { position: self.handed_over, is_certain: true })
+            }
+            Some(_) => (self.handed_over < end)
+                .then_some(Stoppage { position: self.handed_over, is_certain: false }),
+            None => (self.confirmed < end)
+                .then_some(Stoppage { position: self.confirmed, is_certain: false }),
+        }
+    }
+
+    pub async fn keep_alive(&mut self) -> Result<(), Error> {
+        // What it has sent meanwhile is still unread.
+        self.heard_at = Instant::now();
+        self.wire.report(self.pending.position, self.confirmed, false).await
     }
 
     /// A server can rightly say nothing for minutes, while it works through a large transaction.

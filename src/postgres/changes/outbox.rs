@@ -103,6 +103,26 @@ impl Connection {
         .await
     }
 
+    /// Waits until the leader has taken every row that has committed, and gives its position then.
+    pub async fn outbox_position(
+        &mut self,
+        names: &Names,
+        patience: Duration,
+    ) -> Result<u64, Error> {
+        let (table, began, mut newest) = (&names.outbox, Instant::now(), i64::MAX);
+        let look = format!(
+            "(select json_build_array((select max(id) from {table} where id <= $1::int8), last_value) from {table}_position)"
+        );
+        while began.elapsed() < patience {
+            match self.value(&look, &[&newest.to_string()]).await? {
+                (None, position) => return Ok(position),
+                (Some(id), _) => newest = id,
+            }
+            tokio::time::sleep(POLL / 5).await;
+        }
+        Err(Error::TimedOut)
+    }
+
     /// The schema that holds the outbox, or that would.
     pub async fn outbox_schema(&mut self, names: &Names) -> Result<String, Error> {
         let schema =
@@ -113,9 +133,11 @@ impl Connection {
 }
 
 impl Outbox {
+    /// Skips the first batch if it still begins with the id `stuck_at`.
     pub async fn claim(
         database: &Database,
         control: &mut Connection,
+        stuck_at: Option<u64>,
     ) -> Result<Option<(Self, SourceStart)>, Error> {
         let table = database.names.outbox.clone();
         database.ensure_sessions_last(control).await?;
@@ -129,14 +151,19 @@ impl Outbox {
         let timeline = control.timeline().await?;
         let timeline =
             timeline.map_or_else(|| control.identity.id.clone(), |it| format!("{it:08X}"));
+        if let Some(id) = stuck_at {
+            skip_batch(control, &table, id).await?;
+        }
         let facts = format!(
             "(select json_build_array(to_regclass($1)::oid::int8, last_value) from {table}_position)"
         );
         let (oid, start): (u32, u64) = control.value(&facts, &[&table]).await?;
+        // The last leader may have told the fleet of the next position, for other rows than ours.
+        control.execute(&format!("select setval('{table}_position', {})", start + 1)).await?;
         let lineage = format!("outbox:{oid}:{timeline}");
         let outbox = Self {
             table,
-            position: start,
+            position: start + 1,
             unconfirmed: Vec::new(),
             emptied_at: Instant::now(),
             was_full: false,
@@ -205,6 +232,11 @@ impl Outbox {
         Ok(batch)
     }
 
+    /// The id that the batch in hand begins with.
+    pub fn first_unconfirmed(&self) -> Option<u64> {
+        self.unconfirmed.first().map(|id| id.cast_unsigned())
+    }
+
     pub fn awaits_confirmation(&self) -> bool {
         !self.unconfirmed.is_empty()
     }
@@ -214,11 +246,26 @@ impl Outbox {
             return Ok(());
         }
         let Self { table, position, .. } = self;
-        let ids = self.unconfirmed.drain(..).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
-        control.execute(&format!("delete from {table} where id = any ('{{{ids}}}'); select setval('{table}_position', {position})")).await
+        let ids = self.unconfirmed.iter().map(|id| id.to_string()).collect::<Vec<_>>().join(",");
+        control.execute(&format!("delete from {table} where id = any ('{{{ids}}}'); select setval('{table}_position', {position})")).await?;
+        self.unconfirmed.clear();
+        Ok(())
     }
 
     pub fn health(&self) -> Health {
         Health { lag: Some(self.emptied_at.elapsed()), retained_wal: 0 }
     }
+}
+
+/// A position past any that Redis can have tells the leader to purge.
+async fn skip_batch(control: &mut Connection, table: &str, first: u64) -> Result<(), Error> {
+    if control.value::<Option<u64>>(&format!("(select min(id) from {table})"), &[]).await?
+        == Some(first)
+    {
+        tracing::warn!(
+            "dropping a batch of the outbox that no leader gets past; the routes will be purged"
+        );
+        control.execute(&format!("select setval('{table}_position', last_value + 2) from {table}_position; delete from {table} where id in (select id from {table} order by id limit {BATCH})")).await?;
+    }
+    Ok(())
 }

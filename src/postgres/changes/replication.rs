@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::oversized::Oversized;
 use crate::postgres::connect::database::Database;
+use crate::postgres::connect::database::LEADS_TO_POOLER;
 use crate::postgres::connect::login::log_in;
 use crate::postgres::connect::wire::{LONGEST_MESSAGE, Wire};
 use crate::postgres::error::Error;
@@ -17,7 +18,7 @@ use crate::postgres::error::Error;
 pub const BRIEF: Duration = Duration::from_secs(5);
 /// The first two make Postgres take the slot from a leader that has frozen. The last has it print
 /// a date as a key spells it.
-const SESSION: &str = "-c wal_sender_timeout=5s -c idle_session_timeout=5s -c statement_timeout=0 -c lock_timeout=0 -c datestyle=ISO";
+const SESSION: &str = "-c wal_sender_timeout=5s -c idle_session_timeout=5s -c statement_timeout=0 -c lock_timeout=0 -c idle_in_transaction_session_timeout=0 -c datestyle=ISO";
 
 pub struct Replication {
     wire: Wire,
@@ -37,13 +38,13 @@ impl Replication {
             [("replication", "database"), ("client_encoding", "UTF8"), ("options", &options)];
         let wire =
             timeout(target.connect_timeout().unwrap_or(BRIEF), log_in(target, host, &startup));
-        let wire = wire.await?.map_err(|error| match error.to_string() {
-            text if text.contains("unsupported startup parameter") => Error::unfit(
-                "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
-            ),
-            _ => error,
+        let wire = wire.await?.map_err(|error| match error {
+            Error::OptionsRefused(cause) => Error::unfit(format!("{cause}; if {LEADS_TO_POOLER}")),
+            other => other,
         })?;
         let mut this = Self { wire, oversized: None };
+        // A transaction stays open while a slot is made, or a commit is sent. Older versions lack this.
+        this.command("select set_config(name, '0', false) from pg_settings where name = 'transaction_timeout'", BRIEF).await?;
         // Such a database may hold any bytes, which Postgres would refuse to send as UTF-8.
         if this.command("SHOW server_encoding", BRIEF).await? == ["SQL_ASCII"] {
             this.command("SET client_encoding = SQL_ASCII", BRIEF).await?;

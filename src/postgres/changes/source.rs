@@ -7,10 +7,13 @@ use std::time::Instant;
 
 use super::logical::Logical;
 use super::outbox::Outbox;
+use crate::postgres::catalog::slots::Slot;
 use crate::postgres::catalog::survey::Method;
+use crate::postgres::change::Stoppage;
 use crate::postgres::change::{Batch, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
+use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
 
 /// The fleet's one subscription. To hold it is to lead.
@@ -39,7 +42,7 @@ impl ChangeSource {
                     kind: SourceKind::Logical(Box::new(logical)),
                 })
             }
-            Method::Outbox => (Outbox::claim(database, control).await?)
+            Method::Outbox => (Outbox::claim(database, control, stuck_at).await?)
                 .map(|(outbox, start)| Self { start, kind: SourceKind::Outbox(outbox) }),
         })
     }
@@ -78,11 +81,21 @@ impl ChangeSource {
         }
     }
 
-    /// How far it had come, and why, if Postgres broke off the stream.
-    pub fn breakage(&self) -> Option<(u64, &Error)> {
+    /// Where a term that has failed was held up, if it had a backlog.
+    pub fn stoppage(&self) -> Option<Stoppage> {
         match &self.kind {
-            SourceKind::Logical(logical) => logical.breakage(),
-            SourceKind::Outbox(_) => None,
+            SourceKind::Logical(logical) => logical.stoppage(self.start.end),
+            SourceKind::Outbox(outbox) => {
+                outbox.first_unconfirmed().map(|position| Stoppage { position, is_certain: false })
+            }
+        }
+    }
+
+    /// Postgres takes the lead from one who is silent for five seconds, however busy with Redis.
+    pub async fn keep_alive(&mut self, control: &mut Connection) -> Result<(), Error> {
+        match &mut self.kind {
+            SourceKind::Logical(logical) => logical.keep_alive().await,
+            SourceKind::Outbox(_) => control.execute("select").await,
         }
     }
 
@@ -91,5 +104,16 @@ impl ChangeSource {
         if let SourceKind::Logical(logical) = self.kind {
             logical.release().await;
         }
+    }
+}
+
+impl Connection {
+    /// Whether some process leads a feed from this database, under these names.
+    pub async fn is_source_held(&mut self, names: &Names) -> Result<bool, Error> {
+        let is_streaming =
+            |slot: &Slot| slot.ours && slot.holder.is_some() && slot.confirmed.is_some();
+        let is_polled = "not pg_try_advisory_xact_lock(hashtextextended($1, 0))";
+        Ok(self.slots(names).await?.iter().any(is_streaming)
+            || self.value(is_polled, &[&names.outbox]).await?)
     }
 }

@@ -26,6 +26,7 @@ pub struct Connection {
     pub version: u32,
     /// Whether the server made it so, as it does on a standby or a primary that has been fenced.
     pub is_read_only: bool,
+    pub is_in_utc: bool,
     /// That of `CurrentServer` when it was made.
     pub generation: u64,
 }

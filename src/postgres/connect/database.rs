@@ -14,13 +14,16 @@ use super::connection::Connection;
 use super::login::log_in;
 use super::names::Names;
 use super::server_identity::{CurrentServer, IDENTITY, ServerIdentity, ServerSeen};
-use super::session::{Purpose, SessionSettings};
+use super::session::{HAS_TRANSACTION_TIMEOUT, IS_IN_UTC, Purpose, SessionSettings};
 use super::target::{Host, Target};
 use crate::config::{self, Changes};
 use crate::postgres::error::Error;
 
 /// Time for the server's own timeout to arrive before the connection counts as silent.
 const GRACE: Duration = Duration::from_millis(500);
+
+pub const LEADS_TO_POOLER: &str =
+    "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself";
 
 pub struct Database {
     pub settings: config::Postgres,
@@ -39,6 +42,7 @@ struct SessionFacts {
     identity: ServerIdentity,
     has_options: bool,
     is_read_only: bool,
+    is_in_utc: bool,
     version: u32,
     encoding: String,
 }
@@ -142,6 +146,7 @@ impl Database {
         is_pooler: bool,
     ) -> Result<Connection, Error> {
         let theirs = target.url.get("options").unwrap_or_default();
+        let mut is_refused = false;
         if !is_pooler {
             let options = format!("{theirs} {}", self.session.options(purpose));
             match self.start(target, host, purpose, &options, false).await {
@@ -150,18 +155,26 @@ impl Database {
                     return Ok(connection);
                 }
                 Ok((connection, _)) => connection.close().await,
-                Err(error) if !error.to_string().contains("unsupported startup parameter") => {
-                    return Err(error);
-                }
-                Err(_) if self.settings.changes == Changes::Off => {}
-                Err(_) => {
-                    return Err(Error::unfit(
-                        "the URL leads to a connection pooler; set `direct_url` in [postgres] to the server itself",
-                    ));
-                }
+                Err(Error::OptionsRefused(_)) => is_refused = true,
+                Err(error) => return Err(error),
             }
         }
-        Ok(self.start(target, host, purpose, theirs, true).await?.0)
+        let (mut connection, facts) =
+            self.start(target, host, purpose, theirs, true).await.map_err(Error::cause)?;
+        if is_refused && self.settings.changes != Changes::Off {
+            connection.close().await;
+            return Err(Error::unfit(LEADS_TO_POOLER));
+        }
+        if let Err(error) = connection.execute("begin").await {
+            return Err(Error::unfit(format!(
+                "the pooler refuses a transaction, as in statement mode ({error}); set its pool_mode to transaction or session"
+            )));
+        }
+        connection.execute("rollback").await?;
+        if facts.version >= HAS_TRANSACTION_TIMEOUT {
+            connection.begin.iter_mut().for_each(|it| *it += "set local transaction_timeout = 0;");
+        }
+        Ok(connection)
     }
 
     async fn start(
@@ -185,16 +198,17 @@ impl Database {
             version: 0,
             generation: 0,
             is_read_only: false,
+            is_in_utc: true,
         };
         let facts = format!(
             "select json_build_object('identity', {IDENTITY}, 'encoding', getdatabaseencoding(), \
-             'version', current_setting('server_version_num')::int, \
+             'version', current_setting('server_version_num')::int, 'is_in_utc', {IS_IN_UTC}, \
              'is_read_only', current_setting('transaction_read_only')::bool, \
              'has_options', (select source = 'client' from pg_settings where name = 'row_security'))"
         );
         let facts: SessionFacts = connection.simple_value(&facts).await?;
         (connection.identity, connection.version) = (facts.identity.clone(), facts.version);
-        connection.is_read_only = facts.is_read_only;
+        (connection.is_read_only, connection.is_in_utc) = (facts.is_read_only, facts.is_in_utc);
         Ok((connection, facts))
     }
 
@@ -204,7 +218,7 @@ impl Database {
         purpose: Purpose,
         facts: &SessionFacts,
     ) -> Result<(), Error> {
-        connection.execute(&self.session.statements(purpose)).await?;
+        connection.execute(&self.session.statements(purpose, facts.version)).await?;
         // Such a database may hold any bytes, and one bad key must not end a scan.
         if purpose == Purpose::Scan && facts.encoding == "SQL_ASCII" {
             connection.execute("set client_encoding = SQL_ASCII").await?;

@@ -13,17 +13,11 @@ use crate::postgres::error::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY: &str = "select json_build_object(
-    'time_zone', current_setting('timezone'),
-    'is_utc', extract(timezone from now()) = 0 and extract(timezone from now() + '6 months') = 0,
-    'date_style', current_setting('datestyle'),
-    'commits_asynchronously', current_setting('synchronous_commit') = 'off')";
+    'date_style', current_setting('datestyle'))";
 
 #[derive(Deserialize)]
 pub struct Defaults {
-    pub time_zone: String,
-    pub is_utc: bool,
     pub date_style: String,
-    pub commits_asynchronously: bool,
 }
 
 impl Database {

@@ -5,13 +5,12 @@
 
 use bytes::{Buf, BytesMut};
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{
-    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
-};
+use postgres_protocol::authentication::sasl::SCRAM_SHA_256_PLUS;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::pgpass::pgpass_password;
+use super::scram::{ChannelBinding, Scram};
 use super::target::{Host, SslMode, Target};
 use super::wire::Wire;
 use crate::config::Secret;
@@ -58,9 +57,19 @@ async fn attempt(
         ("application_name", target.application()),
     ];
     frontend::startup_message(identity.iter().chain(startup).copied(), &mut wire.output)?;
-    authenticate(&mut wire, target, host, password, end_point).await?;
-    while wire.receive().await?.0 != b'Z' {}
-    Ok(wire)
+    let outcome = async {
+        authenticate(&mut wire, target, host, password, end_point).await?;
+        while wire.receive().await?.0 != b'Z' {}
+        Ok(())
+    };
+    match outcome.await {
+        Err(error @ (Error::Said { .. } | Error::Unreachable(_)))
+            if wire.has_refused && startup.iter().any(|(name, _)| *name == "options") =>
+        {
+            Err(Error::OptionsRefused(Box::new(error)))
+        }
+        outcome => outcome.map(|()| wire),
+    }
 }
 
 /// Reads one byte and no more, so that nothing sent in the clear can pass for encrypted.
@@ -139,18 +148,23 @@ async fn authenticate(
             frontend::password_message(hash.as_bytes(), &mut wire.output)?;
         }
         _ => {
-            let (mechanism, binding) = match end_point {
-                Some(hash) if offers_binding => {
-                    (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
-                }
-                Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-                None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
-            };
-            let mut scram = ScramSha256::new(&password, binding);
-            frontend::sasl_initial_response(mechanism, scram.message(), &mut wire.output)?;
-            scram.update(&expect(wire, 11).await?)?;
-            frontend::sasl_response(scram.message(), &mut wire.output)?;
-            scram.finish(&expect(wire, 12).await?)?;
+            let scram = Scram::new(match end_point {
+                Some(hash) if offers_binding => ChannelBinding::EndPoint(hash),
+                Some(_) => ChannelBinding::Unoffered,
+                None => ChannelBinding::Unsupported,
+            })?;
+            frontend::sasl_initial_response(
+                scram.mechanism(),
+                scram.first_message().as_bytes(),
+                &mut wire.output,
+            )?;
+            let (answer, proof) = scram.answer(&expect(wire, 11).await?, &password).await?;
+            frontend::sasl_response(answer.as_bytes(), &mut wire.output)?;
+            if expect(wire, 12).await? != proof {
+                return Err(Error::unfit(
+                    "the server has not proved that it knows the password; check where `url` leads",
+                ));
+            }
         }
     }
     expect(wire, 0).await.map(drop)

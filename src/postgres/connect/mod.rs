@@ -7,6 +7,7 @@ pub mod defaults;
 pub mod login;
 pub mod names;
 pub mod pgpass;
+mod scram;
 pub mod server_identity;
 pub mod session;
 pub mod target;

@@ -12,7 +12,11 @@ const CONTROL_TIMEOUT: Duration = Duration::from_secs(5);
 /// The feed waits for a lookup, so a slow one is given up for a purge.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 const LONG_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+pub const HAS_TRANSACTION_TIMEOUT: u32 = 170_000;
 pub const UTC: &str = "UTC";
+/// SQL for whether the session's zone is one of UTC's names.
+pub const IS_IN_UTC: &str =
+    "(current_setting('timezone') ~* '^(etc/)?(utc|uct|gmt|universal|zulu)$')";
 pub const DATE_STYLE: &str = "ISO, MDY";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +35,7 @@ pub enum Purpose {
 pub struct SessionSettings {
     /// None leaves it to the database.
     pub time_zone: Option<String>,
+    pub has_chosen_time_zone: bool,
     pub date_style: String,
     pub has_chosen_date_style: bool,
     load_timeout: Duration,
@@ -49,8 +54,9 @@ impl SessionSettings {
             time_zone: match &settings.time_zone {
                 Some(TimeZone::Named(zone)) => Some(zone.clone()),
                 Some(TimeZone::Database) => None,
-                None => Some(in_url("timezone").unwrap_or(UTC.into())),
+                None => in_url("timezone"),
             },
+            has_chosen_time_zone: settings.time_zone.is_some() || in_url("timezone").is_some(),
             date_style: in_url("datestyle").unwrap_or(DATE_STYLE.into()),
             has_chosen_date_style: in_url("datestyle").is_some(),
             load_timeout: settings.timeout,
@@ -81,19 +87,15 @@ impl SessionSettings {
 
     /// For the startup message. If the server lacks them afterwards, a pooler has dropped them.
     pub fn options(&self, purpose: Purpose) -> String {
-        let last = match purpose {
-            Purpose::Load | Purpose::Lookup | Purpose::Scan => "",
-            // Our own bookkeeping must not wait for a standby.
-            Purpose::Control | Purpose::Setup => "-c synchronous_commit=local",
-        };
         let timeout = self.timeout(purpose).as_millis();
-        format!("-c statement_timeout={timeout} -c row_security=off {last}")
+        format!("-c statement_timeout={timeout} -c row_security=off")
     }
 
     /// For a session that is ours alone, whatever the role's defaults are.
-    pub fn statements(&self, purpose: Purpose) -> String {
+    pub fn statements(&self, purpose: Purpose, version: u32) -> String {
         // The catalog's statistics are stale after a migration, and its indexes are always right.
-        let writes = "set default_transaction_read_only = off; set default_transaction_isolation = 'read committed'; \
+        // Our own bookkeeping must not wait for a standby.
+        let writes = "set synchronous_commit = local; set default_transaction_read_only = off; set default_transaction_isolation = 'read committed'; \
                       set enable_seqscan = off; set plan_cache_mode = force_generic_plan;";
         // A lock on one route's table must not hold up the others' turns.
         let own = match purpose {
@@ -104,7 +106,9 @@ impl SessionSettings {
             Purpose::Control => format!("set lock_timeout = '200ms'; {writes}"),
             Purpose::Setup => format!("set lock_timeout = 0; {writes}"),
         };
-        format!("set jit = off; {own}")
+        let lasting =
+            if version >= HAS_TRANSACTION_TIMEOUT { "set transaction_timeout = 0;" } else { "" };
+        format!("set jit = off; set idle_session_timeout = 0; {lasting} {own}")
     }
 
     /// What opens each query's transaction, behind a pooler.

@@ -184,8 +184,7 @@ fn hosts(url: &PostgresUrl) -> Result<Vec<Host>, String> {
 }
 
 fn ssl_mode(url: &PostgresUrl, address: &Address) -> Result<SslMode, String> {
-    let (host, root) = (address.host(), url.get("sslrootcert"));
-    let is_local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let (is_local, root) = (address.is_on_this_machine(), url.get("sslrootcert"));
     let mode = match url.get("sslmode") {
         // As in libpq, a socket is never encrypted, and naming an authority means checking against
         // it.

@@ -19,6 +19,8 @@ pub struct Wire {
     pub stream: Stream,
     pub input: BytesMut,
     pub output: BytesMut,
+    /// Whether the last error was about neither the login nor the server's own state.
+    pub has_refused: bool,
 }
 
 impl From<bytes::TryGetError> for Error {
@@ -36,7 +38,7 @@ pub fn text(body: &mut &[u8]) -> String {
 
 impl Wire {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, input: BytesMut::new(), output: BytesMut::new() }
+        Self { stream, input: BytesMut::new(), output: BytesMut::new(), has_refused: false }
     }
 
     pub async fn fill(&mut self) -> Result<(), Error> {
@@ -89,6 +91,8 @@ impl Wire {
             let found = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[code]));
             String::from_utf8_lossy(found.unwrap_or_default())
         };
-        Err(Error::said(&field(b'C'), &field(b'M')))
+        let (code, message) = (field(b'C'), field(b'M'));
+        self.has_refused = !["28", "3D", "53", "57"].iter().any(|class| code.starts_with(class));
+        Err(Error::said(&code, &message))
     }
 }

@@ -3,20 +3,50 @@
 //! Invariant: the query is only planned. A comparison whose text is not understood is never taken
 //! for an exact one.
 
+use super::parameters::{replace_parameters, replace_parameters_bare};
 use regex::Regex;
 use serde_json::Value;
 
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::error::Error;
 
+/// Before version 17, a plan also calls the results of its subqueries `$0`, `$1` and so on. The
+/// query's own parameters are numbered past this many of those.
+const SUBQUERY_RESULTS: usize = 500;
+
 pub struct GenericPlan {
     pub nodes: Vec<PlanNode>,
+    /// What the query and its subqueries give, and any rows that are put together on the way.
+    results: Vec<String>,
+}
+
+impl GenericPlan {
+    /// Whether this column of the node's table can be among what the query gives.
+    pub fn may_give(&self, node: &PlanNode, column: &str) -> bool {
+        let name = |name: &str| {
+            format!(
+                r#"(?:"{}"|\b{}\b)"#,
+                regex::escape(&name.replace('"', "\"\"")),
+                regex::escape(name)
+            )
+        };
+        let (alias, column) = (name(&node.alias), name(column));
+        let [whole, named] =
+            [format!(r"{alias}\.\*"), format!(r"^(?:.*\bROW\(.*)?{alias}\.{column}|^{column}$")]
+                .map(|it| Regex::new(&it));
+        let is_in = |pattern: &Result<Regex, _>, texts: &[String]| {
+            pattern.as_ref().is_ok_and(|it| texts.iter().any(|text| it.is_match(text)))
+        };
+        is_in(&whole, &node.output) || is_in(&named, &self.results)
+    }
 }
 
 pub struct PlanNode {
     /// The table that it reads, with its schema, quoted.
     pub table: Option<String>,
+    alias: String,
     pub is_sequential: bool,
+    output: Vec<String>,
     /// Split at each `AND` and `OR`.
     conditions: Vec<String>,
 }
@@ -80,32 +110,41 @@ impl PlanNode {
 }
 
 impl Connection {
-    /// Needs a control connection, whose plans are generic and use an index wherever there is one.
+    /// It uses an index wherever there is one. Fails if the role may not run the query.
     pub async fn generic_plan(&mut self, query: &str) -> Result<GenericPlan, Error> {
-        let count = self.describe(query).await?.parameters.len();
-        let values = if count == 0 {
-            String::new()
-        } else {
-            format!("({})", vec!["null"; count].join(", "))
-        };
+        let count = SUBQUERY_RESULTS + self.describe(query).await?.parameters.len();
+        let query = replace_parameters(query, |at| Some(format!("${}", SUBQUERY_RESULTS + at + 1)));
+        let (unused, values) = (["int"; SUBQUERY_RESULTS].join(","), vec!["null"; count].join(","));
         // A statement outlives a failure, and behind a pooler its connection too.
         let name = format!("snowshed_explained_{}", fastrand::u64(..));
         // NULLs would prune every partition.
         let explain = format!(
-            "set local enable_partition_pruning = off; prepare {name} as {query}\n;
-             explain (verbose, format json) execute {name} {values}; deallocate {name}"
+            "set local plan_cache_mode = force_generic_plan; set local enable_seqscan = off; set local row_security = off; \
+             set local enable_partition_pruning = off; prepare {name} ({unused}) as {query}\n; \
+             explain (verbose, format json) execute {name} ({values}); deallocate {name}"
         );
-        let (explained, mut nodes) = (self.simple_value::<Value>(&explain).await, Vec::new());
+        let explained = self.simple_value::<Value>(&explain).await;
         if explained.as_ref().is_err_and(|error| !matches!(error, Error::Unreachable(_))) {
             self.simple_value::<Value>(&format!("deallocate {name}")).await.ok();
         }
-        let explained = explained?;
-        let mut unread = vec![&explained[0]["Plan"]];
-        while let Some(node) = unread.pop() {
-            unread.extend(node["Plans"].as_array().into_iter().flatten());
-            nodes.push(read_node(node));
+        let (explained, mut plan) =
+            (explained?, GenericPlan { nodes: Vec::new(), results: Vec::new() });
+        let mut unread = vec![(&explained[0]["Plan"], true)];
+        while let Some((node, is_result)) = unread.pop() {
+            // Any other node may pass on columns that nothing uses.
+            let gives_result = |child: &Value| {
+                child["Parent Relationship"] == "Subquery"
+                    || child["Subplan Name"].as_str().is_some_and(|name| name.starts_with("CTE"))
+            };
+            unread.extend(
+                node["Plans"].as_array().into_iter().flatten().map(|it| (it, gives_result(it))),
+            );
+            let node = read_node(node);
+            plan.results
+                .extend(node.output.iter().filter(|it| is_result || it.contains("ROW(")).cloned());
+            plan.nodes.push(node);
         }
-        Ok(GenericPlan { nodes })
+        Ok(plan)
     }
 }
 
@@ -120,6 +159,20 @@ fn read_node(node: &Value) -> PlanNode {
             .zip(name("Relation Name"))
             .map(|(schema, it)| format!("{schema}.{it}")),
         is_sequential: node["Node Type"] == "Seq Scan",
-        conditions: conditions.map(str::to_owned).collect(),
+        conditions: conditions.map(with_own_numbers).collect(),
+        alias: node["Alias"].as_str().unwrap_or_default().into(),
+        output: node["Output"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .map(From::from)
+            .collect(),
     }
+}
+
+/// Numbers the query's parameters as the user did, and hides the others.
+fn with_own_numbers(condition: &str) -> String {
+    let own = |at: usize| at.checked_sub(SUBQUERY_RESULTS).map(|at| format!("${}", at + 1));
+    replace_parameters_bare(condition, |at| Some(own(at).unwrap_or("(a subquery)".into())))
 }

@@ -14,6 +14,7 @@ use crate::postgres::error::Error;
 
 /// For the rows of several keys.
 const MOST_BYTES: usize = 8 << 20;
+const UNTRANSLATABLE: &str = "22P05";
 const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
 
 /// What Postgres has for one key.
@@ -30,15 +31,34 @@ impl Connection {
         let rows = match self.query(load, keys).await {
             // A row can raise such an error too, as through `to_tsquery`. Then other keys still
             // load.
+            Err(error) if error.is_about_schema() => {
+                match self.query(load, &[&made_up_key(load)]).await {
+                    Ok(_) => Err(error.blamed_on_data()),
+                    Err(other) if other.is_about_schema() && !error.is_outdated_statement() => {
+                        Err(other)
+                    }
+                    Err(_) => Err(error),
+                }
+            }
             Err(error)
-                if error.is_about_schema()
-                    && self.query(load, &[&made_up_key(load)]).await.is_ok() =>
+                if error.is(&[UNTRANSLATABLE])
+                    && let [key] = keys
+                    && !self.can_spell(key).await =>
             {
-                Err(error.blamed_on_data())
+                Ok(vec![Row::Absent])
             }
             rows => rows,
         };
         self.identity.ensure_primary().and(rows)
+    }
+
+    /// No row can have a key with a letter that the database's encoding lacks.
+    async fn can_spell(&mut self, key: &[Param]) -> bool {
+        let text: String = key.iter().map(Param::text).collect();
+        !self
+            .value::<bool>("$1::text is null", &[&text])
+            .await
+            .is_err_and(|error| error.is(&[UNTRANSLATABLE]))
     }
 
     /// Loads a made-up key, because privileges are checked only when a query runs.

@@ -79,7 +79,10 @@ impl Connection {
     ) -> Result<Vec<Bytes>, Error> {
         let query = sqlx::query(AssertSqlSafe(&*lookup.sql));
         let query = columns.iter().fold(query, |query, values| query.bind(values));
-        let rows = self.in_session(async |inner| Ok(query.fetch_all(inner).await?)).await?;
+        let rows = self
+            .in_session(async |inner| Ok(query.fetch_all(inner).await?))
+            .await
+            .map_err(Error::without_data)?;
         if rows.len() > LookupQuery::most_rows(&lookup.columns) {
             return Err(Error::unfit(format!("it found more than {MOST_KEYS_PER_BATCH} keys")));
         }

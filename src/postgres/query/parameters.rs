@@ -11,11 +11,16 @@ const TOKENS: &str = r#"(?xs)
 
 /// `replacement` is given each parameter's position, from 0, and may leave it alone.
 pub fn replace_parameters(sql: &str, replacement: impl Fn(usize) -> Option<String>) -> String {
+    replace_parameters_bare(sql, |at| replacement(at).map(|it| format!("({it})")))
+}
+
+/// The same, with no brackets around what replaces one.
+pub fn replace_parameters_bare(sql: &str, replacement: impl Fn(usize) -> Option<String>) -> String {
     let tokens = Regex::new(TOKENS).expect("a constant pattern");
     let replace = |token: &Captures<'_>| {
         let number = token.name("number").and_then(|it| it.as_str().parse::<usize>().ok());
         let replaced = number.and_then(|number| replacement(number.checked_sub(1)?));
-        replaced.map_or_else(|| token[0].to_owned(), |it| format!("({it})"))
+        replaced.unwrap_or_else(|| token[0].to_owned())
     };
     tokens.replace_all(sql, replace).into_owned()
 }

@@ -167,9 +167,10 @@ impl Connection {
             columns.iter().zip(&route.rules).map(|(it, rule)| it.key_kind(rule.ignores_case));
         let kinds = kinds.collect::<Result<Vec<_>, _>>()?;
         let table = &relation.name;
+        let key: Vec<_> = columns.iter().map(|it| it.number).collect();
         // Users' SQL ends with a line end, in case it ends with a comment.
-        let value =
-            value.map_or_else(|| format!("to_json({table}.*)"), |value| format!("({value}\n)"));
+        let value = value
+            .map_or_else(|| relation.row_without_secrets(&key), |value| format!("({value}\n)"));
         let condition =
             condition.map_or_else(|| "true".into(), |condition| format!("({condition}\n)"));
         let trial =
@@ -192,6 +193,9 @@ impl Connection {
              cross join lateral ({value}) found"
         );
         let listed = list(&|n| columns[n - 1].quoted(), ", ");
+        // A row that comes to pass the condition with no change of its own must be among the keys.
+        let condition =
+            if self.depends_on_row_alone(&condition).await? { &condition } else { "true" };
         Ok((
             LoadQuery::new(route, load, &kinds, true),
             format!("select {listed} from {table} where {condition}"),
@@ -211,11 +215,18 @@ impl Connection {
                 "the key has {wanted} placeholders but the query has {used} parameters; use $1, $2 for them, in order"
             )));
         }
-        let held = match self.column_kinds(route, names).await {
+        let mut held = match self.column_kinds(route, names).await {
             // The survey says what is wrong with a dependency. The route loads all the same.
             Err(error) if error.is_permanent() => vec![Vec::new(); wanted],
             held => held?,
         };
+        if let Some(keys) = route.source.keys() {
+            let listed = KeyColumns::new(route, "keys", self.describe(keys).await?.columns)?;
+            for (held, listed) in held.iter_mut().zip(listed.types).filter(|(it, _)| it.is_empty())
+            {
+                held.extend(listed.and_then(|it| it.kind()));
+            }
+        }
         let mut kinds = Vec::new();
         for ((parameter, held), n) in found.parameters.iter().zip(&held).zip(1..) {
             let name = &parameter.name;
@@ -242,11 +253,10 @@ impl Connection {
         let columns = KeyColumns::new(route, "keys", found.columns)?;
         let sql = format!("select {}", columns.selection("", keys));
         let may_be_purged = route.is_purged_by_writes() || route.lookups().next().is_some();
-        let tables =
-            match OptionFuture::from(may_be_purged.then(|| self.tables_reached(&sql))).await {
-                Some(Err(error @ Error::Unreachable(_))) => return Err(error),
-                tables => tables.and_then(Result::ok),
-            };
+        let tables = match OptionFuture::from(may_be_purged.then(|| self.reads(&sql))).await {
+            Some(Err(error @ Error::Unreachable(_))) => return Err(error),
+            reads => reads.and_then(Result::ok).map(|it| it.tables),
+        };
         Ok(KeysQuery {
             sql,
             columns,

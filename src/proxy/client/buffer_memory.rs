@@ -1,6 +1,7 @@
 //! What all clients' buffers hold together, on every worker.
 //!
 //! Invariant: past `max_buffer_memory`, the clients that hold most are closed until the rest fit.
+//! One request or reply of the client that holds most does not count, so any size gets through.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,10 +22,10 @@ pub struct BufferMemory {
 
 #[derive(Default)]
 struct Holders {
-    limit: Option<usize>,
+    limit: usize,
     total: usize,
-    /// By bytes and client, each with the way to its worker.
-    by_size: BTreeMap<(usize, u64), mpsc::UnboundedSender<u64>>,
+    /// By bytes and client, each with its largest request or reply, and the way to its worker.
+    by_size: BTreeMap<(usize, u64), (usize, mpsc::UnboundedSender<u64>)>,
     /// Those that have been chosen, and no longer count.
     closing: BTreeSet<u64>,
 }
@@ -37,6 +38,8 @@ pub struct BufferShare {
     worker: mpsc::UnboundedSender<u64>,
     input: Cell<usize>,
     output: Cell<usize>,
+    /// The reply that is being written, or the requests that await theirs.
+    largest_output: Cell<usize>,
     /// A transaction that is kept here until its `EXEC`.
     queued: Cell<usize>,
     /// The loaded parts of replies that are not yet whole, in steps and exactly.
@@ -45,19 +48,20 @@ pub struct BufferShare {
 }
 
 impl BufferMemory {
-    pub fn new(limit: Option<usize>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(limit: usize, metrics: Arc<Metrics>) -> Self {
         Self { holders: Mutex::new(Holders { limit, ..Holders::default() }), metrics }
     }
 
-    pub fn set_limit(&self, limit: Option<usize>) {
+    pub fn set_limit(&self, limit: usize) {
         let mut holders = self.holders.lock();
         holders.limit = limit;
         self.enforce(&mut holders);
     }
 
     fn enforce(&self, holders: &mut Holders) {
-        while holders.limit.is_some_and(|limit| holders.total > limit)
-            && let Some(((bytes, client), worker)) = holders.by_size.pop_last()
+        let spared = |holders: &Holders| holders.by_size.last_key_value().map_or(0, |(_, it)| it.0);
+        while holders.total > holders.limit + spared(holders)
+            && let Some(((bytes, client), (_, worker))) = holders.by_size.pop_last()
         {
             holders.total -= bytes;
             holders.closing.insert(client);
@@ -78,9 +82,19 @@ impl BufferShare {
         client: u64,
         worker: &mpsc::UnboundedSender<u64>,
     ) -> Self {
-        let (input, output, queued, gathered, gathered_bytes) = Default::default();
+        let (input, output, largest_output, queued, gathered, gathered_bytes) = Default::default();
         let (memory, worker) = (memory.clone(), worker.clone());
-        Self { memory, client, worker, input, output, queued, gathered, gathered_bytes }
+        Self {
+            memory,
+            client,
+            worker,
+            input,
+            output,
+            largest_output,
+            queued,
+            gathered,
+            gathered_bytes,
+        }
     }
 
     #[inline]
@@ -106,7 +120,8 @@ impl BufferShare {
 
     /// False if the client is to be closed.
     #[inline]
-    pub fn set_output(&self, bytes: usize) -> bool {
+    pub fn set_output(&self, bytes: usize, largest: usize) -> bool {
+        self.largest_output.set(largest);
         self.set(&self.output, bytes)
     }
 
@@ -125,7 +140,8 @@ impl BufferShare {
         if !holders.closing.contains(&self.client) {
             holders.by_size.remove(&(before, self.client));
             if held() > 0 {
-                holders.by_size.insert((held(), self.client), self.worker.clone());
+                let largest = self.input.get().max(self.largest_output.get());
+                holders.by_size.insert((held(), self.client), (largest, self.worker.clone()));
             }
             holders.total = holders.total - before + held();
             self.memory.enforce(&mut holders);
@@ -137,7 +153,7 @@ impl BufferShare {
 impl Drop for BufferShare {
     fn drop(&mut self) {
         self.set_input(0);
-        self.set_output(0);
+        self.set_output(0, 0);
         self.set_queued(0);
         self.set(&self.gathered, 0);
         self.memory.holders.lock().closing.remove(&self.client);

@@ -237,7 +237,7 @@ impl Replies {
 
     pub fn abort(&self) {
         self.queue.take();
-        self.share.set_output(0);
+        self.share.set_output(0, 0);
         self.phase.set(Phase::Closed);
         self.writer.shutdown(Shutdown::Both);
         self.wake();
@@ -269,7 +269,7 @@ impl Replies {
             self.metrics.clients_dropped.add(1);
             tracing::warn!("dropped a client that left more than max_output_buffer unread");
             self.abort();
-        } else if !self.share.set_output(backlog + self.queue.borrow().request_bytes) {
+        } else if !self.count_output(backlog) {
             self.abort();
         }
         if self.session_wants_progress.replace(false) {
@@ -280,6 +280,14 @@ impl Replies {
         {
             link.wake();
         }
+    }
+
+    /// False if the client is to be closed.
+    #[inline]
+    fn count_output(&self, backlog: usize) -> bool {
+        let queue = self.queue.borrow();
+        let front = if queue.output.is_empty() { 0 } else { queue.output.front().len() };
+        self.share.set_output(backlog + queue.request_bytes, front.max(queue.request_bytes))
     }
 
     /// One reply may be any size that Redis allows, so the one being written does not count.

@@ -1,9 +1,10 @@
 //! Asks Redis how it would answer a new connection, without opening one.
 //!
-//! Invariant: each question has a link to itself and starts with `RESET`, so no client's answer
-//! depends on another's login. Redis checks every password; nothing is believed because it matches
+//! Invariant: each question has a link to itself and starts with `RESET`, or where Redis lacks
+//! that a new link, so no client's answer depends on another's login. Redis checks every password; nothing is believed because it matches
 //! a pool.
 
+use std::cell::Cell;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -50,12 +51,19 @@ pub struct LoginChecker {
     topology: Arc<Topology>,
     idle: RefCell<Vec<Link>>,
     turns: Semaphore,
+    lacks_reset: Cell<bool>,
     pub handshakes: Arc<HandshakeCache>,
 }
 
 impl LoginChecker {
     pub fn new(topology: Arc<Topology>, handshakes: Arc<HandshakeCache>) -> Self {
-        Self { topology, idle: RefCell::default(), turns: Semaphore::new(MOST_LINKS), handshakes }
+        Self {
+            topology,
+            idle: RefCell::default(),
+            turns: Semaphore::new(MOST_LINKS),
+            lacks_reset: Cell::new(false),
+            handshakes,
+        }
     }
 
     pub fn can_try(request: &Request) -> bool {
@@ -96,7 +104,15 @@ impl LoginChecker {
 
     async fn try_once(&self, credentials: Option<&Credentials>, request: Request) -> Reply {
         let link = self.link()?;
-        let reply = ask(&link, credentials, request).await;
+        if self.lacks_reset.get() {
+            return ask_new(&link, credentials, request).await;
+        }
+        let reply = ask(&link, credentials, request.clone()).await;
+        if matches!(reply, Err(Failure::Unfit(_))) {
+            self.lacks_reset.set(true);
+            self.idle.take();
+            return ask_new(&self.link()?, credentials, request).await;
+        }
         // A link that is still owed replies would give them to the next question.
         if link.is_idle() {
             self.idle.borrow_mut().push(link);
@@ -137,15 +153,21 @@ async fn ask(link: &Link, credentials: Option<&Credentials>, request: Request) -
     reply.await
 }
 
+async fn ask_new(link: &Link, credentials: Option<&Credentials>, request: Request) -> Reply {
+    if let Some(credentials) = credentials {
+        accepted(link.call(credentials.auth()).await)?;
+    }
+    link.call(request).await
+}
+
 fn accepted(reply: Reply) -> Result<(), Failure> {
     match reply? {
         frame if frame.starts_with(b"-ERR max ") => {
             Err(Failure::Lost(resp::error_text(&frame).into()))
         }
-        frame if frame.starts_with(b"-ERR unknown command") => Err(Failure::Unfit(
-            "this Redis has no RESET, which shared connections need; set pooling = \"dedicated\""
-                .into(),
-        )),
+        frame if frame.starts_with(b"-ERR unknown command") => {
+            Err(Failure::Unfit(resp::error_text(&frame).into()))
+        }
         frame if resp::is_error(&frame) => Err(Failure::Refused(resp::error_text(&frame).into())),
         _ => Ok(()),
     }

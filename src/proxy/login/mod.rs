@@ -1,5 +1,6 @@
 //! `AUTH`, `HELLO`, `SELECT` and the like, on connections that are shared.
 
+pub mod local_only;
 pub mod login;
 pub mod login_checker;
 pub mod profile_change;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use crate::cache::Detour;
 use crate::cache::{Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey, Waits};
 use crate::proxy::verb::{NameBuffer, lowered};
 use crate::proxy::worker::Worker;
@@ -48,24 +49,36 @@ impl FieldWrites {
         if !is_allowed || request.word_count() > MOST_WORDS {
             return None;
         }
-        let mut outcome = self.write(routed, request, b"if there").await;
+        let (mut outcome, mut barrier) = (self.write(routed, request, b"if there").await, None);
+        let Worker { feed, probe_waiter, .. } = &*self.worker;
         for attempt in 0.. {
             let Ok(Value::Nil) = outcome else { break };
             let builds = Rc::<OwedBuilds>::default();
             let missed = MissedRequest::new(&builds, &|| true, 1);
             let when: &[u8] = match own
                 .read_through
-                .read(route, key, Miss::Fill, &missed, &mut Waits::default())
+                .read(
+                    route,
+                    key,
+                    Miss::Fill,
+                    || feed.heard(route, barrier),
+                    &missed,
+                    &mut Waits::default(),
+                )
                 .await
             {
                 Ok(ReadReply::TryAgain(refusal)) => {
                     return Some(Ok(resp::error("TRYAGAIN", refusal)));
                 }
-                Ok(ReadReply::Value(_)) if attempt == MOST_LOADS => {
+                Ok(ReadReply::Value(_)) if attempt >= MOST_LOADS => {
                     let why = "its row changes faster than it loads, or Redis will not store it";
                     return Some(Ok(resp::error("TRYAGAIN", why)));
                 }
                 Ok(ReadReply::Value(_)) => b"if there",
+                Err(Detour::Barrier) => {
+                    barrier = Some(probe_waiter.pass(&feed.strict_reads).await);
+                    continue;
+                }
                 _ => b"even if missing",
             };
             outcome = self.write(routed, request, when).await;

@@ -13,8 +13,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
 use crate::cache::Ownership;
-use crate::cache::{Alias, Miss, MissedRequest, PROOF_LIFE, Proof, ReadReply, Route, Waits};
+use crate::cache::{
+    Detour, Heard, Miss, MissedRequest, PROOF_LIFE, Proof, ReadReply, Route, Waits,
+};
 use crate::config::OnInvalid;
+use crate::feed::BarrierResult;
 use crate::metrics::Served;
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
@@ -76,6 +79,18 @@ struct MissedKey {
 
 type Parts = SmallVec<[Bytes; 1]>;
 type Misses = SmallVec<[MissedKey; 1]>;
+
+/// A read that Redis has answered, and some of whose keys have no answer yet.
+struct Unanswered {
+    tag: u64,
+    request: Request,
+    parts: Parts,
+    misses: Misses,
+    arrived_at: Instant,
+    waits: Waits,
+    /// The outcome of a probe that was sent after it arrived.
+    barrier: Option<BarrierResult>,
+}
 
 impl Recipient for PendingRead {
     #[inline]
@@ -153,6 +168,14 @@ impl PendingRead {
     #[inline]
     pub fn trusts_redis(&self, route: &Route) -> bool {
         !route.config.strict || self.client.worker.feed.is_trusted(route, self.trusted_era)
+    }
+
+    fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
+        match route.config.strict {
+            false => self.client.worker.feed.heard(route, barrier),
+            true if self.trusts_redis(route) => Heard::Everything,
+            true => Heard::Unknown,
+        }
     }
 
     #[inline]
@@ -241,7 +264,7 @@ impl PendingRead {
         }
         let listed =
             |frame: &Bytes| Some(self.op.split(frame)?.map(|part| frame.slice_ref(part)).collect());
-        let mut parts: Parts = match reply.as_ref().ok().and_then(listed) {
+        let parts: Parts = match reply.as_ref().ok().and_then(listed) {
             Some(parts) => parts,
             None if is_outage(&reply) && self.may_read_without_redis(request) => {
                 let keys = self.op.keys(request).enumerate();
@@ -260,21 +283,59 @@ impl PendingRead {
             }
         };
         let (arrived_at, waits) = self.timing();
+        let barrier = self.client.worker.probe_waiter.passed_since(arrived_at);
+        self.answer_misses(Unanswered {
+            tag,
+            request: owned,
+            parts,
+            misses,
+            arrived_at,
+            waits,
+            barrier,
+        });
+    }
+
+    fn answer_misses(self: Rc<Self>, mut read: Unanswered) {
+        let Unanswered { request, parts, misses, arrived_at, waits, barrier, .. } = &mut read;
+        let mut needs_barrier = false;
         misses.retain(|it| {
-            let reply =
-                self.client.worker.own.read_through.at_once(&it.route.route, &it.key, it.miss);
-            let reply = reply.inspect(|_| self.note_miss(it, arrived_at, waits));
-            reply.map(|reply| parts[it.place] = self.encode(request, reply)).is_none()
+            let (route, read_through) = (&it.route.route, &self.client.worker.own.read_through);
+            match read_through.at_once(route, &it.key, it.miss, || self.heard(route, *barrier)) {
+                Ok(reply) => {
+                    self.note_miss(it, *arrived_at, *waits);
+                    parts[it.place] = self.encode(request, reply);
+                    false
+                }
+                Err(next) => {
+                    needs_barrier |= matches!(next, Err(Detour::Barrier));
+                    true
+                }
+            }
         });
         if misses.is_empty() {
-            return self.finish(tag, Ok(self.op.join(&parts)));
+            return self.finish(read.tag, Ok(self.op.join(&read.parts)));
         }
+        if !needs_barrier {
+            return self.load_misses(read);
+        }
+        let (worker, since) = (self.client.worker.clone(), Instant::now());
+        worker.probe_waiter.park(&worker.feed.strict_reads, *arrived_at, move |result| {
+            (read.barrier, read.waits.barrier) =
+                (Some(result), read.waits.barrier + since.elapsed());
+            self.clone().answer_misses(read);
+            self
+        });
+    }
+
+    fn load_misses(self: Rc<Self>, read: Unanswered) {
+        let Unanswered { tag, request: owned, mut parts, misses, arrived_at, waits, barrier } =
+            read;
         tokio::task::spawn_local(async move {
             let is_last = || self.client.replies.last_tag() == tag;
             let missed = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
             let load = async |it: &MissedKey| {
                 let mut waits = waits;
-                let part = self.read_through(it, &owned, &missed, &mut waits).await;
+                let part = self.read_through(it, &owned, &missed, barrier, &mut waits).await;
                 self.note_miss(it, arrived_at, waits);
                 (it.place, part)
             };
@@ -335,33 +396,41 @@ impl PendingRead {
         MissedKey { route: pinned, key, miss, .. }: &MissedKey,
         request: &Request,
         missed: &MissedRequest<'_>,
+        mut barrier: Option<BarrierResult>,
         waits: &mut Waits,
     ) -> Bytes {
         let (worker, route) = (&self.client.worker, &pinned.route);
         // A slice would keep the client's whole read buffer alive.
         let (mut key, mut miss) = (Bytes::copy_from_slice(key), *miss);
         loop {
-            let part = match worker.own.read_through.read(route, &key, miss, missed, waits).await {
-                Ok(reply @ ReadReply::Value(_))
-                    if self.op == ReadOp::Getex && miss != Miss::Bypass =>
-                {
-                    // Now that there is a key, it takes the TTL.
-                    let again = self.op.request_for(request, &key);
-                    match Box::pin(self.client.redis.raw(Some(&key), again)).await {
-                        Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
-                        _ => self.encode(request, reply),
+            let heard = || self.heard(route, barrier);
+            let part =
+                match worker.own.read_through.read(route, &key, miss, heard, missed, waits).await {
+                    Ok(reply @ ReadReply::Value(_))
+                        if self.op == ReadOp::Getex && miss != Miss::Bypass =>
+                    {
+                        // Now that there is a key, it takes the TTL.
+                        let again = self.op.request_for(request, &key);
+                        match Box::pin(self.client.redis.raw(Some(&key), again)).await {
+                            Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
+                            _ => self.encode(request, reply),
+                        }
                     }
-                }
-                Ok(reply) => self.encode(request, reply),
-                Err(Alias(stored)) => {
-                    key = stored;
-                    let Some(part) = Box::pin(self.ask_again(pinned, request, &key, miss)).await
-                    else {
+                    Ok(reply) => self.encode(request, reply),
+                    Err(Detour::Barrier) => {
+                        barrier = Some(worker.probe_waiter.pass(&worker.feed.strict_reads).await);
                         continue;
-                    };
-                    part
-                }
-            };
+                    }
+                    Err(Detour::Alias(stored)) => {
+                        key = stored;
+                        let Some(part) =
+                            Box::pin(self.ask_again(pinned, request, &key, miss)).await
+                        else {
+                            continue;
+                        };
+                        part
+                    }
+                };
             // The answer may have come from Redis, which may have gone back in time meanwhile.
             let is_for_building = !route.config.is_loaded_by_sql() && resp::is_nil(&part);
             if miss == Miss::Bypass

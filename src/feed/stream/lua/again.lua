@@ -4,8 +4,11 @@
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 if ARGV[1] == 'owe' then
-  if redis.call('ZCARD', KEYS[1]) >= 1000000 then
-    return redis.error_reply('ERR a million second deletes are owed already')
+  -- Each takes about 128 bytes beside its name.
+  local longest = 0
+  for at = 3, #ARGV, 2 do longest = math.max(longest, #ARGV[at]) end
+  if (redis.call('ZCARD', KEYS[1]) + #ARGV / 2) * (longest + 128) > 16 * 1024 * 1024 then
+    return redis.error_reply('ERR 16 MiB of second deletes are owed already')
   end
   for at = 2, #ARGV, 2 do redis.call('ZADD', KEYS[1], now + ARGV[at], ARGV[at + 1]) end
 elseif ARGV[1] == 'take' then

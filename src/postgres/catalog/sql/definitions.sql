@@ -97,7 +97,7 @@ definitions (definition) as (
         where setdatabase in (0, (select oid from pg_database where datname = current_database()))
           and setrole in (0, (select oid from pg_roles where rolname = session_user))
         union all
-        select name || '=' || current_setting(name)
+        select name || '=' || case when name = 'timezone' and IS_IN_UTC then 'UTC' else current_setting(name) end
         from unnest(array['timezone', 'intervalstyle', 'extra_float_digits', 'bytea_output', 'search_path',
                           'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmlbinary']) name
     ) settings (setting)
@@ -115,7 +115,7 @@ select
           and $4::bool
     ) as tables_in_functions,
     (
-        select (regexp_match(source, '\m((?:now|age|lo_get|random|gen_random_uuid|(?:clock|statement|transaction)_timestamp)(?=\s*\()|(?:current_date|current_time(?:stamp)?|localtime(?:stamp)?)\M)', 'i'))[1] as name
+        select (regexp_match(source, '(\m(?:now|timeofday|lo_get|random|random_normal|gen_random_uuid|uuidv[47]|(?:clock|statement|transaction)_timestamp)(?=\s*\()|\mage(?=\s*\((?:[^(),]|\([^()]*\))*\))|\m(?:current_date|current_time(?:stamp)?|localtime(?:stamp)?)\M|''(?:now|today|tomorrow|yesterday)''(?=\s*::\s*(?:text\s*\)?\s*::\s*)?(?:date|time))|(?<=(?:date|timestamp|timestamptz|[<>]=?)\s{0,4})''(?:now|today|tomorrow|yesterday)'')', 'i'))[1] as name
         from (
             table sources
             union all

@@ -57,6 +57,7 @@ select
                   and t.oid = any (atttypid || array(select base from bases where oid = atttypid))),
             'generated', attgenerated <> '',
             'is_virtual', attgenerated = 'v',
+            'looks_secret', LOOKS_SECRET,
             'in_trigger', exists (
                 select from pg_trigger where tgrelid = c.oid and tgname = $3 and position(
                     decode('00', 'hex') || convert_to(attname, getdatabaseencoding()) || decode('00', 'hex')

@@ -1,4 +1,4 @@
--- $1 is the publication and $2 the outbox.
+-- $1 is the publication, $2 the outbox and $3 the comment on a trial's publication.
 select
     current_setting('server_version_num')::int as version,
     quote_ident(current_user) as role,
@@ -13,12 +13,14 @@ select
     has_database_privilege(current_database(), 'create') as can_create,
     current_setting('max_replication_slots')::int
         - (select count(*) from pg_replication_slots) as free_slots,
+    current_setting('max_wal_senders')::int as max_wal_senders,
     current_setting('max_slot_wal_keep_size') = '-1' as unlimited_retention,
     current_setting('synchronous_standby_names') as synchronous_standby_names,
     (
         select json_build_object(
             'owned', pg_has_role(pubowner, 'usage'),
             'complete', pubinsert and pubupdate and pubdelete and pubtruncate,
+            'is_for_trial', obj_description(oid, 'pg_publication') is not distinct from $3,
             'revision', xmin::text)
         from pg_publication where pubname = $1
     ) as publication,

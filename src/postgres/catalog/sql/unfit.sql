@@ -6,7 +6,7 @@ array(
     join pg_class c on c.oid = prrelid
     left join pg_index i on indrelid = c.oid and indimmediate
         and (relreplident = 'd' and indisprimary or relreplident = 'i' and indisreplident)
-    where pubname = $1 and pg_has_role(pubowner, 'usage') and relkind = 'r' and (
+    where pubname = $1 and relkind = 'r' and (
         relreplident <> 'f' and indexrelid is null
         or current_setting('server_version_num')::int >= $2::int and exists (
             select from pg_attribute

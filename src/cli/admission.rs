@@ -1,0 +1,66 @@
+//! Decides whether a config may be served, at a start or a reload.
+//!
+//! Invariant: a route that is new to the fleet must pass all that `snowshed check` tries, so that
+//! a slip stops a rollout. One that the fleet has served is let in whatever is wrong with it, and
+//! fails safe, so that a migration does not stop a pod.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::check::encodings::check_encodings;
+use super::check::postgres::check_postgres;
+use super::check::redis::check_redis;
+use super::check::report::Report;
+use super::wiring::Parts;
+use crate::config::Config;
+use crate::feed::{Findings, inspect};
+use crate::fleet::ServedRoutes;
+use crate::postgres::Error;
+
+const LONGEST_SAMPLING: Duration = Duration::from_secs(2);
+
+pub enum Refusal {
+    /// The new routes do not fit the servers, which a migration may mend.
+    Unfit(Vec<String>),
+    /// Postgres could not say whether they do.
+    Untried(Error),
+}
+
+/// `parts` has the table of `config`'s routes.
+pub async fn admit(config: &Config, parts: &Parts) -> Result<Findings, Refusal> {
+    let Some(database) = &parts.feed.database else { return Ok(Findings::default()) };
+    let served = ServedRoutes::new(&parts.feed.cache.keyspace, &parts.redis);
+    let records = served.list().await;
+    let known: Vec<_> =
+        parts.table.iter().filter(|it| it.is_admitted.load(SeqCst)).map(|it| it.id).collect();
+    let outcome = inspect(&parts.feed, &parts.table, database).await;
+    let mut new = Vec::new();
+    for route in
+        parts.table.iter().filter(|it| it.config.needs_postgres() && !known.contains(&it.id))
+    {
+        if !records.as_ref().is_ok_and(|records| records.admit(route)) {
+            new.push(route);
+        }
+    }
+    let mut report = Report { is_quiet: true, ..Report::default() };
+    let faults = outcome.iter().flat_map(|it| &it.faults);
+    for fault in faults.filter(|fault| new.iter().any(|route| fault.is_of(route))) {
+        report.fault(parts.placed(config, fault));
+    }
+    // Without Redis there is no telling which routes are new, and a sound one needs no more.
+    if records.is_ok() && !new.is_empty() && report.faults.is_empty() {
+        check_redis(config, parts, &mut report).await;
+        if let Ok(findings) = &outcome
+            && let Err(error @ Error::Unfit(_)) =
+                check_postgres(config, parts, findings, new.iter().copied(), &mut report).await
+        {
+            report.fault(error);
+        }
+        let deadline = Some(Instant::now() + LONGEST_SAMPLING);
+        check_encodings(config, parts, new.iter().copied(), deadline, &mut report).await.ok();
+    }
+    if !report.faults.is_empty() {
+        return Err(Refusal::Unfit(report.faults));
+    }
+    outcome.map_err(Refusal::Untried)
+}
