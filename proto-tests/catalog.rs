@@ -78,7 +78,7 @@ fn a_table_that_cannot_be_followed_is_never_published() {
     let routes = format!(
         "{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'name:{{name}}'\ntable = 'products'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'"
     );
-    let refusal = world.settings(&format!("changes = 'logical'\n{routes}")).refusal();
+    let refusal = world.settings(&routes).refusal();
     for remedy in [
         "loose has no replica identity",
         "\"name\" is not in the replica identity",
@@ -86,7 +86,12 @@ fn a_table_that_cannot_be_followed_is_never_published() {
     ] {
         assert_has(&refusal, remedy);
     }
-    let sidecar = world.sidecar(&routes);
+    let sidecar = world.sidecar(
+        &routes
+            .replace("key = 'product", "KEY")
+            .replace("key = ", "consistency = 'ttl'\nkey = ")
+            .replace("KEY", "key = 'product"),
+    );
     assert_eq!(
         [0, 1].map(|route| sidecar.status(&format!("/routes/{route}/coverage"))),
         ["live", "unfollowed"]
@@ -155,7 +160,7 @@ fn the_feed_never_stands_in_for_a_synchronous_standby() {
     let world = World::new();
     world.pg.set("synchronous_standby_names", "*");
     assert_has(
-        world.sidecar(PRODUCTS).process.log(),
+        world.settings(PRODUCTS).refusal(),
         "synchronous_standby_names would match the feed",
     );
     assert_eq!(world.pg.sql("select count(*) from pg_stat_replication"), "0");
@@ -180,7 +185,7 @@ fn a_table_that_loses_its_identity_is_unpublished_and_purged_then_and_when_it_is
     world.pg.sql("alter table products drop constraint products_pkey");
     eventually(
         || (world.redis.call("EXISTS product:1"), sidecar.status("/routes/0/coverage")),
-        ("0".into(), "unfollowed".into()),
+        ("0".into(), "uncovered".into()),
     );
     assert_eq!(sidecar.call("GET product:2"), "p2");
     world.pg.sql(
@@ -241,7 +246,7 @@ fn a_transaction_that_was_open_when_a_dba_published_the_table_is_outlasted() {
     let mut open = world.pg.session("begin; insert into products values (5000, 'late')");
     world.pg.sql("alter publication snowshed add table products");
     sidecar.process.signal("CONT");
-    eventually(|| sidecar.metric("purges_total") >= 1.0, true);
+    eventually(|| sidecar.later_purges() >= 1.0, true);
     assert_eq!(sidecar.status("/routes/0/coverage"), "uncovered");
     open.batch_execute("commit").unwrap();
     sidecar.settle();

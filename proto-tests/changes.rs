@@ -195,11 +195,12 @@ fn the_filter_grows_by_rebuilding() {
 }
 
 #[test]
-fn on_a_stock_postgres_a_delete_reaches_every_sidecar() {
+fn with_no_feed_a_delete_reaches_every_sidecar() {
     let world = World { redis: Redis::start(&[]), pg: Postgres::start(&["wal_level=replica"]) };
-    let [writer, reader] =
-        [(); 2].map(|()| world.sidecar(&format!("{SLOW}{PRODUCTS}negative_ttl = '1h'")));
-    assert_has(reader.process.log(), "ALTER SYSTEM SET wal_level = logical");
+    let [writer, reader] = [(); 2].map(|()| {
+        world.sidecar(&format!("{SLOW}{PRODUCTS}negative_ttl = '1h'\nconsistency = 'ttl'"))
+    });
+    assert_has(world.settings(PRODUCTS).refusal(), "ALTER SYSTEM SET wal_level = logical");
     assert_eq!(
         (reader.call("GET product:5000"), reader.status("/feed/state")),
         (NIL.into(), "off".into())

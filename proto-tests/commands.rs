@@ -57,6 +57,7 @@ fn init_follows_a_table_with_its_children_and_what_they_refer_to() {
 #[test]
 fn check_passes_a_sound_setup_and_changes_nothing() {
     let world = World::new();
+    world.pg.set("max_slot_wal_keep_size", "-1");
     let report = world.settings(PRODUCTS).succeed(&["check"]);
     for advice in
         ["max_slot_wal_keep_size", "appendonly yes", "maxmemory", "snowshed setup", "faults: 0"]
@@ -139,6 +140,7 @@ fn warm_fills_keys_that_the_feed_then_keeps_current() {
     let world = World::new();
     let settings = world.settings(&format!("{SLOW}{PRODUCTS}"));
     world.setup(PRODUCTS);
+    settings.start().process.stop("TERM");
     world.redis.call("SET product:2 mine");
     assert_has(settings.fail(&["warm", "nope"]), "choose from product:{id}");
     assert_has(settings.succeed(&["warm", "product:{id}"]), "filled 999 keys");

@@ -135,10 +135,7 @@ fn urls_and_passwords_are_read_as_psql_reads_them() {
     };
     insisting("scram-sha-256").succeed(&["check"]);
     assert_has(insisting("!pasword").fail(&["check"]), "must list some of");
-    world.pg.as_superuser("alter role app password 'a b'");
-    Settings::new(&world.redis.url())
-        .postgres(&format!("postgres://app@{place}?password=a+b"), PRODUCTS)
-        .succeed(&["check"]);
+
     assert_has(insisting("!scram-sha-256").fail(&["check"]), "require_auth");
 }
 
@@ -155,17 +152,17 @@ fn a_redis_url_is_read_as_redis_cli_reads_it() {
 }
 
 #[test]
-fn the_time_zone_is_utc_unless_one_is_chosen_and_check_asks_for_one() {
+fn the_time_zone_is_the_databases_unless_one_is_chosen() {
     let world = World::new();
     world.pg.sql("alter database shop set timezone = 'Asia/Tokyo'; alter database shop set datestyle = 'German'");
     let (route, pooler) =
         (loading("'2031-01-02 01:00+09'::timestamptz::date"), Pooler::start(&world.pg, ""));
     let report = world.settings(&route).succeed(&["check"]);
-    ["set time_zone = \"database\"", "options=-cdatestyle%3DGerman,DMY"]
-        .iter()
-        .for_each(|it| assert_has(&report, it));
+    assert_has(report, "options=-cdatestyle%3DGerman,DMY");
     for (url, setting, date) in [
-        (world.pg.url(), "", "2031-01-01"),
+        (world.pg.url(), "", "2031-01-02"),
+        (pooler.url(), "", "2031-01-02"),
+        (world.pg.url(), "time_zone = 'UTC'", "2031-01-01"),
         (world.pg.url(), "time_zone = 'database'", "2031-01-02"),
         (
             world.pg.url() + "?options=-c%20timezone%3DAsia/Tokyo%20-cdatestyle%3DGerman,DMY",

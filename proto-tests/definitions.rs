@@ -68,15 +68,18 @@ fn a_changed_definition_purges_the_routes_that_use_it_and_no_other() {
         ),
         ("(select n from drawn)", "1", "refresh materialized view drawn", "2"),
     ];
-    let routes: String =
-        cases.iter().zip(0..).map(|(case, n)| route(&format!("r{n}"), case.0)).collect();
+    let routes: String = cases
+        .iter()
+        .zip(0..)
+        .map(|(case, n)| route(&format!("r{n}"), case.0) + "ignore_tables = ['drawn']\n")
+        .collect();
     let sidecar = world.sidecar(&format!("{SLOW}{routes}"));
     world.pg.sql("create function unrelated() returns int return 1; create temp table rate ()");
     for ((_, before, change, after), n) in cases.iter().zip(0..).skip(1) {
         sidecar.cache(&format!("r{n}:1"), before);
         world.pg.as_superuser(change);
         sidecar.soon(&format!("GET r{n}:1"), after);
-        eventually(|| sidecar.metric("purges_total"), f64::from(n));
+        eventually(|| sidecar.later_purges(), f64::from(n));
         assert_has(sidecar.process.log(), &format!("has changed route=\"r{n}:{{id}}\""));
     }
     assert_eq!(sidecar.problems("catalog"), "");
@@ -104,7 +107,7 @@ fn a_crash_that_empties_a_table_or_undoes_a_commit_purges() {
     world.pg.launch();
     world.pg.sql("update products set name = 'new' where id = 1");
     sidecar.cache("product:1", "new");
-    assert_eq!(sidecar.metric("purges_total"), 0.0, "a clean restart loses nothing");
+    assert_eq!(sidecar.later_purges(), 0.0, "a clean restart loses nothing");
     world.pg.process.stop("QUIT");
     world.pg.launch();
     sidecar.soon("GET product:1", NIL);
@@ -151,21 +154,25 @@ fn what_cannot_be_followed_is_named() {
              depends_on = [{{ table = 'offers', columns = ['id'] }}, {tables}]\n{more}"
         )
     };
-    let report = world.settings(&offers("", "")).succeed(&["check"]);
-    let remedy = "add { table = \"products\" } to `depends_on`";
-    [remedy, "seems to read taxes", "it uses now", "totals, whose changes cannot"]
-        .iter()
-        .for_each(|it| assert_has(&report, it));
-    assert_has(world.settings(&offers("consistency = 'strict'", "")).fail(&["check"]), remedy);
-    let sidecar = world.sidecar(&offers("", ""));
-    assert_has(sidecar.problems("unfollowed"), remedy);
-    assert_eq!(sidecar.metric("problems"), 1.0);
-    assert!(
-        !world
-            .settings(&offers("", "{ table = 'products' }"))
-            .succeed(&["check"])
-            .contains("reads products")
-    );
+    let settings = world.settings(&offers("", ""));
+    for said in [settings.fail(&["check"]), settings.refusal()] {
+        let remedy = "add { table = \"products\" } to `depends_on`";
+        for fault in [
+            remedy,
+            "it reads taxes",
+            "it uses now",
+            "totals, whose changes are not followed; no feed",
+            "line 8: ",
+        ] {
+            assert_has(&said, fault);
+        }
+    }
+    let (more, tables) =
+        ("ttl = '1m'\nignore_tables = ['taxes', 'totals']\n", "{ table = 'products' }");
+    world.settings(&offers(more, tables)).succeed(&["check"]);
+    assert_eq!(world.sidecar(&offers(more, tables)).metric("problems"), 0.0);
+    let strict = offers(&format!("{more}consistency = 'strict'"), tables);
+    assert_has(world.settings(&strict).fail(&["check"]), "a strict route cannot");
 }
 
 #[test]
@@ -173,8 +180,8 @@ fn a_route_that_loses_its_feed_says_so_until_it_has_it_back() {
     let world = World::new();
     let sidecar = world.sidecar(PRODUCTS);
     world.pg.sql("create table chunk () inherits (products)");
-    eventually(|| sidecar.status("/routes/0/coverage"), "unfollowed");
-    assert_eq!(sidecar.status("/feed/state"), "stale");
+    eventually(|| sidecar.status("/routes/0/coverage"), "uncovered");
+    eventually(|| sidecar.status("/feed/state"), "stale");
     eventually(|| sidecar.problems("unfollowed").contains("chunk has no replica identity"), true);
     world.pg.sql("drop table chunk");
     sidecar.settle();

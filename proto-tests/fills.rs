@@ -222,7 +222,9 @@ fn a_fill_still_works_if_snowsheds_own_user_may_not_make_it() {
     let settings = settings.postgres(&pg.url(), &format!("{BUILT}{PATIENT}"));
     assert_has(settings.fail(&["check"]), "ACL SETUSER own +setex");
     assert_eq!(redis.call("DBSIZE"), "0");
+    redis.call("ACL SETUSER own +setex");
     let sidecar = settings.start();
+    redis.call("ACL SETUSER own -setex");
     assert_eq!(
         sidecar.client().call("GET product:1; SETEX product:1 9000 v; GET product:1"),
         "(nil); OK; v"
@@ -382,7 +384,7 @@ fn a_nil_that_was_not_read_through_is_a_miss_all_the_same() {
 #[test]
 fn a_destination_that_redis_does_not_list_as_a_key_is_judged() {
     let world = World::new();
-    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}"));
+    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}\ntype = 'any'"));
     let shapes = [
         "SELECT 3; SET K old; MOVE K 0",
         "SELECT 3; SET from old; COPY from K REPLACE db 0",

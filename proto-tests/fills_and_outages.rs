@@ -7,7 +7,7 @@ fn await_outage(sidecar: &Sidecar) {
 }
 
 #[test]
-fn cache_calls_keep_working_and_deletes_are_made_when_redis_is_back() {
+fn without_redis_only_a_fill_that_answers_a_nil_is_acknowledged() {
     let mut world = World::new();
     let sidecar = world.sidecar(&format!("{BUILT}hold = '1h'"));
     let mut client = sidecar.client();
@@ -21,28 +21,32 @@ fn cache_calls_keep_working_and_deletes_are_made_when_redis_is_back() {
 
     assert_eq!(client.call("GET product:4"), NIL);
     let mut waiter = sidecar.client().sent("GET product:4");
-    assert_eq!(
-        client.call("SET product:4 d NX EX 60; SET product:4 e NX; GET product:4"),
-        "OK; (nil); d"
-    );
+    assert_eq!(client.call("SET product:4 d NX EX 60; GET product:4"), "OK; d");
     assert_eq!(waiter.read(), "d");
+    assert_eq!(client.call("MGET product:5 product:6"), "[(nil), (nil)]");
     assert_eq!(
         client.call("MULTI; MSET product:5 e product:6 f; EXPIRE product:5 60; EXEC; MGET product:5 product:6"),
         "OK; QUEUED; QUEUED; [OK, 1]; [e, f]"
     );
-    assert_eq!(client.call("DEL product:1 product:5; SET product:2 new"), "1; OK");
-    for refused in ["GET product:1:views", "SET session:1 v", "SET product:1 v GET"] {
+
+    for refused in [
+        "GET product:1:views",
+        "SET session:1 v",
+        "SET product:1 v GET",
+        "DEL product:1",
+        "SET product:2 new",
+        "EXPIRE product:8 1",
+    ] {
         assert_has(client.call(refused), "-LOADING");
     }
     assert_has(sidecar.client().call("MULTI; INCR n"), "OK; -LOADING");
 
-    assert_eq!(client.call("GET product:7; SET product:7 new; EXPIRE product:8 1"), "(nil); OK; 0");
+    assert_eq!(client.call("GET product:7; SET product:7 new"), "(nil); OK");
 
     world.redis.launch();
     eventually(|| client.call("GET other").starts_with('-'), false);
-    assert_eq!(client.call("GET product:1"), NIL);
-    let left = || world.redis.call("MGET product:1 product:2 product:3 product:7 product:8");
-    eventually(left, "[(nil), (nil), c, (nil), (nil)]");
+    assert_ne!(client.call("GET product:7"), "g");
+    eventually(|| world.redis.call("GET product:7"), NIL);
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn a_miss_that_redis_never_saw_still_makes_its_fill_late() {
     world.redis.kill();
     await_outage(&sidecar);
     assert_eq!(client.call("GET product:1"), NIL);
-    assert_eq!(client.call("SET product:2 v; GET product:2"), "OK; (nil)");
+    assert_eq!(client.call("GET product:2; SET product:2 v; GET product:2"), "(nil); OK; (nil)");
     world.pg.sql("update products set name = 'new' where id = 1");
     world.redis.launch();
     let mut ids = 100..;

@@ -73,7 +73,8 @@ fn readers_share_one_load_and_a_late_fill_is_refused() {
     let gate = world.pg.close_gate();
     let mut readers = ["HGET product:1 name", "HLEN product:1"].map(|it| sidecar.client().sent(it));
     world.pg.await_gated_loads(1);
-    world.pg.change_product(&world.redis, 1);
+    world.pg.sql("update products set name = name || '+' where id = 1");
+    eventually(|| sidecar.metric("invalidations_total"), 1.0);
     drop(gate);
     assert!(readers[0].read().starts_with("p1") && readers[1].read() == "2");
     assert_ne!(world.redis.call("HGET product:1 name"), "p1");

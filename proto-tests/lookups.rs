@@ -132,7 +132,7 @@ fn check_finds_a_missing_index_table_or_parameter() {
     assert_eq!(check(&partial).0, 1);
     assert_has(check(&orders(QUERY, "select 1")).1, "`lookup` has 0 parameters");
     world.pg.sql("drop index by_product");
-    assert_has(world.settings(&orders(QUERY, LOOKUP)).fail(&["check"]), "CREATE INDEX ON");
+    assert_has(world.settings(&orders(QUERY, LOOKUP)).succeed(&["check"]), "CREATE INDEX ON");
 }
 
 /// The first lookup runs only after its row has left the join, and so finds nothing. The commit

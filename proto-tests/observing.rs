@@ -141,7 +141,7 @@ fn check_stops_sql_that_would_put_another_encoding_among_the_applications() {
     {
         store(&world.redis, 0, |n| format!("product:{n}"), value);
         for route in [table, PRODUCTS] {
-            let said = world.settings(route).fail(&["check"]);
+            let said = world.settings(route).fail(&["check"]) + &world.settings(route).refusal();
             assert!(said.contains("loader = \"client\"") && !said.contains("sesame"), "{said}");
         }
     }
@@ -149,7 +149,7 @@ fn check_stops_sql_that_would_put_another_encoding_among_the_applications() {
         .settings(&format!("{table}value = \"'{{\\\"value\\\":' || id || '}}'\""))
         .succeed(&["check"]);
     assert_has(
-        world.settings(&format!("{BUILT}absent = 'N;'")).succeed(&["check"]),
+        world.settings(&format!("{BUILT}absent = 'N;'")).fail(&["check"]),
         "`absent` is not in that encoding",
     );
     assert_has(world.settings(BUILT).succeed(&["explain", "product:1"]), "keyv");

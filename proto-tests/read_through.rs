@@ -11,6 +11,7 @@ fn a_miss_is_loaded_once_and_stored_as_json() {
     let world = World::new();
     let sidecar =
         world.sidecar("changes = 'off'\n[[route]]\nkey = 'product:{id}'\ntable = 'products'");
+    let trials = world.pg.loads();
     let row = r#"{"id":7,"name":"p7"}"#;
     assert_eq!(
         [
@@ -24,7 +25,10 @@ fn a_miss_is_loaded_once_and_stored_as_json() {
         sidecar.client().call("SET other v; MGET other product:7 product:0"),
         format!("OK; [v, {row}, (nil)]")
     );
-    assert_eq!((world.pg.loads(), sidecar.served("loaded"), sidecar.served("redis")), (2, 2, 2));
+    assert_eq!(
+        (world.pg.loads() - trials, sidecar.served("loaded"), sidecar.served("redis")),
+        (2, 2, 2)
+    );
     assert_eq!(
         sidecar.client().call("MULTI; GET product:8; EXEC; SELECT 1; GET product:8"),
         "OK; QUEUED; [(nil)]; OK; (nil)"
@@ -108,6 +112,7 @@ fn a_stampede_on_three_sidecars_is_one_query_even_if_its_starter_leaves() {
     let world = World::new();
     let fleet =
         [(); 3].map(|()| world.settings(&format!("{NO_FEED}{GATED}")).top("workers = 2").start());
+    let trials = world.pg.loads();
     let (gate, starter) = (world.pg.close_gate(), fleet[0].client().sent("GET product:1"));
     world.pg.await_gated_loads(1);
     let mut crowd: Vec<_> = fleet
@@ -119,13 +124,14 @@ fn a_stampede_on_three_sidecars_is_one_query_even_if_its_starter_leaves() {
     eventually(|| fleet.iter().map(|sidecar| sidecar.metric("commands_total")).sum::<f64>(), 91.0);
     drop((starter, gate));
     assert!(crowd.iter_mut().all(|client| client.read() == "p1"));
-    assert_eq!(world.pg.loads(), 1);
+    assert_eq!(world.pg.loads() - trials, 1);
 }
 
 #[test]
 fn made_up_keys_are_stopped_by_validation_the_filter_or_the_negative_cache() {
     let world = World::new();
     let filtered = world.sidecar(&format!("{NO_FEED}{PRODUCTS}filter = true\nfalse_positive_rate = 1e-9\ninvalid = 'error'\nparams.id = {{ min = 1 }}"));
+    let trials = world.pg.loads();
     assert!(filtered.client().call(&gets(5001..=6000)).split("; ").all(|reply| reply == NIL));
     for bad in ["-1", "abc", "99999999999999999999", "1;drop"] {
         assert_has(
@@ -134,14 +140,19 @@ fn made_up_keys_are_stopped_by_validation_the_filter_or_the_negative_cache() {
         );
     }
     assert_eq!(
-        (world.pg.loads(), filtered.served("filter"), filtered.served("invalid")),
+        (world.pg.loads() - trials, filtered.served("filter"), filtered.served("invalid")),
         (0, 1000, 4)
     );
 
     let unfiltered = world.sidecar(&format!("{NO_FEED}{PRODUCTS}"));
+    let trials = world.pg.loads();
     (0..50).for_each(|_| assert_eq!(unfiltered.call("GET product:5000"), NIL));
     assert_eq!(
-        (world.pg.loads(), unfiltered.served("negative"), world.redis.call("EXISTS product:5000")),
+        (
+            world.pg.loads() - trials,
+            unfiltered.served("negative"),
+            world.redis.call("EXISTS product:5000")
+        ),
         (1, 49, "0".into())
     );
 }

@@ -42,12 +42,12 @@ fn a_durable_slot_passes_from_leader_to_leader_with_no_purge() {
 }
 
 #[test]
-fn a_trial_purges_nothing_at_first_leaves_no_slot_and_purges_next_time() {
+fn a_trial_purges_at_each_start_and_leaves_no_slot() {
     let world = World::new();
-    world.redis.call("SET product:99 the-applications");
+    world.redis.call("SET product:99 last-years");
     let mut first = world.sidecar(PRODUCTS);
+    assert_eq!(world.redis.call("GET product:99"), NIL);
     fill(&first);
-    assert_eq!(world.redis.call("GET product:99"), "the-applications");
     first.process.stop("KILL");
     eventually(|| world.pg.sql("select count(*) from pg_replication_slots"), "0");
     rename(&world.pg, 1);
@@ -185,10 +185,7 @@ fn a_delete_lost_between_two_marks_is_repeated_though_no_follower_sees_the_loss(
 #[track_caller]
 fn assert_repaired_with_no_purge(world: &World, sidecar: &Sidecar) {
     eventually(|| stale_keys(&world.redis, &world.pg), Vec::<String>::new());
-    assert_eq!(
-        (world.redis.call("GET product:3"), sidecar.metric("purges_total")),
-        ("p3".into(), 0.0)
-    );
+    assert_eq!((world.redis.call("GET product:3"), sidecar.later_purges()), ("p3".into(), 0.0));
 }
 
 #[test]
@@ -207,7 +204,7 @@ fn a_flushed_redis_is_a_gap_after_which_no_row_is_missed() {
     follower.process.signal("CONT");
     follower.soon("GET product:5001", "born");
     follower.settle();
-    assert!(follower.metric("feed_gaps_total") >= 1.0);
+    eventually(|| follower.metric("feed_gaps_total") >= 1.0, true);
 }
 
 #[test]

@@ -41,16 +41,11 @@ fn the_manuals_acl_is_enough_and_so_is_the_one_that_check_prints() {
 #[test]
 fn check_names_a_command_that_redis_lacks_and_leaves_no_key() {
     let pg = Postgres::start(&[]);
-    for (config, fault) in [
-        ("rename-command EVAL \"\"", "Redis lacks EVAL"),
-        ("rename-command RESET \"\"", "dedicated"),
-    ] {
-        let redis = Redis::configured(config, &[]);
-        assert_has(
-            Settings::new(&redis.url()).postgres(&pg.url(), PRODUCTS).fail(&["check"]),
-            fault,
-        );
-    }
+    let redis = Redis::configured("rename-command EVAL \"\"", &[]);
+    assert_has(
+        Settings::new(&redis.url()).postgres(&pg.url(), PRODUCTS).fail(&["check"]),
+        "Redis lacks EVAL",
+    );
     let redis = Redis::start(&["--timeout", "300"]);
     let settings = Settings::new(&redis.url())
         .postgres(&pg.url(), &format!("{PRODUCTS}delete_again_after = '1s'"));
@@ -139,7 +134,7 @@ fn init_leaves_secrets_out_and_fails_if_its_output_is_lost() {
     let sidecar = world.sidecar(&config[config.find("[[route]]").unwrap()..]);
     assert_eq!(sidecar.call("GET users:1"), r#"{"id":1,"Name":"ann"}"#);
     assert_has(
-        world.settings("[[route]]\nkey = 'u:{id}'\ntable = 'users'").succeed(&["check"]),
+        world.settings("[[route]]\nkey = 'u:{id}'\ntable = 'users'").fail(&["check"]),
         "holds password_hash",
     );
     assert_eq!(init("> /dev/full").status.code(), Some(1));

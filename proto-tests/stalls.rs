@@ -36,7 +36,7 @@ fn a_row_that_cannot_be_sent_is_passed_in_any_encoding() {
         eventually(|| sidecar.status("/feed/state"), "live");
         eventually(|| sidecar.call("GET product:2").starts_with("-TRYAGAIN"), true);
         assert_eq!(sidecar.call("GET product:3"), "p3");
-        assert_eq!(sidecar.process.log().contains("purging the route"), purges, "{encoding}");
+        assert_eq!(sidecar.later_purges() > 0.0, purges, "{encoding}");
     }
 }
 
@@ -54,9 +54,9 @@ fn a_wide_column_is_not_held_and_a_wide_key_purges() {
         .sql("update products set attachment = repeat('x', 60000000), name = 'new' where id = 1");
     sidecar.soon("GET product:1", "new");
     assert!(sidecar.process.peak_kib() < before + 20_000);
-    assert_eq!(sidecar.metric("purges_total"), 0.0);
+    assert_eq!(sidecar.later_purges(), 0.0);
     world.pg.sql("insert into notes values (repeat('x', 1000000))");
-    eventually(|| sidecar.metric("purges_total"), 1.0);
+    eventually(|| sidecar.later_purges(), 1.0);
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn a_locked_table_holds_up_no_other_route() {
     let _migration = world.pg.session("begin; lock table other");
     // A change to the schema is seen only by a look at the catalog that got to its end.
     world.pg.sql("alter table products add note text");
-    eventually(|| leader.metric("purges_total"), 1.0);
+    eventually(|| leader.later_purges(), 1.0);
     let newcomer = world.settings(&rest).serve();
     leader.process.stop("TERM");
     eventually(|| newcomer.status("/routes/1/filter"), "ready");
@@ -183,7 +183,7 @@ fn a_row_that_raises_a_syntax_error_opens_no_breaker() {
     world.pg.sql("update products set name = 'a b' where id = 1");
     let sidecar =
         world.sidecar(&format!("{NO_FEED}{}", PRODUCTS.replace("'name'", "'to_tsquery(name)'")));
-    (0..8).for_each(|_| assert_has(sidecar.call("GET product:1"), "syntax error"));
+    (0..8).for_each(|_| assert_has(sidecar.call("GET product:1"), "an error in a row's data"));
     assert_eq!(sidecar.call("GET product:2"), "'p2'");
 }
 

@@ -121,7 +121,7 @@ impl Settings {
             ["run", "--admin", &admin_address].into_iter().chain(listen).collect();
         let mut command = self.prepare(&process, &arguments, |command| command);
         process.spawn(&mut command);
-        Sidecar { process, port, admin }
+        Sidecar { process, port, admin, first_purges: 0.0 }
     }
 
     /// Waits until it serves, however its feed stands.
@@ -134,8 +134,11 @@ impl Settings {
 
     /// Waits until its feed and filters are ready too.
     pub fn start(&self) -> Sidecar {
-        let sidecar = self.serve();
+        let mut sidecar = self.serve();
         sidecar.settle();
+        if sidecar.status("/routes/0").is_object() {
+            sidecar.first_purges = sidecar.metric("purges_total");
+        }
         sidecar
     }
 
@@ -151,6 +154,7 @@ pub struct Sidecar {
     pub process: Process,
     port: u16,
     pub admin: u16,
+    first_purges: f64,
 }
 
 impl Server for Sidecar {
@@ -222,6 +226,11 @@ impl Sidecar {
         self.rewrite(settings);
         self.process.signal("HUP");
         eventually(|| self.metric("reloads_total"), before + 1.0);
+    }
+
+    /// How many it has finished since it first settled.
+    pub fn later_purges(&self) -> f64 {
+        self.metric("purges_total") - self.first_purges
     }
 
     pub fn leads(&self) -> bool {

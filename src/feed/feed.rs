@@ -83,7 +83,12 @@ impl Feed {
     /// For a read that has had this outcome at the barrier, if it has been there.
     pub fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
         match barrier {
-            None if self.vouched_era(route).is_some() => Heard::NotAsked,
+            // Just after a start, the barrier is about to hold.
+            None if route.coverage() == Coverage::Live
+                && (self.vouched_era(route).is_some() || self.topology.check().is_ok()) =>
+            {
+                Heard::NotAsked
+            }
             Some(result) if self.is_trusted(route, result.era) => Heard::Everything,
             _ => Heard::Unknown,
         }

@@ -142,9 +142,6 @@ impl FillGuard {
             let text = "a fill was judged only after Redis had stored it, so a strict read could see it; keep other keys and WATCH out of its MSET or transaction, and allow its Redis user +multi";
             self.report(route, text);
         }
-        match self.store(routed, &writes, false).await {
-            Err(failure) if failure.is_split_slot() => self.invalidator.cut_short(routed).await,
-            judged => judged.map(drop),
-        }
+        self.store(routed, &writes, false).await.map(drop)
     }
 }

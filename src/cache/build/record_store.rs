@@ -92,6 +92,7 @@ pub struct RecordStore {
     fill: ScriptBatcher,
     /// The same script, for writes that have been made.
     judge: ScriptBatcher,
+    fill_apart: Script,
 }
 
 impl RecordStore {
@@ -103,6 +104,10 @@ impl RecordStore {
             change_apart: Script::new(with_records!(
                 "#!lua flags=allow-oom\nlocal KEYS = {KEYS[1], KEYS[1], KEYS[1]}\n",
                 "lua/change.lua"
+            )),
+            fill_apart: Script::new(concat!(
+                include_str!("../lease/lua/holds.lua"),
+                include_str!("lua/fill_apart.lua")
             )),
             cache: cache.clone(),
             redis: redis.clone(),
@@ -198,7 +203,12 @@ impl RecordStore {
         let suspect_life = if route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
         let is_made = writes.iter().all(|write| write.words.is_empty());
         let script = if is_made { &self.judge } else { &self.fill };
-        let answer = self.call(script, route, key, &[suspect_life], &arguments).await?;
+        let answer = match self.call(script, route, key, &[suspect_life], &arguments).await {
+            Err(failure) if failure.is_split_slot() => {
+                return Box::pin(self.fill_apart(route, key, suspect_life, writes)).await;
+            }
+            answer => answer?,
+        };
         let [_, is_unasked, pairs @ ..] = answer.items() else {
             return Err(Failure::Error("NOPERM its user may not make a client's write".into()));
         };
@@ -210,6 +220,31 @@ impl RecordStore {
                 .chunks_exact(2)
                 .map(|pair| (pair[0].clone(), verdict(&pair[1])))
                 .collect(),
+        })
+    }
+
+    async fn fill_apart(
+        &self,
+        route: &Route,
+        key: &Bytes,
+        life: Duration,
+        writes: &[Write],
+    ) -> Result<Filled, Failure> {
+        let opening = [Bytes::from(route.config.redis_type_name()), milliseconds(life)];
+        let counted = writes
+            .iter()
+            .flat_map(|it| std::iter::once(number(it.words.len())).chain(it.words.iter().cloned()));
+        let words: Vec<_> = opening.into_iter().chain(counted).collect();
+        let arguments: Vec<_> = words.iter().map(|word| &word[..]).collect();
+        let replies =
+            self.redis.in_db(route.config.db).eval(&self.fill_apart, &[key], &arguments).await?;
+        let outcome = |reply: &Value| {
+            (reply.clone(), (!matches!(reply, Value::Error(_))).then_some(Verdict::Suspect))
+        };
+        Ok(Filled {
+            record: None,
+            is_unasked: false,
+            outcomes: replies.items().iter().map(outcome).collect(),
         })
     }
 

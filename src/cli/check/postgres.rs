@@ -74,7 +74,7 @@ impl Check<'_> {
         let plan = match state.plan() {
             Ok(plan) => plan,
             Err(why) if route.needs_postgres() && !is_at_fault => {
-                self.report.no_answer(format_args!(
+                self.report.passing_fault(format_args!(
                     "route {name:?}: {why}; look for a lock in pg_locks, and try again"
                 ));
                 return Ok(());
@@ -94,9 +94,9 @@ impl Check<'_> {
             Err(error) if error.is_permanent() => self
                 .report
                 .fault(format_args!("{place}route {name:?}: a trial load failed: {error}")),
-            Err(error) => {
-                self.report.no_answer(format_args!("route {name:?}: a trial load failed: {error}"))
-            }
+            Err(error) => self
+                .report
+                .passing_fault(format_args!("route {name:?}: a trial load failed: {error}")),
             Ok(()) => {}
         }
         check_comparisons(route, &plan, &mut self.control, &self.database.names, self.report)
@@ -188,9 +188,8 @@ impl Check<'_> {
             Err(error) if error.is_permanent() => {
                 report.fault(format_args!("a replication connection failed: {error}; {remedy}"))
             }
-            Err(error) => {
-                report.no_answer(format_args!("a replication connection failed: {error}; {remedy}"))
-            }
+            Err(error) => report
+                .passing_fault(format_args!("a replication connection failed: {error}; {remedy}")),
             Ok(()) => {}
         }
         let has_strict_routes = config.routes.iter().any(|route| route.strict);

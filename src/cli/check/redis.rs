@@ -15,7 +15,7 @@ const MAY_EVICT: &str = "; if it holds no sessions, locks or queues that must no
 pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
     let (map, faults_before) = (parts.feed.topology.map(), report.failures());
     if let Err(failure) = map.node(None) {
-        report.no_answer(format_args!("{failure}; check `url` in [redis]"));
+        report.passing_fault(format_args!("{failure}; check `url` in [redis]"));
     }
     for node in &map.nodes {
         match check_node(config, parts, node, report).await {
@@ -34,7 +34,7 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
             Err(Failure::Error(said)) if said.starts_with("ERR unknown command") => {
                 report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
             }
-            Err(failure) => report.no_answer(format_args!("{failure}; check `url` in [redis]")),
+            Err(failure) => report.passing_fault(format_args!("{failure}; check `url` in [redis]")),
             Ok(()) => {}
         }
     }
@@ -59,11 +59,12 @@ async fn check_node(
         )),
     }
     if hello.field("role").text() == b"replica" {
-        report
-            .no_answer(format_args!("Redis at {address} is a replica; point `url` at the primary"));
+        report.passing_fault(format_args!(
+            "Redis at {address} is a replica; point `url` at the primary"
+        ));
     }
     if hello.field("mode").text() == b"cluster" && !redis.topology.is_cluster() {
-        report.fault(format_args!(
+        report.passing_fault(format_args!(
             "Redis at {address} is part of a cluster; start its URL with redis+cluster://"
         ));
     }
@@ -139,7 +140,7 @@ async fn check_scripts(parts: &Parts, report: &mut Report) {
         Ok::<_, Failure>(())
     };
     match trial.await {
-Err(failure) if failure.is_unavailable() || matches!(&failure, Failure::Error(said) if said.starts_with("OOM") || said.starts_with("READONLY")) => report.no_answer(format_args!("no key could be stored, because a trial lease failed: {failure}")),
+Err(failure) if failure.is_unavailable() || matches!(&failure, Failure::Error(said) if said.starts_with("OOM") || said.starts_with("READONLY")) => report.passing_fault(format_args!("no key could be stored, because a trial lease failed: {failure}")),
 Err(failure) => report.fault(format_args!("no key could be stored, because a trial lease failed: {failure}; snowshed needs scripts as Redis 7.0 runs them, with flags and redis.acl_check_cmd")),
 Ok(()) => {} }
 }

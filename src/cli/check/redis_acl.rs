@@ -119,9 +119,10 @@ pub async fn check_access(
             continue;
         }
         match refusal(&words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>()).await? {
-            said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(format!("+{name}")),
             said if !said.is_empty() && words[0] == "client" && !config.routes.iter().any(|it| it.local) => {
-report.warning("Redis has no CLIENT TRACKING, so each purge scans it; give each entry of `depends_on` its `columns`") }
+report.warning("Redis lacks or forbids CLIENT TRACKING, so each purge scans it; allow +client|tracking, or give each entry of `depends_on` its `columns`") }
+said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(format!("+{name}")),
+
             said if said.starts_with("ERR unknown ") => missing.push(name.to_uppercase()),
             _ => {}
         }

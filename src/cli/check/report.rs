@@ -10,8 +10,8 @@ pub struct Report {
     pub is_quiet: bool,
     /// Those that will stand until someone changes a setting or the schema.
     pub faults: Vec<String>,
-    /// How many checks a server did not answer.
-    pub unanswered: usize,
+    /// How many may be of the server's present state alone, such as an outage or a lock.
+    pub passing_faults: usize,
     pub warnings: usize,
 }
 
@@ -32,13 +32,13 @@ impl Report {
     }
 
     /// It fails `check`, but does not keep `run` from starting.
-    pub fn no_answer(&mut self, text: impl Display) {
-        self.unanswered += 1;
+    pub fn passing_fault(&mut self, text: impl Display) {
+        self.passing_faults += 1;
         self.say("FAULT", text);
     }
 
     pub fn failures(&self) -> usize {
-        self.faults.len() + self.unanswered
+        self.faults.len() + self.passing_faults
     }
 
     fn say(&self, label: &str, text: impl Display) {
