@@ -411,3 +411,62 @@ fn queued_transactions_count_against_the_buffers_bound() {
     assert!((0..10).map(|_| client.call(&set)).filter(|reply| reply == "QUEUED").count() <= 5);
     assert_eq!(sidecar.metric("clients_dropped_total"), 1.0);
 }
+
+#[test]
+fn the_feed_and_fills_get_past_each_stage_of_a_slots_move() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    let sidecar = cluster.settings().postgres(&pg.url(), &format!("{BUILT}hold = '1ms'")).start();
+    for moved in ["product:5", "snowshed:1:{feed}:stream"] {
+        sidecar.call("SET product:5 old");
+        cluster.migrate(moved, || {
+            let before = sidecar.metric("invalidations_total");
+            pg.sql("update products set name = name || '+' where id = 5");
+            eventually(|| sidecar.metric("invalidations_total") > before, true);
+            assert_eq!(sidecar.client().call("GET product:5; SET product:5 new"), "(nil); OK");
+        });
+    }
+    assert_eq!(sidecar.process.log().matches("now leads").count(), 1);
+}
+
+#[test]
+fn a_purge_finds_keys_that_move_to_a_node_which_it_has_scanned() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    let sidecar = cluster.settings().postgres(&pg.url(), PRODUCTS).start();
+    let scans = |node: &Redis| {
+        node.info("cmdstat_scan")
+            .split([',', '='])
+            .nth(1)
+            .map_or(0, |it| it.parse::<u32>().unwrap())
+    };
+    let last = &cluster.nodes[2];
+    let key = (1..)
+        .map(|id| format!("product:{id}"))
+        .find(|key| last.call(&format!("SET {key} old")) == "OK")
+        .unwrap();
+    // The middle node takes many pages, so the first has been scanned while the last has yet to be.
+    cluster.nodes[1].call("DEBUG POPULATE 300000");
+    let before = scans(&cluster.nodes[0]);
+    pg.sql("truncate products");
+    // Two scans for leases come before the first for values.
+    eventually(|| scans(&cluster.nodes[0]) >= before + 3, true);
+    sidecar.process.signal("STOP");
+    assert_eq!(last.call(&format!("GET {key}")), "old");
+    cluster.migrate(&key, || ());
+    sidecar.process.signal("CONT");
+    eventually(|| sidecar.later_purges() > 0.0, true);
+    assert_eq!(cluster.nodes[0].call(&format!("GET {key}")), NIL);
+}
+
+#[test]
+fn a_cluster_with_no_reset_is_served_and_keeps_logins_apart() {
+    let bus = free_port().to_string();
+    let config = "rename-command RESET \"\"\nuser reader on >r ~* +@read\n";
+    let node = Redis::configured(config, &["--cluster-enabled", "yes", "--cluster-port", &bus]);
+    node.call("CLUSTER ADDSLOTSRANGE 0 16383");
+    eventually(|| node.call("CLUSTER INFO").contains("cluster_state:ok"), true);
+    let settings = Settings::new(&format!("redis+cluster://127.0.0.1:{}", node.port()));
+    settings.succeed(&["check"]);
+    let sidecar = settings.start();
+    assert_has(sidecar.client().call("AUTH reader r; GET k; SET k v"), "OK; (nil); -NOPERM");
+    assert_eq!(sidecar.client().call("SET k v; GET k"), "OK; v");
+}

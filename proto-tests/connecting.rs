@@ -218,3 +218,86 @@ fn an_idle_connection_is_closed_before_the_network_forgets_it() {
     eventually(connections, "0");
     assert_eq!(sidecar.call("GET product:2"), "p2");
 }
+
+#[test]
+fn scram_takes_many_iterations_and_binds_to_an_rsa_pss_certificate() {
+    let mut world = World::new();
+    let (home, port) = (world.pg.process.home().to_owned(), world.pg.port);
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -sha384 -sigopt rsa_padding_mode:pss -keyout pss.key -out pss.crt";
+    assert!(
+        std::process::Command::new("openssl")
+            .args(request.split(' '))
+            .current_dir(&home)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    world.pg.as_superuser(&format!("alter role app password '{}'", scram_secret("open", 100_001)));
+    let tls = format!(
+        "ssl = on\nssl_cert_file = '{0}/pss.crt'\nssl_key_file = '{0}/pss.key'\n",
+        home.display()
+    );
+    restart_with(&mut world.pg, &tls, "hostssl all app 127.0.0.1/32 scram-sha-256");
+    for (password, works) in [("open", true), ("shut", false)] {
+        let url = format!(
+            "postgres://app:{password}@127.0.0.1:{port}/shop?sslmode=require&channel_binding=require"
+        );
+        let (code, report) =
+            Settings::new(&world.redis.url()).postgres(&url, &loading("name")).command(&["check"]);
+        assert_eq!(code == 0, works, "{report}");
+    }
+}
+
+fn scram_secret(password: &str, iterations: usize) -> String {
+    use openssl::{
+        base64::encode_block, hash::MessageDigest, pkey::PKey, sha::sha256, sign::Signer,
+    };
+    let (mut salted, hash) = ([0; 32], MessageDigest::sha256());
+    openssl::pkcs5::pbkdf2_hmac(password.as_bytes(), b"salt", iterations, hash, &mut salted)
+        .unwrap();
+    let key = PKey::hmac(&salted).unwrap();
+    let [client, server] = ["Client Key", "Server Key"]
+        .map(|it| Signer::new(hash, &key).unwrap().sign_oneshot_to_vec(it.as_bytes()).unwrap());
+    format!(
+        "SCRAM-SHA-256${iterations}:{}${}:{}",
+        encode_block(b"salt"),
+        encode_block(&sha256(&client)),
+        encode_block(&server)
+    )
+}
+
+#[test]
+fn a_pooler_is_told_by_what_it_does_and_not_by_its_words() {
+    let world = World::new();
+    let statements = Pooler::start(&world.pg, "pool_mode = statement");
+    let check = |url: &str, rest: &str| Settings::new(&world.redis.url()).postgres(url, rest);
+    assert_has(check(&statements.url(), &loading("name")).refusal(), "set its pool_mode");
+
+    let (listener, server) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), world.pg.port);
+    let url = format!("postgres://app@{}/shop?sslmode=disable", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        listener.incoming().flatten().take(100).for_each(|it| refuse_options(it, server))
+    });
+    assert_has(check(&url, PRODUCTS).refusal(), "set `direct_url`");
+    assert_eq!(check(&url, &loading("name")).start().call("GET product:1"), "p1");
+}
+
+/// Relays a connection to Postgres, unless its startup message has `options`.
+fn refuse_options(mut near: std::net::TcpStream, server: u16) {
+    use std::io::Write;
+    let mut startup = [0; 1024];
+    let length = near.peek(&mut startup).unwrap();
+    if startup[..length].windows(8).any(|it| it == b"options\0") {
+        std::io::Read::read(&mut near, &mut startup).ok();
+        near.write_all(b"E\0\0\0\x19SFATAL\0C08P01\0Mnein\0\0").ok();
+        return;
+    }
+    let far = std::net::TcpStream::connect(("127.0.0.1", server)).unwrap();
+    for (from, to) in [(&near, &far), (&far, &near)] {
+        let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+        std::thread::spawn(move || {
+            std::io::copy(&mut from, &mut to).and(to.shutdown(std::net::Shutdown::Both)).ok()
+        });
+    }
+}

@@ -127,7 +127,7 @@ fn an_outbox_trigger_that_was_weakened_is_mended_or_reported() {
         || world.pg.sql("select tgenabled from pg_trigger where tgname = 'snowshed_outbox'"),
         "A",
     );
-    eventually(|| sidecar.metric("purges_total") > 0.0, true);
+    eventually(|| sidecar.later_purges() > 0.0, true);
     sidecar.cache("product:1", "p1");
     world.pg.as_superuser(
         "set session_replication_role = replica; update products set name = 'new' where id = 1",

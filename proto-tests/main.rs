@@ -3,7 +3,9 @@
 
 mod rig;
 
+mod absence;
 mod access;
+mod admission;
 mod catalog;
 mod changes;
 mod client_loaded;
@@ -16,11 +18,13 @@ mod failovers;
 mod fills;
 mod fills_and_outages;
 mod fleet;
+mod footprint;
 mod forwarding;
 mod fuzz_samples;
 mod hashes;
 mod isolation;
 mod key_shapes;
+mod leaks;
 mod library;
 mod limits;
 mod local;
@@ -30,6 +34,7 @@ mod memory;
 mod neighbours;
 mod observing;
 mod outages;
+mod ownership;
 mod previous_release;
 mod purges;
 mod read_through;
@@ -42,4 +47,5 @@ mod secure;
 mod sentinel;
 mod slow_reads;
 mod stalls;
+mod stopped_feed;
 mod torture;

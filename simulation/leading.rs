@@ -312,7 +312,15 @@ async fn purge(sidecar: Rc<Sidecar>, route: Arc<Route>, start: PurgeStart) {
             HEARTBEAT_SPREAD
         })
         .await;
-    let keys: Vec<_> = (0..ROWS).map(|row| sidecar.world.settings.key(&route, row)).collect();
+    let (settings, neighbours) =
+        (&sidecar.world.settings, sidecar.world.settings.neighbours(&route));
+    let scanned = (0..ROWS).map(|row| settings.key(&route, row)).chain(&neighbours);
+    let keys: Vec<_> = scanned
+        .filter(|key| sidecar.table.leads_to(&route, key) && route.owns_stored(key))
+        .collect();
+    for key in keys.iter().filter(|key| neighbours.contains(key)) {
+        sidecar.world.ensure(false, || format!("a purge removes the application's {key:?}"));
+    }
     let scan = async |strings: fn(&mut RedisModel) -> &mut Strings| {
         for page in keys.chunks(4) {
             sidecar

@@ -48,6 +48,7 @@ impl Settings {
              consistency = 'strict'
              [[route]]
              key = 'e:{{id}}'
+             params.id = {{ min = 0 }}
              table = 't'
              [[route]]
              key = 'strict-built:{{id}}'
@@ -73,6 +74,13 @@ impl Settings {
 
     pub fn key(&self, route: &Route, row: usize) -> &Bytes {
         &self.keys[&route.id][row]
+    }
+
+    /// Keys that match the route, and are the application's own.
+    pub fn neighbours(&self, route: &Route) -> Vec<Bytes> {
+        ["7:visits", "7:lock", "ann:session"]
+            .map(|rest| route.config.key.sample(rest).into())
+            .into()
     }
 }
 

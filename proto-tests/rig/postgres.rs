@@ -240,6 +240,21 @@ impl Postgres {
         self.session("select pg_advisory_lock(1)")
     }
 
+    /// Keeps the leader from hearing of any change while `action` runs, which must be brief.
+    pub fn holding_the_feed<T>(&self, action: impl FnOnce() -> T) -> T {
+        let sender = self.sql("select active_pid from pg_replication_slots");
+        let signal = |name: &str| {
+            let mut kill = std::process::Command::new("sh");
+            assert!(
+                kill.args(["-c", &format!("kill -s {name} {sender}")]).status().unwrap().success()
+            );
+        };
+        signal("STOP");
+        let outcome = action();
+        signal("CONT");
+        outcome
+    }
+
     pub fn waiting_for(&self, event: &str) -> String {
         self.as_superuser(&format!(
             "select count(*) from pg_stat_activity where wait_event ilike '{event}'"
