@@ -250,9 +250,11 @@ fn scram_takes_many_iterations_and_binds_to_an_rsa_pss_certificate() {
 }
 
 fn scram_secret(password: &str, iterations: usize) -> String {
-    use openssl::{
-        base64::encode_block, hash::MessageDigest, pkey::PKey, sha::sha256, sign::Signer,
-    };
+    use openssl::base64::encode_block;
+    use openssl::hash::MessageDigest;
+    use openssl::pkey::PKey;
+    use openssl::sha::sha256;
+    use openssl::sign::Signer;
     let (mut salted, hash) = ([0; 32], MessageDigest::sha256());
     openssl::pkcs5::pbkdf2_hmac(password.as_bytes(), b"salt", iterations, hash, &mut salted)
         .unwrap();

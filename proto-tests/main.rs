@@ -42,6 +42,7 @@ mod recipes;
 mod recovery;
 mod reloading;
 mod remedies;
+mod resharding;
 mod scripts_and_model;
 mod secure;
 mod sentinel;

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod client;
+mod cluster;
 mod pooler;
 mod postgres;
 mod process;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::{authority, self_signed};
 pub use client::{Client, Server, encode};
+pub use cluster::Cluster;
 pub use pooler::Pooler;
 pub use postgres::Postgres;
 pub use process::{Process, free_port, unprivileged};

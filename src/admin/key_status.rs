@@ -9,7 +9,6 @@ use super::status::SlowReadStatus;
 use crate::cache::{Cache, FilterVerdict, LocalValue, Miss, Precheck};
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct KeyStatus {
     pub route: String,
     pub fingerprint: String,

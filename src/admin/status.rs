@@ -11,7 +11,6 @@ use crate::fleet::MemberStatus;
 use crate::metrics::{Finding, Served, Verdict};
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct Status {
     pub version: String,
     pub uptime_seconds: u64,
@@ -30,7 +29,6 @@ pub struct Status {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct RedisSection {
     pub up: bool,
     pub primaries: Vec<String>,
@@ -38,7 +36,6 @@ pub struct RedisSection {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct FeedSection {
     pub state: String,
     pub leader: bool,
@@ -50,7 +47,6 @@ pub struct FeedSection {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct RouteStatus {
     pub key: String,
     pub db: u32,
@@ -69,7 +65,6 @@ pub struct RouteStatus {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct ObservedStatus {
     pub stale_values: u64,
     pub duplicate_misses: u64,
@@ -82,7 +77,6 @@ pub struct ObservedStatus {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-
 pub struct SlowReadStatus {
     pub route: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -13,8 +13,7 @@ use super::terminal::{preview, say};
 use super::wiring::Parts;
 use crate::cache::{Coverage, KeyScanner, Priority, Route, RoutedKey, cached_value, is_same_value};
 use crate::config::Config;
-use crate::feed::FaultKind;
-use crate::feed::{Announcer, follow_feed};
+use crate::feed::{Announcer, FaultKind, follow_feed};
 use crate::postgres::Purpose;
 use crate::redis::{Failure, Outage};
 

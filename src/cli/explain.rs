@@ -11,13 +11,13 @@ use super::encoding::Encoding;
 use super::status_client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
 use super::wiring::Parts;
-use crate::cache::Ownership;
-use crate::cache::{Priority, Route, Spelling, cached_value, hash_fields, is_same_value};
+use crate::cache::{
+    Ownership, Priority, Route, Spelling, cached_value, hash_fields, is_same_value,
+};
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::feed::inspect;
 use crate::key::Param;
-use crate::postgres::Survey;
-use crate::postgres::{Database, Plan, Purpose};
+use crate::postgres::{Database, Plan, Purpose, Survey};
 use crate::redis::{Client, Companion, Failure, start_discovery};
 use crate::resp::Value;
 

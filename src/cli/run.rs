@@ -17,15 +17,13 @@ use super::log::Log;
 use super::options::Options;
 use super::reload::Reloader;
 use super::wiring::Parts;
-use crate::admin::KeyAccess;
-use crate::admin::{Admin, Phase};
+use crate::admin::{Admin, KeyAccess, Phase};
 use crate::cache::keep_tracking;
-use crate::config::Config;
-use crate::config::{Deployment, Faults};
-use crate::feed::{ChangeStream, LeaderError, end_trial, ensure_no_stranger};
-use crate::feed::{publish_findings, start_feed};
-use crate::fleet::keep_filters;
-use crate::fleet::keep_served_routes;
+use crate::config::{Config, Deployment, Faults};
+use crate::feed::{
+    ChangeStream, LeaderError, end_trial, ensure_no_stranger, publish_findings, start_feed,
+};
+use crate::fleet::{keep_filters, keep_served_routes};
 use crate::net::{Address, Listener};
 use crate::postgres;
 use crate::proxy::Server;

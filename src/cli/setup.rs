@@ -8,10 +8,9 @@ use super::wiring::Parts;
 use crate::config::{Changes, Config, Faults};
 use crate::feed::ChangeStream;
 use crate::postgres::{
-    Connection, Database, Method, Purpose, Survey, create_publication, install_outbox,
-    publish_table, remove_outbox,
+    Connection, Database, Method, Purpose, ServerFacts, Survey, adopt_publication,
+    create_publication, install_outbox, publish_table, remove_outbox,
 };
-use crate::postgres::{ServerFacts, adopt_publication};
 use crate::redis::start_discovery;
 
 #[derive(clap::Args, Clone, Copy)]

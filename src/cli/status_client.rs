@@ -5,8 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::admin::authorization;
-use crate::admin::{KeyStatus, Status};
+use crate::admin::{KeyStatus, Status, authorization};
 use crate::config::Config;
 
 const TIMEOUT: Duration = Duration::from_secs(2);

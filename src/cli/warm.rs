@@ -15,8 +15,7 @@ use super::terminal::{complain, say};
 use super::wiring::Parts;
 use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
-use crate::feed::start_feed;
-use crate::feed::{ChangeStream, end_trial, ensure_no_stranger};
+use crate::feed::{ChangeStream, end_trial, ensure_no_stranger, start_feed};
 use crate::postgres::Purpose;
 
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);

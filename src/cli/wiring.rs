@@ -8,8 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::cache::{Cache, Route, RouteTable, WorkerCache, run_loaders};
 use crate::config::{Config, Faults};
-use crate::feed::{Fault, FaultKind};
-use crate::feed::{Feed, inspect};
+use crate::feed::{Fault, FaultKind, Feed, inspect};
 use crate::fleet::Membership;
 use crate::metrics::Metrics;
 use crate::postgres::Database;

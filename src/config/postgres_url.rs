@@ -68,7 +68,6 @@ impl PostgresUrl {
         url.parameters.extend(self.parameters.clone());
         url.set("options", options.as_bytes())?;
         url.password = self.password.clone().or(url.password);
-
         url.key_password = self.key_password.clone().or(url.key_password);
         Ok(url)
     }

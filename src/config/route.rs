@@ -10,12 +10,11 @@ use super::dependency::{Dependency, Reach};
 use super::params::read_rules;
 use super::section::{Places, Section};
 use super::source::{ClientLoader, Source};
-use super::value::names;
-use super::value::{boolean, bytes, duration, integer, nonzero_duration, one_of, parsed, rate};
+use super::value::{
+    boolean, bytes, duration, integer, names, nonzero_duration, one_of, parsed, rate,
+};
 use super::value_type::{AlsoLoad, ValueType};
-use crate::key::Except;
-use crate::key::Kind;
-use crate::key::{Rule, Template};
+use crate::key::{Except, Kind, Rule, Template};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouteConfig {

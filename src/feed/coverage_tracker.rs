@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::status::FeedState;
 use super::view::FeedView;
-use crate::cache::Standing;
-use crate::cache::{Cache, Coverage, Route, RouteTable};
+use crate::cache::{Cache, Coverage, Route, RouteTable, Standing};
 use crate::config::RouteId;
 use crate::feed::stream::format::{Basis, RouteEpoch};
 use crate::postgres::Database;
@@ -20,6 +19,11 @@ const USUAL_DOUBT: Duration = Duration::from_secs(3);
 const REACHED_LATELY: Duration = Duration::from_secs(5);
 const ELSEWHERE: &str = "the leader follows another Postgres server than this sidecar's `url` leads to; \
                          point every sidecar at the primary and stop the old one, or if this is another application, give it its own `namespace`";
+const UNGUARDED: &str =
+    "or has other settings for it, so every read of it gets nil; finish the rollout, or undo it";
+const UNKNOWN: &str =
+    "or has other SQL for it, so its values last a second; finish the rollout, or undo it";
+
 const SILENT: &str =
     "the feed is behind or silent; filters and memory are not trusted until it is back";
 
@@ -83,9 +87,9 @@ impl CoverageTracker {
             let is_at_fault = (is_unsound || route.expects_feed && !is_followable)
                 && !route.config.observe
                 && !route.config.lives_on_ttl;
-            let epoch = view
-                .epoch(route)
-                .filter(|_| (is_recent || is_followable) && !is_unsound && route.expects_feed);
+            // With no leader, a route that has lost its feed is soon purged, and only once.
+            let is_led = is_followable || is_recent && view.is_beating(now);
+            let epoch = view.epoch(route).filter(|_| is_led && !is_unsound && route.expects_feed);
             let is_unguarded = route.config.strict
                 && view.beat.as_ref().is_some_and(|it| it.state.unguarded.contains(&route.name));
             let coverage = match epoch {
@@ -107,14 +111,19 @@ impl CoverageTracker {
                 (&route.name, view.beat.as_ref().and_then(|it| it.uncovered.as_ref()));
             match listed.map(|listed| listed.get(name)) {
                 // The planner has named the fault.
-_ if !coverage.is_doubtful() || is_at_fault => {}
-_ if is_unguarded && is_recent && epoch.is_some() => foreign.push(format!("a sidecar lacks the strict route {name:?} or has other settings for it, so every read of it gets nil; finish the rollout, or undo it")),
+                _ if !coverage.is_doubtful() || is_at_fault => {}
+                _ if is_unguarded && is_recent && epoch.is_some() => {
+                    foreign.push(format!("a sidecar lacks the strict route {name:?} {UNGUARDED}"))
+                }
                 _ if is_elsewhere => doubt = Some(ELSEWHERE.to_owned()),
-                Some(Some(why)) if is_recent => doubt = Some(format!("route {name:?} is not covered, because {why}")),
-                Some(None) if is_recent => foreign.push(format!(
-                    "the leader lacks the route {name:?} or has other SQL for it, so its values last a second; finish the rollout, or undo it"
-                )),
-                _ => doubt = Some(view.trouble(now).unwrap_or(SILENT.into())), }
+                Some(Some(why)) if is_recent => {
+                    doubt = Some(format!("route {name:?} is not covered, because {why}"))
+                }
+                Some(None) if is_recent => {
+                    foreign.push(format!("the leader lacks the route {name:?} {UNKNOWN}"))
+                }
+                _ => doubt = Some(view.trouble(now).unwrap_or(SILENT.into())),
+            }
             // In a rollout, Redis's values may be those of other SQL.
             let is_doubtful = coverage.is_doubtful() && foreign.len() == other_routes;
             record.doubtful_since = is_doubtful.then(|| record.doubtful_since.unwrap_or(now));

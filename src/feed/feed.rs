@@ -10,8 +10,7 @@ use super::coverage_tracker::CoverageTracker;
 use super::status::FeedStatus;
 use super::strict::barrier::BarrierResult;
 use super::view::FeedView;
-use crate::cache::Heard;
-use crate::cache::{Cache, Coverage, Route};
+use crate::cache::{Cache, Coverage, Heard, Route};
 use crate::config::Changes;
 use crate::feed::strict::strict_reads::StrictReads;
 use crate::postgres::Database;
@@ -21,7 +20,6 @@ pub struct Feed {
     pub cache: Arc<Cache>,
     pub topology: Arc<Topology>,
     pub database: Option<Arc<Database>>,
-
     pub strict_reads: StrictReads,
     pub view: Mutex<FeedView>,
     /// Locked after `view`, if both are.

@@ -44,7 +44,6 @@ pub struct Membership {
 
 /// One entry of `fleet` in `/status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
-
 pub struct MemberStatus {
     pub name: String,
     pub version: String,

@@ -8,9 +8,7 @@ use std::time::Duration;
 
 use super::members::Members;
 use crate::cache::Route;
-use crate::feed::FEW_ROUTES;
-use crate::feed::Feed;
-use crate::feed::HEARTBEAT_SPREAD;
+use crate::feed::{FEW_ROUTES, Feed, HEARTBEAT_SPREAD};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 

@@ -94,7 +94,6 @@ impl KeyCodec {
             if rule.ignores_case && !kind.is_text() {
                 return Err(format!("{{{name}}} is not text; remove its `case`"));
             }
-
             let mut part = Part { kind, rule: rule.clone(), choices: Vec::new() };
             part.choices = match (&rule.values, rule.min.zip(rule.max)) {
                 (Some(values), _) => (values.iter())

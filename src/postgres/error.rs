@@ -34,7 +34,6 @@ impl Error {
             "22023" if message.contains("TimeZone") => {
                 Self::unfit(format!("{message}; give `time_zone` a name from pg_timezone_names"))
             }
-
             // Connection trouble, shutdown or start-up, and too many connections.
             code if code.starts_with("08") || code.starts_with("57P") || code == "53300" => {
                 Self::Unreachable(message.into())

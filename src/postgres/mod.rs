@@ -33,5 +33,4 @@ pub use error::Error;
 pub use query::generic_plan::{Comparison, GenericPlan, PlanNode};
 pub use query::load::Row;
 pub use query::plan::{LoadQuery, Plan};
-
 pub use query::separated_values::SeparatedValues;

@@ -1,7 +1,6 @@
 //! What one thread's clients share. Invariant: a client and its connections to Redis
 //! stay on one thread, so the path of a hit takes no lock.
 
-use super::login::local_only::LocalOnly;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
 
+use super::login::local_only::LocalOnly;
 use crate::cache::{Cache, WorkerCache};
 use crate::config::Config;
 use crate::feed::{Announcer, Feed, ProbeWaiter};

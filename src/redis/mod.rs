@@ -4,7 +4,6 @@
 mod client;
 mod commands;
 mod connection;
-
 mod keyspace;
 mod sample;
 mod script;
@@ -19,7 +18,6 @@ pub use connection::node::{Failure, Node, Sender, is_unavailable};
 pub use connection::pool::{LARGEST_SHARED, Pool};
 pub use connection::profile::{Credentials, Profile};
 pub use connection::ticket::{Observer, Recipient, Reply, Ticket};
-
 pub use keyspace::{Companion, Keyspace, key_slot};
 pub use script::Script;
 pub use topology::address_watch::start_address_watch;

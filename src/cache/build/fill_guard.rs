@@ -103,7 +103,6 @@ impl FillGuard {
                 self.report(route, text);
                 KeyHistory::Unfollowable
             }
-
             _ => route.history(key, now),
         }
     }

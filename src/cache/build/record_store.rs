@@ -17,8 +17,7 @@ use crate::cache::lease::script_batch::{ScriptBatcher, milliseconds, number};
 use crate::cache::routes::coverage::UNVOUCHED_LIFE;
 use crate::cache::routes::route::Route;
 use crate::metrics::Verdict;
-use crate::redis::Script;
-use crate::redis::{Client, Companion, Failure};
+use crate::redis::{Client, Companion, Failure, Script};
 use crate::resp::Value;
 
 macro_rules! with_records {

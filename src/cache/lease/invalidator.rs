@@ -8,8 +8,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
@@ -20,8 +19,7 @@ use crate::cache::build::record_store::RecordStore;
 use crate::cache::cache::Cache;
 use crate::cache::routes::route::RoutedKey;
 use crate::cache::{CHANGE_IN_REDIS, ChangeStep, UNVOUCHED_LIFE};
-use crate::redis::Script;
-use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage};
+use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, Script};
 
 const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);

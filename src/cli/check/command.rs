@@ -12,11 +12,9 @@ use super::report::Report;
 use crate::cli::options::Options;
 use crate::cli::terminal::say;
 use crate::cli::wiring::Parts;
-use crate::config::Config;
-use crate::config::RouteConfig;
+use crate::config::{Config, RouteConfig};
 use crate::feed::{ChangeStream, LeaderError, ensure_no_stranger, inspect};
-use crate::postgres::Database;
-use crate::postgres::Error;
+use crate::postgres::{Database, Error};
 use crate::redis::start_discovery;
 
 pub async fn check(options: &Options) -> Result<ExitCode> {

@@ -11,11 +11,9 @@ use super::report::Report;
 use crate::cache::{Priority, Route};
 use crate::cli::encoding::Encoding;
 use crate::cli::wiring::Parts;
-use crate::config::Config;
-use crate::config::{Source, ValueType};
+use crate::config::{Config, Source, ValueType};
 use crate::key::glob_of_any;
-use crate::redis::Client;
-use crate::redis::Failure;
+use crate::redis::{Client, Failure};
 
 /// In each database.
 const SAMPLE: usize = 100_000;
@@ -82,14 +80,15 @@ async fn check_route(
     let is_mixed = matches!(held, Encoding::Compressed | Encoding::Igbinary);
     let differs = |value: &[u8]| Encoding::of(value).name() != held_name && !is_mixed;
     if route.config.absent.as_deref().is_some_and(differs) && !route.config.observe {
-        report.fault(format_args!( "{place}route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
+        report.fault(format_args!(
+            "{place}route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
         ));
     }
-
     if route.config.is_loaded_by_sql()
         && loaded_encoding(parts, route, keys).await.is_some_and(|it| it.name() != held_name)
     {
-        report.fault(format_args!( "{place}route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"
+        report.fault(format_args!(
+            "{place}route {name:?}: Redis holds {held_name} under its keys, and the application would fail on what the route's SQL makes; let it go on building them, with loader = \"client\" and a `table` or `depends_on`"
         ));
     }
 }

@@ -1,13 +1,13 @@
 //! The Postgres half of `snowshed check`. Invariant: it opens each kind of connection that `run`
 //! does and tries each kind of query, and changes nothing.
 
-use futures_util::future::OptionFuture;
 use std::sync::Arc;
+
+use futures_util::future::OptionFuture;
 
 use super::query_plans::{check_comparisons, check_lookups};
 use super::report::Report;
-use crate::cache::Route;
-use crate::cache::Standing;
+use crate::cache::{Route, Standing};
 use crate::cli::wiring::Parts;
 use crate::config::{Config, RouteConfig, Source};
 use crate::feed::Findings;
@@ -38,7 +38,6 @@ pub async fn check_postgres(
         )),
         major => report.fault(format_args!("Postgres is version {major}; upgrade to 14 or later")),
     }
-
     let mut check = Check { database, control, findings, report };
     let mut loads = database.connect(Purpose::Load).await?;
     if database.has_pooler() {
@@ -132,11 +131,11 @@ impl Check<'_> {
         let compared: Vec<_> = compared.collect();
         if stored.any(|table| !compared.iter().any(|it| table.has_index_on(it))) {
             let columns = compared.join(", ");
-            self.report.warning(format_args!( "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
+            self.report.warning(format_args!(
+                "route {name:?}: no index starts with a key column, so each load reads the whole table; run CREATE INDEX ON {} ({columns})",
                 family[0].name
             ));
         }
-
         Ok(())
     }
 
@@ -144,7 +143,6 @@ impl Check<'_> {
     async fn session(&mut self) -> Result<(), Error> {
         let (defaults, session) =
             (self.database.defaults(self.control.is_pooled()).await?, &self.database.session);
-
         if defaults.date_style != DATE_STYLE && !session.has_chosen_date_style {
             self.report.warning(format_args!(
                 "the database's DateStyle is {}, but values are made in {DATE_STYLE}; choose one by adding options=-cdatestyle%3D{} to `{}`",
@@ -153,7 +151,6 @@ impl Check<'_> {
                 if self.database.has_pooler() { "direct_url" } else { "url" }
             ));
         }
-
         if self.control.is_pooled() {
             let remedy = "set `direct_url` in [postgres] to the server itself";
             self.report.warning(format_args!("the URL leads to a connection pooler, so each query needs a transaction, and changes can be followed only in session mode; {remedy}"));

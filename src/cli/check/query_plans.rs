@@ -20,7 +20,6 @@ pub async fn check_comparisons(
 ) -> Result<(), Error> {
     let (Source::Query { query, .. }, name) = (&route.source, route.name()) else { return Ok(()) };
     let Some(explained) = unless_refused(control.generic_plan(query).await)? else { return Ok(()) };
-
     for (at, kind) in plan.codec.kinds().enumerate() {
         let (placeholder, rule) = (&route.key.placeholders()[at].name, &route.rules[at]);
         let comparisons: Vec<_> =

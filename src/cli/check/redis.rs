@@ -7,8 +7,7 @@ use super::redis_acl::check_access;
 use super::report::Report;
 use crate::cli::wiring::Parts;
 use crate::config::{Config, Expiry, Pooling, RouteConfig};
-use crate::redis::Script;
-use crate::redis::{Failure, Link, Node, Sender};
+use crate::redis::{Failure, Link, Node, Script, Sender};
 
 const MAY_EVICT: &str = "; if it holds no sessions, locks or queues that must not be lost, run CONFIG SET maxmemory-policy volatile-lru, which may evict any key with a TTL";
 
@@ -139,8 +138,13 @@ async fn check_scripts(parts: &Parts, report: &mut Report) {
         }
         Ok::<_, Failure>(())
     };
-    match trial.await {
-Err(failure) if failure.is_unavailable() || matches!(&failure, Failure::Error(said) if said.starts_with("OOM") || said.starts_with("READONLY")) => report.passing_fault(format_args!("no key could be stored, because a trial lease failed: {failure}")),
-Err(failure) => report.fault(format_args!("no key could be stored, because a trial lease failed: {failure}; snowshed needs scripts as Redis 7.0 runs them, with flags and redis.acl_check_cmd")),
-Ok(()) => {} }
+    let Err(failure) = trial.await else { return };
+    let text = format!("no key could be stored, because a trial lease failed: {failure}");
+    let is_of_state = |said: &str| said.starts_with("OOM") || said.starts_with("READONLY");
+    if failure.is_unavailable() || matches!(&failure, Failure::Error(said) if is_of_state(said)) {
+        return report.passing_fault(text);
+    }
+    report.fault(format_args!(
+        "{text}; snowshed needs scripts as Redis 7.0 runs them, with flags and redis.acl_check_cmd"
+    ));
 }

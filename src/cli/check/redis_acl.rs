@@ -59,6 +59,9 @@ const NEEDED: &[&str] = &[
     "client tracking off",
 ];
 
+const NO_TRACKING: &str = "Redis lacks or forbids CLIENT TRACKING, so each purge scans it; \
+    allow +client|tracking, or give each entry of `depends_on` its `columns`";
+
 fn is_used(config: &Config, command: &str) -> bool {
     let routes = || config.routes.iter();
     let has_hashes = routes().any(|route| route.value_type == ValueType::Hash);
@@ -110,6 +113,7 @@ pub async fn check_access(
             grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
         }
     }
+    let has_local_routes = config.routes.iter().any(|it| it.local);
     let own_key = format!("{}:1:check", config.namespace);
     for line in NEEDED {
         let words: Vec<_> =
@@ -119,10 +123,12 @@ pub async fn check_access(
             continue;
         }
         match refusal(&words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>()).await? {
-            said if !said.is_empty() && words[0] == "client" && !config.routes.iter().any(|it| it.local) => {
-report.warning("Redis lacks or forbids CLIENT TRACKING, so each purge scans it; allow +client|tracking, or give each entry of `depends_on` its `columns`") }
-said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(format!("+{name}")),
-
+            said if !said.is_empty() && words[0] == "client" && !has_local_routes => {
+                report.warning(NO_TRACKING)
+            }
+            said if said.starts_with("NOPERM") && said.contains(" command") => {
+                grants.push(format!("+{name}"))
+            }
             said if said.starts_with("ERR unknown ") => missing.push(name.to_uppercase()),
             _ => {}
         }
@@ -139,7 +145,7 @@ said if said.starts_with("NOPERM") && said.contains(" command") => grants.push(f
     match login.username() {
         _ if grants.is_empty() => {}
         Some(user) => report.fault(format_args!("{lacks} {user} {grants}")),
-None => report.fault(format_args!(
+        None => report.fault(format_args!(
             "Redis's default user lacks {grants}. Others share it, so give snowshed a user of its own, as the manual's page on compatibility shows, and name it in `url`"
         )),
     }

@@ -13,8 +13,7 @@ use crate::cache::{Invalidator, RouteTable};
 use crate::feed::feed::Feed;
 use crate::feed::stream::announcer::Announcer;
 use crate::feed::stream::change_stream::ChangeStream;
-use crate::postgres::Stoppage;
-use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Survey};
+use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Stoppage, Survey};
 use crate::redis::Client;
 
 /// After this many failed terms at one place, what comes next is taken to be the cause.
@@ -23,7 +22,6 @@ const BREAKS_TO_SKIP: u32 = 3;
 pub struct Candidate {
     pub feed: Arc<Feed>,
     pub database: Arc<Database>,
-
     pub stream: ChangeStream,
     pub marks: Marks,
     pub invalidator: Invalidator,

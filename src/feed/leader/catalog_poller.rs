@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::cache::RouteTable;
 use crate::feed::feed::Feed;
-use crate::postgres::unpublish_table;
 use crate::postgres::{
     Connection, Database, Error, Method, Names, Purpose, Survey, create_trial_publication,
-    publish_table, rearm_trigger,
+    publish_table, rearm_trigger, unpublish_table,
 };
 use crate::problems::Problem;
 

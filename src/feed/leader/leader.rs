@@ -21,8 +21,7 @@ use crate::config::RouteId;
 use crate::feed::stream::format::{
     Appended, Author, Head, Heartbeat, LeaderState, Mark, StoredMark,
 };
-use crate::postgres::DatabaseId;
-use crate::postgres::{Change, Health, SourceStart};
+use crate::postgres::{Change, DatabaseId, Health, SourceStart};
 use crate::redis::{Failure, Outage, Topology};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(200);
@@ -298,7 +297,6 @@ impl Leader {
         self.position = position;
         self.fence.advance(position);
         let has_advanced = self.fence.released() != released;
-
         let is_due = self.pace.is_due(has_advanced, !self.keys.is_empty(), now);
         // Keys are listed before any mark, which the next leader takes as proof that they were.
         if !self.keys.is_empty() || is_due && !self.is_checkpoint_due(now) {

@@ -22,7 +22,6 @@ pub struct RouteFacts {
     pub route: RouteId,
     /// None unless its changes are flowing.
     pub basis: Option<Basis>,
-
     /// Why they are not.
     pub obstacle: Option<String>,
     pub tables: Vec<String>,

@@ -23,7 +23,6 @@ pub async fn wait_for_slot(
 ) -> Result<(), LeaderError> {
     tokio::time::sleep(USUAL_WAIT).await;
     let mut connection = database.connect(Purpose::Control).await?;
-
     let mut purges = None;
     let is_being_made = |slot: &Slot| slot.holder.is_some() && slot.confirmed.is_none();
     while let Some(slot) = connection.slots(&database.names).await?.into_iter().find(is_being_made)
@@ -35,7 +34,6 @@ pub async fn wait_for_slot(
             if slot.temporary { ". `snowshed setup` makes a slot that lasts" } else { "" }
         );
         feed.report_trouble(trouble.clone());
-
         let beat =
             Heartbeat { trouble: Some(trouble), durable: !slot.temporary, ..Heartbeat::default() };
         stream.append(None, &[], &Head { beat: Some(beat), ..Head::default() }).await?;

@@ -3,8 +3,7 @@
 //! Invariant: the last leader's epochs are kept only if no change can have been missed since.
 
 use crate::feed::stream::format::{LeaderState, Mark, StoredMark};
-use crate::postgres::DatabaseId;
-use crate::postgres::SourceStart;
+use crate::postgres::{DatabaseId, SourceStart};
 use crate::redis::Outage;
 
 pub struct Takeover {
@@ -16,7 +15,6 @@ pub struct Takeover {
     /// Those in `Takeover::marked_slots`.
     pub marks: Vec<StoredMark>,
     pub outage: Outage,
-
     pub start: SourceStart,
     /// The id of the Postgres server, and when it last recovered from a crash.
     pub server: String,

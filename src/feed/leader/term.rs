@@ -6,8 +6,7 @@ use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::action::{LeaderAction, LeaderEvent};
 use super::bid::is_outbid;
@@ -19,8 +18,7 @@ use super::leader::Leader;
 use super::purge::RunningPurges;
 use super::purge_tracker::RouteFacts;
 use super::takeover::Takeover;
-use crate::cache::RouteTable;
-use crate::cache::{Route, Standing};
+use crate::cache::{Route, RouteTable, Standing};
 use crate::feed::namespace::ensure_same_database;
 use crate::feed::stream::format::{Basis, Head};
 use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
@@ -112,7 +110,6 @@ impl Term<'_> {
     async fn take_over(&mut self) -> Result<Takeover, LeaderError> {
         let Candidate { feed, stream, marks, .. } = self.candidate;
         let (term, era) = (format!("{:016x}", RandomState::new().hash_one(0)), feed.topology.era());
-
         let inherited = stream.claim(&term).await?;
         let database =
             ensure_same_database(inherited.as_ref(), self.control, &self.candidate.database)
@@ -234,7 +231,6 @@ fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
             catalog: found.fingerprint.clone(),
             definitions: found.definitions.clone(),
         }),
-
         obstacle: found
             .own_obstacles()
             .into_iter()

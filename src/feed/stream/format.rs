@@ -12,8 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Route;
-use crate::postgres::DatabaseId;
-use crate::postgres::timeline_of;
+use crate::postgres::{DatabaseId, timeline_of};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -10,8 +10,7 @@ use super::barrier::LONGEST_BARRIER_WAIT;
 use super::strict_reads::StrictReads;
 use crate::cache::Budget;
 use crate::feed::feed::Feed;
-use crate::postgres::is_outbox;
-use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, STRICT_AGE};
+use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, STRICT_AGE, is_outbox};
 
 /// For the fleet, though each sidecar may always make its least.
 const PROBES_PER_SECOND: u32 = 2000;

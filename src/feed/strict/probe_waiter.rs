@@ -4,7 +4,6 @@
 //! Invariant: a read gets the result of the probe that it joined, and of no other. Its reads time
 //! out together, so while the prober is stuck, later ones go to Postgres without waiting.
 
-use crate::redis::Recipient;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -15,6 +14,7 @@ use tokio::sync::SetOnce;
 
 use super::barrier::{BarrierResult, SharedProbe};
 use super::strict_reads::StrictReads;
+use crate::redis::Recipient;
 
 /// Goes on with a read, and gives whoever must then write its reply out.
 type Parked = Box<dyn FnOnce(BarrierResult) -> Rc<dyn Recipient>>;

@@ -1,9 +1,10 @@
 //! Where Postgres stands in its log. Invariant: no call touches a table.
 
+use serde::{Deserialize, Serialize};
+
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
-use serde::{Deserialize, Serialize};
 
 pub const WAL_PAGE: u64 = 8192;
 

@@ -9,8 +9,7 @@ use postgres_protocol::message::frontend;
 use tokio::time::timeout;
 
 use super::oversized::Oversized;
-use crate::postgres::connect::database::Database;
-use crate::postgres::connect::database::LEADS_TO_POOLER;
+use crate::postgres::connect::database::{Database, LEADS_TO_POOLER};
 use crate::postgres::connect::login::log_in;
 use crate::postgres::connect::wire::{LONGEST_MESSAGE, Wire};
 use crate::postgres::error::Error;

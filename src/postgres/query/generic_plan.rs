@@ -3,10 +3,10 @@
 //! Invariant: the query is only planned. A comparison whose text is not understood is never taken
 //! for an exact one.
 
-use super::parameters::{replace_parameters, replace_parameters_bare};
 use regex::Regex;
 use serde_json::Value;
 
+use super::parameters::{replace_parameters, replace_parameters_bare};
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::error::Error;
 

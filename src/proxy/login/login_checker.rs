@@ -1,11 +1,10 @@
 //! Asks Redis how it would answer a new connection, without opening one.
 //!
 //! Invariant: each question has a link to itself and starts with `RESET`, or where Redis lacks
-//! that a new link, so no client's answer depends on another's login. Redis checks every password; nothing is believed because it matches
-//! a pool.
+//! that a new link, so no client's answer depends on another's login. Redis checks every password;
+//! nothing is believed because it matches a pool.
 
-use std::cell::Cell;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use bytes::Bytes;

@@ -7,8 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::cache::Detour;
-use crate::cache::{Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey, Waits};
+use crate::cache::{Detour, Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey, Waits};
 use crate::proxy::verb::{NameBuffer, lowered};
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, Profile, Reply, Script};

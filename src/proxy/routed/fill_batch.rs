@@ -135,7 +135,6 @@ impl<'a> FillBatch<'a> {
 
     async fn check(&self, of_key: &KeyWrites) -> Result<(), Obstacle> {
         let checker = &self.worker.own.write_checker;
-
         if checker.is_own(&self.profile.credentials) {
             return Ok(());
         }
@@ -222,7 +221,6 @@ impl<'a> FillBatch<'a> {
         }
         for (write, request) in of_key.writes.iter().zip(&of_key.requests) {
             let command = self.commands[*request];
-
             replies.push(command.reply_without_redis(has_value));
             if write.effect == Effect::Expire || write.effect == Effect::Add && has_value {
                 continue;

@@ -198,7 +198,6 @@ impl<'a> Pump<'a> {
             Err(Failure::Refused(why)) if why.starts_with("NOPERM") => {
                 (why, profile.handshake(true))
             }
-
             outcome => return outcome.map(|()| pump),
         };
         pump.shake_hands(retry).await.map_err(|_| Failure::Refused(why))?;

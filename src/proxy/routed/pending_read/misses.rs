@@ -1,76 +1,28 @@
-//! The reply to a routed read: a hit is passed on, and a miss is read through.
+//! Answers the keys of a routed read that Redis has missed.
 //!
 //! Invariant: a key is loaded for a client only if Redis has just let it read that key, or is
 //! down and last let it read the route.
 
-use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
-use crate::cache::Ownership;
-use crate::cache::{
-    Detour, Heard, Miss, MissedRequest, PROOF_LIFE, Proof, ReadReply, Route, Waits,
-};
+use super::{PendingRead, PinnedRoute};
+use crate::cache::{Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, Waits};
 use crate::config::OnInvalid;
 use crate::feed::BarrierResult;
 use crate::metrics::Served;
-use crate::proxy::client::connection::ClientConnection;
-use crate::proxy::client::in_flight_keys::InFlightKeys;
-use crate::proxy::client::replies::Replies;
 use crate::proxy::read_op::ReadOp;
-use crate::proxy::worker::Worker;
-use crate::redis::{CALLS_AT_ONCE, Client, Failure, Profile, Recipient, Reply, is_unavailable};
+use crate::redis::{CALLS_AT_ONCE, Failure, Recipient, Reply, is_unavailable};
 use crate::resp::{self, Request, Value};
 
 /// How many of one request's keys are loaded at a time.
 const LOADS_AT_ONCE: usize = 512;
 
-/// The client that a read is for.
-pub struct ClientContext {
-    worker: Rc<Worker>,
-    replies: Rc<Replies>,
-    in_flight: Rc<InFlightKeys>,
-    /// Under the client's own login.
-    redis: Client,
-}
-
-impl ClientContext {
-    pub fn new(worker: &Rc<Worker>, client: &ClientConnection, profile: &Profile) -> Self {
-        Self {
-            worker: worker.clone(),
-            replies: client.replies.clone(),
-            in_flight: client.in_flight.clone(),
-            redis: worker.redis.with_profile(profile.clone()),
-        }
-    }
-}
-
-pub struct PinnedRoute {
-    pub route: Arc<Route>,
-    pub proof: Arc<Proof>,
-}
-
-/// Each key's route, or just one if it is every key's.
-pub type PinnedRoutes = SmallVec<[Option<Rc<PinnedRoute>>; 8]>;
-
-#[derive(Clone)]
-pub struct PendingRead {
-    client: Rc<ClientContext>,
-    pub op: ReadOp,
-    pub routes: PinnedRoutes,
-    pub has_strict_route: bool,
-    /// When Redis last let this client run the command, which a proof for the route does not show.
-    allowed_at: Cell<Option<Instant>>,
-    /// The era of Redis in which the read passed the barrier, if it did.
-    pub trusted_era: Option<u64>,
-}
-
-struct MissedKey {
+pub struct MissedKey {
     place: usize,
     route: Rc<PinnedRoute>,
     key: Bytes,
@@ -78,7 +30,7 @@ struct MissedKey {
 }
 
 type Parts = SmallVec<[Bytes; 1]>;
-type Misses = SmallVec<[MissedKey; 1]>;
+pub type Misses = SmallVec<[MissedKey; 1]>;
 
 /// A read that Redis has answered, and some of whose keys have no answer yet.
 struct Unanswered {
@@ -92,138 +44,10 @@ struct Unanswered {
     barrier: Option<BarrierResult>,
 }
 
-impl Recipient for PendingRead {
-    #[inline]
-    fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
-        let mut misses = Misses::new();
-        let parts = reply.as_ref().ok().and_then(|frame| self.op.split(frame));
-        let is_refused = parts.is_none();
-        if !self.op.is_probed() {
-            self.allowed_at.set((!is_refused).then(|| self.timing().0));
-        }
-        for (place, (key, part)) in
-            self.op.keys(&request).zip(parts.into_iter().flatten()).enumerate()
-        {
-            let Some(pinned) = self.route(place) else { continue };
-            let has_value = self.op.is_hit(part);
-            let is_hit = has_value
-                && self.trusts_redis(&pinned.route)
-                && !self.is_owed_a_delete(&pinned.route, key);
-            let refresher = &self.client.worker.own.refresher;
-            if !(is_hit && refresher.hit(&pinned.route, key, part.len(), &pinned.proof)) {
-                // Whatever is wrong with the feed, the application's own values stand.
-                let is_the_applications = has_value && !pinned.route.owns(key);
-                misses.extend(
-                    self.missed(place, pinned, &request, key, is_hit)
-                        .filter(|_| !is_the_applications),
-                );
-            }
-        }
-        if is_refused || !misses.is_empty() || self.op == ReadOp::Exists {
-            return self.deliver_misses(tag, request, reply, misses);
-        }
-        // Of a pipeline's hits, the last is the slowest.
-        if self.client.in_flight.has_one_read()
-            && let Some(pinned) = self.route(0)
-        {
-            let (arrived_at, waits) = self.timing();
-            self.note_if_slow(&pinned.route, request.word(1), arrived_at.elapsed(), waits);
-        }
-        self.finish(tag, reply);
-    }
-
-    fn flush(&self) {
-        self.client.replies.flush();
-    }
-
-    /// Behind a write of the client's own, only Redis knows the answer.
-    fn has_fallback(&self, request: &Request) -> bool {
-        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis(request)
-    }
-}
-
 impl PendingRead {
-    pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
-        let has_strict_route = routes.iter().flatten().any(|it| it.route.config.strict);
-        Self {
-            client: client.clone(),
-            op,
-            routes,
-            has_strict_route,
-            allowed_at: Cell::new(None),
-            trusted_era: None,
-        }
-    }
-
-    pub fn with_trusted_era(&self, trusted_era: Option<u64>) -> Self {
-        Self { trusted_era, ..self.clone() }
-    }
-
-    #[inline]
-    pub fn may_run(&self, now: Instant) -> bool {
-        self.op.is_probed() || self.allowed_at.get().is_some_and(|at| now < at + PROOF_LIFE)
-    }
-
-    /// It is asked again at each step, since Redis may go back in time while the read is out.
-    #[inline]
-    pub fn trusts_redis(&self, route: &Route) -> bool {
-        !route.config.strict || self.client.worker.feed.is_trusted(route, self.trusted_era)
-    }
-
-    fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
-        match route.config.strict {
-            false => self.client.worker.feed.heard(route, barrier),
-            true if self.trusts_redis(route) => Heard::Everything,
-            true => Heard::Unknown,
-        }
-    }
-
-    #[inline]
-    fn is_owed_a_delete(&self, route: &Route, key: &[u8]) -> bool {
-        self.client.worker.cache.owed_deletes.includes(route, key)
-    }
-
-    #[inline]
-    fn route(&self, place: usize) -> Option<&Rc<PinnedRoute>> {
-        self.routes.get(place).or(self.routes.first())?.as_ref()
-    }
-
-    /// The client's latest read stands for those before it that are still out.
-    #[inline]
-    fn timing(&self) -> (Instant, Waits) {
-        let last = self.client.in_flight.last_read.get();
-        let (arrived_at, barrier) = last.unwrap_or_else(|| (Instant::now(), Duration::ZERO));
-        (arrived_at, Waits { barrier, ..Waits::default() })
-    }
-
-    #[inline]
-    fn note_if_slow(&self, route: &Route, key: &[u8], took: Duration, waits: Waits) {
-        let slow_reads = &self.client.worker.cache.slow_reads;
-        if slow_reads.is_slow(took) {
-            slow_reads.add(route, key, took, waits);
-        }
-    }
-
-    fn note_miss(&self, missed: &MissedKey, arrived_at: Instant, waits: Waits) {
-        let (route, took) = (&missed.route.route, arrived_at.elapsed());
-        route.metrics.read_time.observe(took);
-        self.note_if_slow(route, &missed.key, took, waits);
-    }
-
-    fn may_read_without_redis(&self, request: &Request) -> bool {
-        self.op.keys(request).enumerate().all(|(place, key)| {
-            self.route(place).is_some_and(|pinned| {
-                let PinnedRoute { route, proof } = &**pinned;
-                (route.config.is_loaded_by_sql() || route.config.guards_fills())
-                    && route.owns(key)
-                    && proof.was_allowed()
-            })
-        })
-    }
-
     /// None if the key is the application's own, so that Redis's reply stands.
     #[cold]
-    fn missed(
+    pub(super) fn missed(
         &self,
         place: usize,
         pinned: &Rc<PinnedRoute>,
@@ -253,7 +77,13 @@ impl PendingRead {
     }
 
     #[inline(never)]
-    fn deliver_misses(self: Rc<Self>, tag: u64, owned: Request, reply: Reply, mut misses: Misses) {
+    pub(super) fn deliver_misses(
+        self: Rc<Self>,
+        tag: u64,
+        owned: Request,
+        reply: Reply,
+        mut misses: Misses,
+    ) {
         let request = &owned;
         if let (ReadOp::Exists, Ok(sum @ [b':', ..])) = (self.op, reply.as_deref()) {
             return self.deliver_sum(
@@ -467,10 +297,18 @@ impl PendingRead {
         self.op.encode(request, reply, self.client.redis.profile().protocol)
     }
 
-    #[inline]
-    fn finish(&self, tag: u64, reply: Reply) {
-        self.client.in_flight.end_read();
-        self.client.replies.settle(tag, reply);
+    fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
+        match route.config.strict {
+            false => self.client.worker.feed.heard(route, barrier),
+            true if self.trusts_redis(route) => Heard::Everything,
+            true => Heard::Unknown,
+        }
+    }
+
+    fn note_miss(&self, missed: &MissedKey, arrived_at: Instant, waits: Waits) {
+        let (route, took) = (&missed.route.route, arrived_at.elapsed());
+        route.metrics.read_time.observe(took);
+        self.note_if_slow(route, &missed.key, took, waits);
     }
 }
 
