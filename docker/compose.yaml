@@ -44,7 +44,8 @@ services:
 
   redis:
     image: redis:7.4-alpine
-    command: [redis-server, --appendonly, "yes", --maxmemory, 256mb, --maxmemory-policy, volatile-lru]
+    # It has no password, and its clients come from other containers.
+    command: [redis-server, --protected-mode, "no", --appendonly, "yes", --maxmemory, 256mb, --maxmemory-policy, volatile-lru]
     volumes:
       - redis:/data
     healthcheck:

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use snowshed::cache::Heard;
-use snowshed::cache::{Answer, LoadKey, LocalValue, Miss, Precheck, Route};
+use snowshed::cache::{Answer, Heard, LoadKey, LocalValue, Miss, Precheck, Route};
 use snowshed::feed::BarrierResult;
 
 use crate::clock::milliseconds;

@@ -23,9 +23,9 @@ class Redis(Server):
         return self.stat("keyspace_hits")
 
     def stat(self, name: str) -> int:
-        info = ask(self.port, "INFO", "stats")
+        info = ask(self.port, "INFO")
         assert isinstance(info, bytes)
-        return int(info.partition(f"{name}:".encode())[2].split()[0])
+        return int(info.partition(f"\n{name}:".encode())[2].split()[0])
 
     def calls(self, command: str) -> int:
         info = ask(self.port, "INFO", "commandstats")

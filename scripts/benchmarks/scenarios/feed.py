@@ -1,4 +1,4 @@
-"""The change feed: its delay, its top rate, a huge transaction, and strict reads."""
+"""The change feed: its delay, its top rate, a huge transaction, and reads at the barrier."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ..lab import Lab, key, random_key
-from ..load import Load, pgbench
+from ..lab import Lab, key, made_up_key, random_key
+from ..load import ENDLESS_KEYS, Load, pgbench
 from ..process import wait_until
-from ..race import Result
+from ..race import Expected, Result
 from ..redis import Redis
 from ..report import (
     MB,
@@ -27,7 +27,7 @@ from ..report import (
     under,
 )
 from ..resp import Client
-from ..sidecar import Sidecar, route
+from ..sidecar import Sidecar, built_route, route
 
 COMMITS_PER_SECOND = 1000
 WRITERS = 16
@@ -51,8 +51,8 @@ def run(lab: Lab) -> None:
     rows = delay(lab, seconds)
     # Where the disk limits durable commits, only the second rate tries the feed.
     rows += top_rate(lab, seconds, is_durable=True) + top_rate(lab, seconds, is_durable=False)
-    targets(rows + huge_transaction(lab))
-    strict_reads(lab)
+    targets(rows + huge_transaction(lab) + uncached_transaction(lab))
+    barrier_reads(lab)
 
 
 def delay(lab: Lab, seconds: int) -> list[Row]:
@@ -143,6 +143,21 @@ def huge_transaction(lab: Lab) -> list[Row]:
     ]
 
 
+def uncached_transaction(lab: Lab) -> list[Row]:
+    rows, results = lab.sized(1_000_000), []
+    kinds = {"a table route": PRODUCTS, "a client-loaded route": built_route("product", "products")}
+    for kind, settings in kinds.items():
+        lab.create_table("products", rows)
+        with Redis(lab) as redis, Sidecar(lab, redis, [settings]):
+            before = redis.stat("used_memory")
+            lab.postgres.run("update products set version = version + 1 where id > 0")
+            catch_up(lab, redis)
+            added = redis.stat("used_memory_peak") - before
+        measure = f"The same with no row cached, on {kind}: Redis's memory grows at most by"
+        results.append(under(measure, added / MB, 2, "MB"))
+    return results
+
+
 def catch_up(lab: Lab, redis: Redis) -> float:
     """Times a change to row 0, which the feed reaches only after everything before it."""
     marker = key("product", 0)
@@ -152,25 +167,26 @@ def catch_up(lab: Lab, redis: Redis) -> float:
         return wait_until(lambda: not client.call("EXISTS", marker), "the feed to catch up", 180)
 
 
-def strict_reads(lab: Lab) -> None:
+def barrier_reads(lab: Lab) -> None:
     lab.create_table("products", lab.keys)
     routes = [route("eventual", "products"), route("strict", "products", 'consistency = "strict"')]
+    ruled_out = Expected("filter", share=0.99, hits=False)
     rows = []
     with Redis(lab) as redis, Sidecar(lab, redis, routes) as sidecar:
         sidecar.fill("eventual", lab.keys)
         sidecar.fill("strict", lab.keys)
         for work, requests, pipeline in [("No pipeline", 40_000, 1), ("Pipeline 16", 320_000, 16)]:
             requests = lab.sized(requests)
-            eventual, strict = Result(), Result()
-            probes = sidecar.metric("strict_probes_total")
+            read = ["GET", made_up_key("eventual")]
+            made_up = Load(read, requests, ENDLESS_KEYS, pipeline=pipeline)
+            eventual, strict, flood = Result(), Result(), Result()
             for _ in range(lab.rounds):
                 for prefix, result in [("eventual", eventual), ("strict", strict)]:
                     load = Load(["GET", random_key(prefix)], requests, lab.keys, pipeline=pipeline)
                     result.measure(sidecar, redis, load)
-            probes = sidecar.metric("strict_probes_total") - probes
-            seconds = sum(requests / each for each in strict.rates)
-            ratio = times(strict.rate / eventual.rate)
-            rows.append(
-                [work, rate(eventual.rate), rate(strict.rate), ratio, rate(probes / seconds)]
-            )
-    table(["Hits, 50 clients", "Eventual, a second", "Strict", "Ratio", "Probes a second"], rows)
+                flood.measure(sidecar, redis, made_up, ruled_out)
+            rates = [rate(it.rate) for it in (eventual, strict, flood)]
+            ratios = [times(strict.rate / eventual.rate), times(flood.rate / strict.rate)]
+            rows.append([work, *rates, *ratios])
+    names = ["Eventual hits", "Strict hits", "Made-up keys", "Strict against eventual"]
+    table(["A second, from 50 clients", *names, "Made-up against strict"], rows)
