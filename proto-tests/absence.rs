@@ -118,3 +118,20 @@ fn a_key_that_the_databases_encoding_cannot_spell_is_absent() {
         .sidecar(&format!("{NO_FEED}[[route]]\nkey = 't:{{name}}'\ntable = 't'\nvalue = 'name'"));
     assert_eq!(sidecar.call("MGET t:a t:雪 t:b"), "[a, (nil), b]");
 }
+
+#[test]
+fn a_commit_that_is_not_yet_flushed_is_allowed_for() {
+    for (route, session) in [("", "set synchronous_commit = off"), ("consistency = 'strict'", "")] {
+        let world = World::new();
+        // The role's own setting hides the server's from snowshed.
+        world.pg.set("synchronous_commit", if session.is_empty() { "off" } else { "on" });
+        world.pg.set("wal_writer_delay", "10s");
+        world.pg.as_superuser("alter role app set synchronous_commit = local");
+        let sidecar = world.sidecar(&format!("{SLOW}{PRODUCTS}{route}"));
+        let mut writer = world.pg.superuser_session(session);
+        for id in 5000..5010 {
+            writer.batch_execute(&format!("insert into products values ({id}, 'born')")).unwrap();
+            assert_eq!(sidecar.call(&format!("GET product:{id}")), "born", "{route}");
+        }
+    }
+}

@@ -18,6 +18,7 @@ fn check_run_and_a_reload_refuse_the_same_new_routes() {
          create function brand_of(n bigint) returns text stable language sql as 'select label from brands where id = n'",
     );
     world.redis.call("HSET taken:1 field v");
+    world.redis.call("HSET taken:2 field v");
     let running = world.sidecar(PRODUCTS);
     let users = "depends_on = [{ table = 'users', columns = ['id'] }]";
     for (route, remedy) in [
@@ -223,4 +224,23 @@ fn a_config_file_with_no_settings_is_refused() {
         .output()
         .unwrap();
     assert_has(String::from_utf8_lossy(&output.stderr), "has no settings");
+}
+
+#[test]
+fn a_start_without_postgres_is_judged_once_it_answers() {
+    let (world, mut other) = (World::new(), Postgres::start(&[]));
+    let _owner = world.sidecar(PRODUCTS);
+    let stranger = Settings::new(&world.redis.url()).postgres(&other.url(), PRODUCTS);
+    assert_has(stranger.fail(&["audit", "--repair"]), "a `namespace` of its own");
+    let typed = Settings::new(&world.redis.url())
+        .top("namespace = 'second'")
+        .postgres(&other.url(), &PRODUCTS.replace("product:", "cart:"));
+    world.redis.client().call("HSET cart:1 mug 1; HSET cart:2 mug 1");
+    other.process.stop("INT");
+    let sidecars =
+        [(stranger.serve(), "a `namespace` of its own"), (typed.serve(), "another type")];
+    other.launch();
+    for (sidecar, fault) in sidecars {
+        eventually(|| sidecar.process.log().contains(fault), true);
+    }
 }

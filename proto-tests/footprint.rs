@@ -83,3 +83,34 @@ fn one_request_or_reply_may_be_larger_than_all_buffers_together() {
     assert_eq!(client.call(&format!("SET k {large}")), "OK");
     assert!(client.call("GET k") == large);
 }
+
+#[test]
+fn an_outbox_that_nobody_reads_gives_up_its_oldest_rows_and_their_routes_are_purged() {
+    let world = World::new();
+    let rest = format!("changes = 'outbox'\n{PRODUCTS}");
+    world.setup(&rest);
+    let mut sidecar = world.sidecar(&rest);
+    sidecar.cache("product:1", "p1");
+    sidecar.process.stop("TERM");
+    world.pg.sql("update products set name = 'new' where id = 1; alter table snowshed_outbox alter id restart 1000447");
+    world.pg.sql("update products set name = 'new' where id in (2, 3)");
+    assert_eq!(world.pg.sql("select min(id) from snowshed_outbox"), "1000447");
+    world.sidecar(&rest).soon("GET product:1", "new");
+}
+
+#[test]
+fn misses_that_no_fill_answers_take_bounded_memory_and_leave_fills_guarded() {
+    for (filter, most) in [(true, 400_000), (false, 2_100_000)] {
+        let world = World::new();
+        let sidecar = world.sidecar(&format!("{BUILT}hold = '1ms'\nfilter = {filter}"));
+        let misses = (10_000..22_000).map(|id| format!("GET product:{id}")).collect::<Vec<_>>();
+        misses.chunks(500).for_each(|some| drop(sidecar.client().call(&some.join("; "))));
+        let bytes = own_bytes(&world.redis);
+        assert!(bytes < most, "{bytes}");
+        assert_eq!(sidecar.call("GET product:1"), NIL);
+        world.pg.sql("update products set name = 'new' where id = 1");
+        eventually(|| sidecar.metric("invalidations_total"), 1.0);
+        sidecar.call("SET product:1 old");
+        sidecar.soon("EXISTS product:1", "0");
+    }
+}

@@ -23,6 +23,7 @@ mod forwarding;
 mod fuzz_samples;
 mod hashes;
 mod isolation;
+mod judgement;
 mod key_shapes;
 mod leaks;
 mod library;

@@ -110,3 +110,52 @@ fn a_changed_row_leaves_another_type_under_a_route_with_sql() {
     sidecar.soon("GET product:2", "new");
     assert_eq!(world.redis.call("LLEN product:1"), "1");
 }
+
+#[test]
+fn a_key_may_hold_a_separator_no_more_often_than_its_columns_values_do() {
+    let world = World::new();
+    world.pg.sql("create table posts (slug text primary key); insert into posts values ('red-mug'), ('blue-cup')");
+    world
+        .redis
+        .call("MSET post-red-mug old post-gone-away old post-red-mug-views 7 post-red-mug:lock 1");
+    world.sidecar("[[route]]\nkey = 'post-{slug}'\nloader = 'client'\ntable = 'posts'");
+    assert_eq!(
+        world.redis.call("MGET post-red-mug post-gone-away post-red-mug-views post-red-mug:lock"),
+        "[(nil), (nil), 7, 1]"
+    );
+}
+
+#[test]
+fn the_purge_of_a_replaced_route_goes_by_the_new_ones_settings() {
+    for (successor, left) in [
+        (
+            format!("{PLANS}consistency = 'ttl'\nexcept = ['user:top']")
+                .replace("'plan'", "'name'"),
+            "[(nil), 5]",
+        ),
+        (
+            "[[route]]\nkey = 'user:{name}'\nloader = 'client'\nobserve = true\ntable = 'users'"
+                .into(),
+            "[free, 5]",
+        ),
+    ] {
+        let world = with_users();
+        let sidecar = world.sidecar(PLANS);
+        let records = || world.redis.call("HGETALL snowshed:1:{feed}:routes");
+        eventually(|| records().contains("\"except\":[]"), true);
+        let field = world.redis.list("HKEYS snowshed:1:{feed}:routes").remove(0);
+        sidecar.reload(&world.settings(&successor));
+        world.redis.call("MSET user:ann free user:top 5");
+        eventually(|| records().contains(&field), false);
+        assert_eq!(world.redis.call("MGET user:ann user:top"), left);
+    }
+}
+
+#[test]
+fn the_applications_own_miss_is_no_error_while_postgres_is_down() {
+    let mut world = with_users();
+    let sidecar = world.sidecar(PLANS);
+    world.pg.process.stop("INT");
+    assert_eq!(sidecar.call("GET user:ann:visits"), NIL);
+    assert_has(sidecar.call("GET user:kim"), "-TRYAGAIN");
+}

@@ -139,3 +139,20 @@ fn a_purge_finds_keys_that_move_to_a_node_which_it_has_scanned() {
     eventually(|| sidecar.later_purges() > 0.0, true);
     assert_eq!(cluster.nodes[0].call(&format!("GET {key}")), NIL);
 }
+
+#[test]
+fn a_slot_that_no_node_serves_costs_only_its_routes_a_purge() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    pg.sql("create table tags (id int primary key); insert into tags values (1)");
+    let routes = format!("{PRODUCTS}[[route]]\nkey = 'tag:{{id}}'\ntable = 'tags'\nvalue = 'id'");
+    let sidecar = cluster.settings().postgres(&pg.url(), &routes).start();
+    sidecar.call("MGET product:1 tag:1");
+    let at = cluster.nodes.iter().position(|node| node.call("EXISTS product:5") == "0").unwrap();
+    let (owner, other) = (&cluster.nodes[at], &cluster.nodes[(at + 1) % 3]);
+    let (slot, target) = (owner.call("CLUSTER KEYSLOT product:5"), other.call("CLUSTER MYID"));
+    assert_eq!(owner.call(&format!("CLUSTER SETSLOT {slot} MIGRATING {target}")), "OK");
+    pg.sql("update products set name = 'new' where id in (1, 5)");
+    eventually(|| sidecar.later_purges(), 1.0);
+    assert_eq!(sidecar.call("MGET product:1 tag:1"), "[new, 1]");
+    assert_eq!(sidecar.process.log().matches("now leads").count(), 1);
+}

@@ -4,16 +4,19 @@
 //! a slip stops a rollout. One that the fleet has served is let in whatever is wrong with it, and
 //! fails safe, so that a migration does not stop a pod.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
+
+use anyhow::bail;
 
 use super::check::encodings::check_encodings;
 use super::check::postgres::check_postgres;
 use super::check::redis::check_redis;
 use super::check::report::Report;
 use super::wiring::Parts;
-use crate::config::Config;
-use crate::feed::{Findings, inspect};
+use crate::config::{Config, Faults};
+use crate::feed::{Findings, inspect, publish_findings};
 use crate::fleet::ServedRoutes;
 use crate::postgres::Error;
 
@@ -24,6 +27,32 @@ pub enum Refusal {
     Unfit(Vec<String>),
     /// Postgres could not say whether they do.
     Untried(Error),
+}
+
+/// False if Postgres cannot say yet.
+pub async fn admit_at_start(config: &Config, parts: &Parts) -> anyhow::Result<bool> {
+    let outcome = match parts.ensure_no_stranger().await {
+        Err(error) => Err(Refusal::Untried(error)),
+        // A reload has judged the routes that have taken these ones' place.
+        Ok(()) if !Arc::ptr_eq(&parts.table, &parts.feed.cache.routes()) => return Ok(true),
+        Ok(()) => admit(config, parts).await,
+    };
+    match outcome {
+        Err(Refusal::Unfit(faults)) => bail!(Faults(faults)),
+        Err(Refusal::Untried(error @ Error::Unfit(_))) => bail!(error),
+        Err(Refusal::Untried(error)) if error.is_permanent() => {
+            bail!("{error}; check `url` in [postgres]")
+        }
+        Err(Refusal::Untried(error)) => {
+            parts.table.iter().for_each(|route| route.set_plan(Err(error.to_string().into())));
+            publish_findings(&parts.feed, Err(error));
+            Ok(false)
+        }
+        Ok(findings) => {
+            publish_findings(&parts.feed, Ok(findings));
+            Ok(true)
+        }
+    }
 }
 
 /// `parts` has the table of `config`'s routes.

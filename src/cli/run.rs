@@ -9,27 +9,26 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
-use super::admission::{Refusal, admit};
+use super::admission::admit_at_start;
 use super::log::Log;
 use super::options::Options;
 use super::reload::Reloader;
 use super::wiring::Parts;
 use crate::admin::{Admin, KeyAccess, Phase};
 use crate::cache::keep_tracking;
-use crate::config::{Config, Deployment, Faults};
-use crate::feed::{
-    ChangeStream, LeaderError, end_trial, ensure_no_stranger, publish_findings, start_feed,
-};
+use crate::config::{Config, Deployment};
+use crate::feed::{ChangeStream, end_trial, stand_for_lead, start_feed};
 use crate::fleet::{keep_filters, keep_served_routes};
 use crate::net::{Address, Listener};
-use crate::postgres;
+
 use crate::proxy::Server;
 use crate::redis::start_discovery;
 
 const HAND_OVER: Duration = Duration::from_secs(3);
+const ADMISSION_RETRY: Duration = Duration::from_millis(500);
 
 pub async fn run(options: &Options, log: &Log) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
@@ -61,8 +60,8 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
     spawn_local(admin.clone().serve(admin_listener));
 
     let (stop, stopped) = watch::channel(false);
-    let election = tokio::select! {
-        election = start(&config, &parts, stopped) => election?,
+    let mut is_admitted = tokio::select! {
+        is_admitted = start(&config, &parts) => is_admitted?,
         () = signalled() => return Ok(()),
     };
     let server = Server::start(&config, &parts.feed).context("cannot start the workers")?;
@@ -78,7 +77,18 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
         timeout(config.shutdown_delay, signalled()).await.ok();
     };
     let reloader = Reloader { options, started_with: &config, parts: &parts, server: &server };
+    let mut election = None;
+    // Until Postgres answers, nothing is loaded or purged. What it then says can still refuse the config.
+    let admission = async {
+        while !is_admitted {
+            tokio::time::sleep(ADMISSION_RETRY).await;
+            is_admitted = admit_at_start(&config, &parts).await?;
+        }
+        election = begin_upkeep(&parts, stopped);
+        std::future::pending::<Result<()>>().await
+    };
     tokio::select! {
+        refusal = admission => return refusal,
         never = reloader.keep_reloading(&mut hangup, text) => never,
         () = shutdown => drop(listener),
         () = server.accept(&mut listener) => bail!("a worker has died"),
@@ -106,36 +116,30 @@ async fn bind(address: &Address, setting: &str) -> Result<Listener> {
     })
 }
 
+/// Gives whether the routes have been admitted.
 async fn start(
     config: &Config,
     parts @ Parts { feed, redis, membership, .. }: &Parts,
-    stopped: watch::Receiver<bool>,
-) -> Result<Option<tokio::task::JoinHandle<()>>> {
+) -> Result<bool> {
     start_discovery(&feed.topology).await;
-    if let Some(database) = feed.followed_database()
-        && let Err(LeaderError::Postgres(error @ postgres::Error::Unfit(_))) =
-            ensure_no_stranger(&ChangeStream::new(&feed.cache, redis), database).await
-    {
-        bail!(error);
-    }
-    match admit(config, parts).await {
-        Err(Refusal::Unfit(faults)) => bail!(Faults(faults)),
-        Err(Refusal::Untried(error @ postgres::Error::Unfit(_))) => bail!(error),
-        Err(Refusal::Untried(error)) if error.is_permanent() => {
-            bail!("{error}; check `url` in [postgres]")
+    let is_admitted = admit_at_start(config, parts).await?;
+    if !parts.table.is_empty() {
+        membership.join().await;
+        start_feed(feed, redis).await;
+        spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
+        if let Some(database) = &feed.database {
+            spawn_local(keep_filters(feed.clone(), database.clone(), membership.clone()));
         }
-        Err(Refusal::Untried(error)) => publish_findings(feed, Err(error)),
-        Ok(findings) => publish_findings(feed, Ok(findings)),
     }
-    if feed.cache.routes().is_empty() {
-        return Ok(None);
-    }
-    membership.join().await;
-    let election = start_feed(feed, redis, stopped).await;
-    spawn_local(keep_tracking(feed.cache.clone(), feed.topology.clone()));
-    if let Some(database) = &feed.database {
-        spawn_local(keep_filters(feed.clone(), database.clone(), membership.clone()));
-        spawn_local(keep_served_routes(feed.clone(), database.clone(), redis.clone()));
-    }
-    Ok(election)
+    Ok(is_admitted)
+}
+
+/// Gives the election's task, if it stands for the lead.
+fn begin_upkeep(
+    Parts { feed, redis, table, .. }: &Parts,
+    stopped: watch::Receiver<bool>,
+) -> Option<JoinHandle<()>> {
+    let database = feed.database.clone().filter(|_| !table.is_empty())?;
+    spawn_local(keep_served_routes(feed.clone(), database, redis.clone()));
+    stand_for_lead(feed, redis, stopped)
 }

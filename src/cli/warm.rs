@@ -15,7 +15,7 @@ use super::terminal::{complain, say};
 use super::wiring::Parts;
 use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
-use crate::feed::{ChangeStream, end_trial, ensure_no_stranger, start_feed};
+use crate::feed::{ChangeStream, end_trial, stand_for_lead, start_feed};
 use crate::postgres::Purpose;
 
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,9 +34,7 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     let parts = Parts::connected(config, |_| true).await?;
     parts.share_budget().await;
     let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
-    if let Some(database) = parts.feed.followed_database() {
-        ensure_no_stranger(&stream, database).await?;
-    }
+
     let mut routes = parts.routes(name)?;
     routes.retain(|route| route.config.can_list_keys());
     if routes.is_empty() {
@@ -45,7 +43,8 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
         );
     }
     let (stop, stopped) = watch::channel(false);
-    let election = start_feed(&parts.feed, &parts.redis, stopped).await;
+    start_feed(&parts.feed, &parts.redis).await;
+    let election = stand_for_lead(&parts.feed, &parts.redis, stopped);
     let mut outcome = Ok(());
     for route in routes {
         outcome = outcome.and(warm_route(&parts, route).await);

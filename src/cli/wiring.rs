@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail};
 
 use crate::cache::{Cache, Route, RouteTable, WorkerCache, run_loaders};
 use crate::config::{Config, Faults};
-use crate::feed::{Fault, FaultKind, Feed, inspect};
+use crate::feed::{ChangeStream, Fault, FaultKind, Feed, LeaderError, ensure_no_stranger, inspect};
 use crate::fleet::Membership;
 use crate::metrics::Metrics;
+use crate::postgres;
 use crate::postgres::Database;
 use crate::redis::{Client, Topology, start_discovery};
 
@@ -68,12 +69,23 @@ impl Parts {
         route.map_or("", |route| self.place(config, route, fault.setting)).to_owned() + &fault.text
     }
 
+    /// Fails if the namespace is in use with other servers. A Redis that is down cannot say.
+    pub async fn ensure_no_stranger(&self) -> Result<(), postgres::Error> {
+        let Some(database) = self.feed.followed_database() else { return Ok(()) };
+        match ensure_no_stranger(&ChangeStream::new(&self.feed.cache, &self.redis), database).await
+        {
+            Err(LeaderError::Postgres(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// For a command that is no use unless both servers answer, and no route has a fatal fault.
     pub async fn connected(config: &Config, is_fatal: fn(FaultKind) -> bool) -> Result<Self> {
         let parts = Self::new(config)?;
         parts.membership.is_command.set(true);
         start_discovery(&parts.feed.topology).await;
         parts.redis.call(&[b"PING"]).await?;
+        parts.ensure_no_stranger().await?;
         let mut findings = inspect(&parts.feed, &parts.table, parts.database()?).await?;
         findings.faults.retain(|it| is_fatal(it.kind));
         if !findings.faults.is_empty() {

@@ -39,5 +39,5 @@ pub use stream::format::{
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use strict::probe_waiter::ProbeWaiter;
-pub use tasks::{follow_feed, start_feed};
+pub use tasks::{follow_feed, stand_for_lead, start_feed};
 pub use trial::end_trial;

@@ -40,20 +40,23 @@ pub async fn follow_feed(feed: &Arc<Feed>) {
     });
 }
 
-/// Follows, and stands for the lead. The task that it gives ends once `stop` is set and the lead
-/// has been handed over.
-pub async fn start_feed(
-    feed: &Arc<Feed>,
-    redis: &Client,
-    stop: watch::Receiver<bool>,
-) -> Option<JoinHandle<()>> {
+/// Follows, and makes the deletes that a sidecar owes.
+pub async fn start_feed(feed: &Arc<Feed>, redis: &Client) {
     follow_feed(feed).await;
     let announcer = Announcer::new(&feed.cache, redis);
     spawn_local(announcer.clone().keep_deleting_again());
     spawn_local(announcer.keep_announcing_stale_values());
     spawn_local(Invalidator::new(&feed.cache, redis).keep_making_owed_deletes());
-    let database = feed.database.clone()?;
-    spawn_local(keep_planning(feed.clone(), database));
+}
+
+/// For routes that have been admitted. The task that it gives ends once `stop` is set and the lead
+/// has been handed over.
+pub fn stand_for_lead(
+    feed: &Arc<Feed>,
+    redis: &Client,
+    stop: watch::Receiver<bool>,
+) -> Option<JoinHandle<()>> {
+    spawn_local(keep_planning(feed.clone(), feed.database.clone()?));
     let candidate = Candidate::new(feed, feed.followed_database()?.clone(), redis, stop);
     Some(spawn_local(stand_for_election(candidate)))
 }

@@ -34,15 +34,17 @@ struct RouteUpkeep {
     stored: BTreeSet<String>,
     /// Since when each record has seemed to need clearing up.
     due: BTreeMap<String, Instant>,
+    /// The members' routes, and the standing of its own, at the last look.
+    seen: Option<(Vec<Routes>, BTreeMap<String, Standing>)>,
 }
 
 pub async fn keep_served_routes(feed: Arc<Feed>, database: Arc<Database>, redis: Client) {
     let keyspace = &feed.cache.keyspace;
     let (served, members) = (ServedRoutes::new(keyspace, &redis), Members::new(keyspace, &redis));
     let (turn, own_id) = (keyspace.feed("upkeep"), format!("{:x}", fastrand::u64(..)));
-    let (stored, due) = Default::default();
+    let (stored, due, seen) = Default::default();
     let mut upkeep =
-        RouteUpkeep { feed, database, redis: redis.clone(), served, members, stored, due };
+        RouteUpkeep { feed, database, redis: redis.clone(), served, members, stored, due, seen };
     let take_turn = async || {
         let holder =
             redis.call(&[b"SET", &turn, own_id.as_bytes(), b"NX", b"GET", b"PX", TURN_MS]).await?;
@@ -59,20 +61,21 @@ pub async fn keep_served_routes(feed: Arc<Feed>, database: Arc<Database>, redis:
     for round in 0_u64.. {
         // Redis may have lost them, and the holder of the turn may have other routes.
         if round.is_multiple_of(30) {
-            upkeep.stored.clear();
+            (upkeep.stored, upkeep.seen) = Default::default();
         }
         let outcome = match upkeep.record_routes().await.and(take_turn().await) {
             Ok(true) => {
                 tokio::select! { outcome = upkeep.clear_up() => outcome, never = keep_turn() => never }
             }
             other => {
-                upkeep.due.clear();
+                (upkeep.due, upkeep.seen) = Default::default();
                 other.map(drop).map_err(From::from)
             }
         };
-        outcome
-            .inspect_err(|error| tracing::debug!("cannot keep the list of routes: {error}"))
-            .ok();
+        if let Err(error) = outcome {
+            tracing::debug!("cannot keep the list of routes: {error}");
+            upkeep.seen = None;
+        }
         tokio::time::sleep(LOOK_EVERY).await;
     }
 }
@@ -101,8 +104,7 @@ impl RouteUpkeep {
         let ran = self.feed.cache.keyspace.feed("ran");
         let last_run = [&b"SET"[..], &ran, b"", b"GET", b"PX", LATELY_MS];
         let has_run_lately = self.redis.call(&last_run).await? != Value::Nil;
-        let (Records(records), members) = (self.served.list().await?, self.members.list().await?);
-        self.stored.retain(|field| records.contains_key(field));
+        let members = self.members.list().await?;
         // A member whose routes Redis has lost will soon send them again.
         let Some(configs) = members.into_iter().map(|(.., it)| it).collect::<Option<Vec<Routes>>>()
         else {
@@ -110,6 +112,18 @@ impl RouteUpkeep {
         };
         let table = self.feed.cache.routes();
         let own: BTreeMap<_, _> = table.iter().map(|it| (ServedRoute::field(it), it)).collect();
+        // The records are long, so they are read only when something may have come due.
+        let seen = (
+            configs.clone(),
+            own.iter().map(|(field, it)| (field.clone(), it.standing())).collect(),
+        );
+        let is_sound = own.values().all(|it| it.standing() == Standing::Sound);
+        if self.seen.replace(seen) == self.seen && has_run_lately && is_sound && earlier.is_empty()
+        {
+            return Ok(());
+        }
+        let Records(records) = self.served.list().await?;
+        self.stored.retain(|field| records.contains_key(field));
         let is_in_use = |field: &String, it: &ServedRoute| {
             own.contains_key(field)
                 || configs.iter().any(|routes| routes.get(&it.name) == Some(&it.fingerprint))
@@ -155,10 +169,18 @@ impl RouteUpkeep {
 
     /// The leader purges a followed route that takes its place, and nobody a client-loaded one.
     async fn purge_removed(&self, record: &ServedRoute, table: &RouteTable) -> Result<(), Failure> {
-        let Some(removed) = record.stand_in().filter(|_| !record.is_purged) else { return Ok(()) };
-        let is_successor = |it: &&Arc<Route>| it.name == record.name;
-        if table.iter().filter(is_successor).any(|it| it.expects_feed && !it.config.observe) {
+        let Some(mut removed) = record.stand_in().filter(|_| !record.is_purged) else {
             return Ok(());
+        };
+        let is_successor = |it: &&Arc<Route>| it.name == record.name;
+        if let Some(successor) = table.iter().find(is_successor) {
+            if successor.expects_feed || successor.config.observe {
+                return Ok(());
+            }
+            // The user may have changed these to say that some keys are not the route's.
+            removed.rules.clone_from(&successor.config.rules);
+            removed.rules.iter_mut().for_each(|rule| rule.ignores_case = false);
+            removed.except.clone_from(&successor.config.except);
         }
         let others = table.iter().filter(|it| !is_successor(it)).map(|it| it.config.clone());
         let table = Arc::new(table.followed_by(&others.chain([removed]).collect::<Vec<_>>(), None));

@@ -135,14 +135,13 @@ impl Template {
         Some(open.into_iter().filter(|(_, rest)| rest.is_empty()).map(|(parts, _)| parts).collect())
     }
 
-    /// The punctuation that stands before its placeholders, and `:` if it has one anywhere.
+    /// The punctuation that stands before its placeholders, and always `:`.
     pub fn separators(&self) -> Vec<char> {
         let literals =
             std::iter::once(&self.prefix).chain(self.placeholders.iter().map(|it| &it.suffix));
-        let before =
-            literals.clone().take(self.placeholders.len()).filter_map(|text| text.chars().last());
-        let colon = literals.clone().any(|text| text.contains(':')).then_some(':');
-        let all: BTreeSet<_> = before.filter(char::is_ascii_punctuation).chain(colon).collect();
+        let before = literals.take(self.placeholders.len()).filter_map(|text| text.chars().last());
+
+        let all: BTreeSet<_> = before.filter(char::is_ascii_punctuation).chain([':']).collect();
         all.into_iter().collect()
     }
 

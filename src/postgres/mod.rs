@@ -8,13 +8,14 @@ mod connect;
 mod error;
 mod query;
 
-pub use catalog::definitions::{Reads, TableRead};
 pub use catalog::foreign_keys::ForeignKey;
 pub use catalog::publication::{
     adopt_publication, create_publication, create_trial_publication, publish_table, unpublish_table,
 };
+pub use catalog::reads::{Reads, TableRead};
 pub use catalog::relations::{Relation, ServerFacts};
 pub use catalog::slots::Slot;
+pub use catalog::sql_text::SqlText;
 pub use catalog::survey::{Method, Survey};
 pub use change::{
     Batch, Change, Health, MOST_KEYS_PER_BATCH, RowChange, SourceStart, Stoppage, Watch,

@@ -1,7 +1,7 @@
 //! A miss on a client-loaded route: one reader gets nil and builds the value, and the others wait.
 //!
 //! Invariant: where fills are guarded, a nil has passed the budget, and has been counted in the
-//! key's build record or else is remembered as not counted.
+//! key's build record, unless Redis is down or the route has used up its allowance there.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -14,7 +14,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::sync::OnceCell;
 
-use super::miss_count::count_miss;
+use super::miss_count::{admit_to_redis, count_miss};
 use super::owed_builds::OwedBuilds;
 use super::record_store::{Look, MissKind, RecordStore};
 use super::shared_look::{LookOutcome, SharedLook};
@@ -82,6 +82,10 @@ impl BuildWaiter {
     ) -> Result<Option<StoredValue>, Refusal> {
         let RoutedKey { route, key } = routed;
         let is_guarded = route.config.guards_fills();
+        let admit = || self.cache.loads.admit(route, priority);
+        if is_guarded && miss != Miss::Refresh && !admit_to_redis(routed, priority) {
+            return request.admission.get_or_init(admit).await.clone().map(|()| None);
+        }
         let kind = match miss {
             Miss::Refresh => MissKind::Refresh,
             _ if request.builds.is_reread(key, request.asked_at) => MissKind::Reread,
@@ -97,7 +101,6 @@ impl BuildWaiter {
             request.builds.wake();
         }
         if is_guarded && !matches!(kind, MissKind::Refresh | MissKind::Reread) {
-            let admit = || self.cache.loads.admit(route, priority);
             if let Err(refusal) = request.admission.get_or_init(admit).await {
                 if kind == MissKind::Leased {
                     self.invalidator.revoke_leases(std::slice::from_ref(routed)).await.ok();

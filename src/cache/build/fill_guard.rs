@@ -9,12 +9,13 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 
-use super::miss_count::count_miss;
+use super::miss_count::{admit_to_redis, count_miss};
 use super::observer::Observer;
 use super::record_store::MissKind;
 use super::write::{Effect, KeyHistory, Write};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
+use crate::cache::load::scheduler::Priority;
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::cache::routes::table::Spelling;
 use crate::metrics::Verdict;
@@ -88,7 +89,8 @@ impl FillGuard {
     pub async fn count_misses(&self, keys: &[RoutedKey]) {
         for together in keys.chunks(CALLS_AT_ONCE) {
             let count = |routed| count_miss(&self.invalidator, routed, MissKind::Untrusted);
-            join_all(together.iter().map(count)).await;
+            join_all(together.iter().filter(|it| admit_to_redis(it, Priority::Normal)).map(count))
+                .await;
         }
     }
 

@@ -7,7 +7,9 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::record_store::{MissKind, RecordedMiss};
+use super::write::KeyHistory;
 use crate::cache::lease::invalidator::Invalidator;
+use crate::cache::load::scheduler::Priority;
 use crate::cache::routes::route::RoutedKey;
 
 /// Gives the value if one has appeared, and the reader can have it instead.
@@ -27,7 +29,23 @@ pub async fn count_miss(
     }
     route.metrics.refreshes.add(usize::from(kind == MissKind::Refresh));
     if kind != MissKind::Reread {
+        if record.is_some() && !misses.is_recorded(key, asked_at) {
+            route.builds.allowance.take(key, asked_at);
+        }
         misses.open(key, record.map(|id| (own, id)), asked_at, Instant::now());
     }
     None
+}
+
+/// Whether Redis may be given a lease and a record for the miss. If not, it has been dealt with.
+pub fn admit_to_redis(RoutedKey { route, key }: &RoutedKey, priority: Priority) -> bool {
+    let (builds, now) = (&route.builds, Instant::now());
+    if builds.allowance.has_room(priority, now) || builds.misses.is_recorded(key, now) {
+        return true;
+    }
+    // Any other fill is judged by whether its row has changed, like one that answers no miss.
+    if route.config.strict || route.history(key, now) != KeyHistory::Unchanged {
+        builds.misses.open(key, None, now, now);
+    }
+    false
 }

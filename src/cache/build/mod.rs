@@ -10,6 +10,7 @@ pub mod owed_builds;
 pub mod owed_deletes;
 pub mod recent_changes;
 pub mod recent_keys;
+mod record_allowance;
 pub mod record_store;
 pub mod route_builds;
 pub mod shared_look;

@@ -112,6 +112,11 @@ impl OpenMisses {
         keys.insert(key, misses, until.max(asked_at + self.build_timeout), now);
     }
 
+    /// Whether Redis has a record of one of them.
+    pub fn is_recorded(&self, key: &[u8], now: Instant) -> bool {
+        self.keys.lock().get(key, now).is_some_and(|(_, misses)| misses.own.recorded > 0)
+    }
+
     /// How long the key has been waiting for a fill.
     pub fn unfilled_for(&self, key: &[u8], now: Instant) -> Duration {
         let build = self.keys.lock().get(key, now).and_then(|(_, misses)| misses.build);

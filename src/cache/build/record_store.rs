@@ -74,7 +74,7 @@ pub struct Filled {
 #[derive(Clone, Copy, PartialEq)]
 pub enum ChangeStep {
     DeleteKey,
-    /// The same, but a key that Redis has nothing of gets no record.
+    /// The same, but a key that has no record gets none.
     DeleteKeyInBulk,
     LeaveKey,
 }

@@ -3,13 +3,13 @@
 //!
 //! Invariant: every part is bounded, and takes no memory until it is used.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::holds::Holds;
 use super::open_misses::OpenMisses;
 use super::recent_changes::RecentChanges;
+use super::record_allowance::RecordAllowance;
 use crate::config::{ClientLoader, RouteConfig};
-use std::time::Duration;
 
 const REFRESH_MARGIN: Duration = Duration::from_millis(500);
 
@@ -19,6 +19,7 @@ pub struct RouteBuilds {
     pub changes: RecentChanges,
     pub misses: OpenMisses,
     pub holds: Holds,
+    pub allowance: RecordAllowance,
 }
 
 impl RouteBuilds {
@@ -31,6 +32,7 @@ impl RouteBuilds {
             changes: RecentChanges::new(build_timeout),
             misses: OpenMisses::new(build_timeout),
             holds: Holds::new(hold),
+            allowance: RecordAllowance::new(build_timeout),
         }
     }
 
@@ -47,7 +49,11 @@ impl RouteBuilds {
 
     /// Gives how many other misses came during its build. None if it answers no miss of ours.
     pub fn note_fill(&self, key: &[u8], now: Instant) -> Option<u32> {
+        let was_recorded = self.misses.is_recorded(key, now);
         let closed = self.misses.close(key, now);
+        if was_recorded && !self.misses.is_recorded(key, now) {
+            self.allowance.give_back(key, now);
+        }
         let build = closed.as_ref().and_then(Option::as_ref);
         self.holds.note_fill(key, build.map(|it| it.took), now);
         closed.as_ref().map(|_| build.map_or(0, |it| it.duplicates))

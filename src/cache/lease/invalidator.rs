@@ -23,7 +23,7 @@ use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, Script};
 
 const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);
-/// What the records of changes to keys that Redis has nothing of may take, in each `CHANGE_IN_REDIS`.
+/// What the records of changes may take, in each `CHANGE_IN_REDIS`.
 const MOST_RECORD_BYTES: usize = 256 * 1024;
 const RECORD_OVERHEAD: usize = 256;
 

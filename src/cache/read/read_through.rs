@@ -16,6 +16,7 @@ use super::singleflight::LoadKey;
 use super::slow_reads::Waits;
 use crate::cache::build::build_waiter::{BuildWaiter, MissedRequest};
 use crate::cache::cache::Cache;
+use crate::cache::filter::bloom::Verdict;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::routes::route::{Route, RoutedKey};
@@ -183,6 +184,14 @@ impl ReadThrough {
 
     /// Puts the last known value or the fallback in place of a failure, and counts the read.
     fn reply(&self, route: &Route, key: &[u8], answer: Answer, served: Served) -> ReadReply {
+        // Such a key is most likely the application's own, so Redis's nil stands.
+        if matches!(answer, Answer::Failed(_))
+            && !route.owns(key)
+            && !matches!(route.filter.judge(key), Verdict::MayExist)
+        {
+            route.metrics.served(Served::Filter).add(1);
+            return ReadReply::Nil;
+        }
         let (config, value) = (&route.config, |bytes| ReadReply::Value(StoredValue::new(bytes)));
         let last_known = || {
             config.stale_for.and_then(|_| self.cache.local.last_known(route, key, Instant::now()))

@@ -4,7 +4,7 @@
 //! named it. A key in doubt is left alone, since a stale value can be mended and a lost session
 //! cannot.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::BuildHasher;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,8 +46,9 @@ struct StandIn {
 /// How far the rows' own values hold separators.
 #[derive(Default)]
 struct Separated {
-    /// By placeholder, those that most of its column's values hold, as URLs do.
-    usual: BTreeSet<(usize, char)>,
+    /// By placeholder, those that most of its column's values hold, as URLs do, and the most times
+    /// that one value does.
+    usual: BTreeMap<(usize, char), usize>,
     /// Hashes of a placeholder and a value.
     values: HashSet<u64>,
     hasher: foldhash::quality::RandomState,
@@ -95,7 +96,7 @@ impl KeyEvidence {
         let judge_reading = |params: &Vec<Param>| {
             let is_settled = separators_in(codec, params).all(|(at, value, separator)| {
                 let known = self.separated.read();
-                known.usual.contains(&(at, separator))
+                known.usual.get(&(at, separator)) >= Some(&value.matches(separator).count())
                     || known.values.contains(&known.hasher.hash_one((at, value)))
             });
             if is_settled { Ownership::Owned } else { Ownership::Doubtful }
@@ -135,8 +136,11 @@ impl KeyEvidence {
     pub fn note_sample(&self, codec: &KeyCodec, placeholder: usize, sample: &SeparatedValues) {
         self.note_values(codec, placeholder, &sample.values);
         for separator in codec.unsettled_separators(placeholder) {
-            if sample.values.iter().filter(|it| it.contains(*separator)).count() * 2 > sample.rows {
-                self.separated.write().usual.insert((placeholder, *separator));
+            let counts = sample.values.iter().map(|it| it.matches(*separator).count());
+            if counts.clone().filter(|count| *count > 0).count() * 2 > sample.rows {
+                let mut known = self.separated.write();
+                let most = known.usual.entry((placeholder, *separator)).or_default();
+                *most = counts.fold(*most, usize::max);
             }
         }
     }

@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use futures_util::future::OptionFuture;
 
 use super::encodings::check_encodings;
 use super::postgres::check_postgres;
@@ -13,7 +12,7 @@ use crate::cli::options::Options;
 use crate::cli::terminal::say;
 use crate::cli::wiring::Parts;
 use crate::config::{Config, RouteConfig};
-use crate::feed::{ChangeStream, LeaderError, ensure_no_stranger, inspect};
+use crate::feed::inspect;
 use crate::postgres::{Database, Error};
 use crate::redis::start_discovery;
 
@@ -58,15 +57,7 @@ async fn check_database(
     findings.faults.iter().for_each(|fault| report.fault(parts.placed(config, fault)));
     findings.warnings.iter().for_each(|warning| report.warning(warning));
     check_postgres(config, parts, &findings, parts.table.iter(), report).await?;
-    let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
-    match OptionFuture::from(
-        parts.feed.followed_database().map(|it| ensure_no_stranger(&stream, it)),
-    )
-    .await
-    {
-        Some(Err(LeaderError::Postgres(error))) => Err(error),
-        _ => Ok(()),
-    }
+    parts.ensure_no_stranger().await
 }
 
 /// A narrow route above a broad one is the way to write both, and is not reported.

@@ -2,13 +2,14 @@
 //!
 //! Invariant: it looks at a bounded sample, and prints no value.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::report::Report;
-use crate::cache::{Priority, Route};
+use crate::cache::{Ownership, Priority, Route};
 use crate::cli::encoding::Encoding;
 use crate::cli::wiring::Parts;
 use crate::config::{Config, Source, ValueType};
@@ -34,8 +35,15 @@ pub async fn check_encodings(
         let redis = parts.redis.in_db(in_db[0].0.config.db);
         let pattern =
             glob_of_any(&in_db.iter().map(|(it, _)| it.config.key.prefix()).collect::<Vec<_>>());
+        let mut in_doubt = BTreeSet::new();
         let visit = |page: Vec<Bytes>| {
             for (route, keys) in in_db.iter_mut() {
+                let is_in_doubt = |key: &Bytes| {
+                    parts.table.leads_to(route, key) && route.ownership(key) == Ownership::Doubtful
+                };
+                if route.expects_feed && page.iter().any(is_in_doubt) {
+                    in_doubt.insert(route.name.clone());
+                }
                 let own =
                     page.iter().filter(|key| parts.table.leads_to(route, key) && route.owns(key));
                 keys.extend(own.take(KEYS_PER_ROUTE - keys.len()).cloned());
@@ -44,6 +52,11 @@ pub async fn check_encodings(
                 && deadline.is_none_or(|it| Instant::now() < it)
         };
         redis.sample(&pattern, SAMPLE, visit).await?;
+        for name in in_doubt {
+            report.warning(format_args!(
+        "route {name:?}: some keys in Redis have a separator in a part, so a purge leaves them; allow it with `pattern` in `params`, or list them in `except`"
+    ));
+        }
         for (route, keys) in in_db {
             let held = Encoding::commonest(&redis, keys).await?;
             let place = parts.place(config, route, "key");
@@ -107,6 +120,7 @@ async fn loaded_encoding(parts: &Parts, route: &Arc<Route>, keys: &[Bytes]) -> O
     None
 }
 
+/// One key alone, such as `user:ranking`, says nothing of the rest.
 async fn has_another_type(redis: &Client, route: &Route, keys: &[Bytes]) -> Result<bool, Failure> {
     let Some(wanted) = route.config.redis_type() else { return Ok(false) };
     let mut others = 0;
@@ -120,5 +134,5 @@ async fn has_another_type(redis: &Client, route: &Route, keys: &[Bytes]) -> Resu
             outcome => drop(outcome?),
         }
     }
-    Ok(others * 2 > keys.len())
+    Ok(others > 1 && others * 2 > keys.len())
 }

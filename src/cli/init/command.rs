@@ -79,7 +79,7 @@ pub async fn init(
             format!(" (and {} more, which `snowshed check` lists)", rest.len())
         };
         complain(format_args!(
-            "note: values will last until their TTL or a delete, because {first}{more}"
+            "note: `snowshed run` refuses this config until its changes can be followed: {first}{more}"
         ));
     }
     if settings.url.password.is_some() {

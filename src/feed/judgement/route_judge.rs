@@ -6,7 +6,10 @@ use super::findings::{Fault, FaultKind};
 use crate::cache::Route;
 use crate::config::Source;
 use crate::key::Kind;
-use crate::postgres::{Connection, Error, GenericPlan, Names, Plan, Reads, Survey, TableRead};
+use crate::postgres::{
+    Connection, Error, GenericPlan, Names, Plan, Reads, SqlText, Survey, TableRead,
+};
+use std::collections::BTreeMap;
 
 pub struct RouteJudge<'a> {
     pub connection: &'a mut Connection,
@@ -46,10 +49,18 @@ impl RouteJudge<'_> {
         if let Source::Table { table, value: None, .. } = &route.config.source {
             found.faults.extend(self.secrets_in_row(table).await?);
         }
+        let has_own_sql =
+            !matches!(route.config.source, Source::Table { value: None, condition: None, .. });
+        let mut reads = Reads::default();
         if let Some(sql) = self.sql_of_value() {
             match self.connection.generic_plan(&sql).await {
                 Ok(explained) => {
-                    found.faults.extend(self.secrets_in_result(&explained).await?);
+                    if has_own_sql {
+                        reads = self.connection.reads(&sql).await?;
+                    }
+                    found.faults.extend(
+                        self.secrets_in_result(&SqlText::new(&sql), &explained, &reads).await?,
+                    );
                     found.faults.extend(self.ignored_case(&explained));
                 }
                 Err(error) if error.is_permission_denied() => {
@@ -66,28 +77,23 @@ impl RouteJudge<'_> {
         }
         let ignored = self.connection.table_oids(&route.config.ignore_tables).await?;
         let is_unwatched = |table: &&TableRead| !survey.watches(route.id, table);
-        let mut unfollowed = std::collections::BTreeMap::new();
-        let lookups = plan.lookups.values().map(|it| &*it.sql).filter(|_| !route.config.observe);
-        let has_own_sql =
-            !matches!(route.config.source, Source::Table { value: None, condition: None, .. });
-        let mut clock = None;
-        let own_sql = self.sql_of_value().filter(|_| has_own_sql);
-        for sql in own_sql.as_deref().into_iter().chain(lookups) {
-            let reads = self.connection.reads(sql).await?;
-            let tables =
-                reads.tables.iter().filter(is_unwatched).filter(|it| !ignored.contains(&it.oid));
-            unfollowed.extend(tables.map(|table| (table.oid, self.unfollowed_table(table))));
-            clock = clock.or(reads.clock);
+        for lookup in plan.lookups.values().filter(|_| !route.config.observe) {
+            let Reads { tables, clock, .. } = self.connection.reads(&lookup.sql).await?;
+            reads.tables.extend(tables);
+            reads.clock = reads.clock.or(clock);
         }
-        found.faults.extend(unfollowed.into_values());
-        found.faults.extend(clock.and_then(|name| self.clock(&name)));
+        let tables =
+            reads.tables.iter().filter(is_unwatched).filter(|it| !ignored.contains(&it.oid));
+        let unfollowed: BTreeMap<_, _> = tables.map(|it| (it.oid, it)).collect();
+        found.faults.extend(unfollowed.into_values().map(|it| self.unfollowed_table(it)));
+        found.faults.extend(reads.clock.and_then(|name| self.clock(&name)));
         if let Some(keys) = route
             .config
             .source
             .keys()
             .filter(|_| route.expects_feed && route.config.filter != Some(false))
         {
-            let Reads { tables, clock } = self.connection.reads(keys).await?;
+            let Reads { tables, clock, .. } = self.connection.reads(keys).await?;
             if let Some(name) = clock.or(tables.iter().find(is_unwatched).map(|it| it.name.clone()))
             {
                 found.has_unfollowed_keys = true;
@@ -130,16 +136,25 @@ impl RouteJudge<'_> {
         }))
     }
 
-    /// A column that the user has named is one that they mean to give, or have taken out.
-    async fn secrets_in_result(&mut self, explained: &GenericPlan) -> Result<Option<Fault>, Error> {
-        let sql = self.sql_of_value().unwrap_or_default().to_lowercase();
-        let is_named = |column: &str| sql.contains(&column.to_lowercase());
+    /// A column that the user has selected by name is one that they mean to give, or have taken out.
+    async fn secrets_in_result(
+        &mut self,
+        sql: &SqlText,
+        explained: &GenericPlan,
+        reads: &Reads,
+    ) -> Result<Option<Fault>, Error> {
         // The partitions of one table have the same columns.
-        for node in explained.nodes.iter().filter(|it| it.table.is_some()).take(64) {
-            let table = node.table.as_deref().unwrap_or_default();
+        let nodes = explained.nodes.iter().filter_map(|it| Some((it.table.as_ref()?, it))).take(64);
+        let planned = nodes.map(|(table, node)| (table, Some(node), sql));
+        let in_functions = reads.whole_rows.iter().map(|(table, body)| (table, None, body));
+        for (table, node, body) in planned.chain(in_functions) {
             let table = self.connection.family(table, self.names).await?.swap_remove(0);
             let mut secrets = table.secret_columns();
-            secrets.retain(|it| !is_named(it) && explained.may_give(node, it));
+            secrets.retain(|it| {
+                !sql.selects(it)
+                    && !body.selects(it)
+                    && node.is_none_or(|node| explained.may_give(node, it))
+            });
             if !secrets.is_empty() {
                 let text = format!(
                     "its value takes whole rows of {}, with {}, which whoever can read Redis could read; list the columns that it needs",

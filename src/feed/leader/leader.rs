@@ -29,6 +29,9 @@ const CHECKPOINT_EVERY: Duration = Duration::from_millis(200);
 const GRACE: Duration = Duration::from_secs(3);
 /// The same for one shard that the rest of the cluster can reach.
 const SHARD_GRACE: Duration = Duration::from_secs(30);
+/// How long one slot may hold up the others.
+const SLOT_GRACE: Duration = Duration::from_millis(500);
+const STUCK_SLOT: &str = "no node serves the slot of a key that has changed";
 const RETRY: Duration = Duration::from_millis(50);
 const LOST_TOO_MUCH: &str =
     "Redis was flushed, or has gone further back in time than the feed remembers";
@@ -183,6 +186,14 @@ impl Leader {
 
     pub fn handle(&mut self, event: Event, now: Instant) -> Action {
         let (step, action) = match (std::mem::replace(&mut self.step, Step::Resting), event) {
+            (Step::Invalidating { position }, Event::Failed(LeaderError::Redis(failure)))
+                if self.is_slot_stuck(&failure, now) =>
+            {
+                for RoutedKey { route, .. } in self.keys.iter() {
+                    self.is_in_doubt |= self.purges.owe(route.id, STUCK_SLOT, now);
+                }
+                self.invalidated(position, now)
+            }
             (_, Event::Failed(error)) => self.fail(error, now),
             (Step::Resting, _) => self.attempt(),
             (Step::Confirming, _) if self.checkpoint == 0 => self.read(),
@@ -246,6 +257,14 @@ impl Leader {
             }
             Phase::Checkpoint(_) => (Step::CheckingTerm, Action::ReadTerm),
         }
+    }
+
+    /// Whether some key's slot is served by no node, though every shard is up.
+    fn is_slot_stuck(&self, failure: &Failure, now: Instant) -> bool {
+        self.topology.is_cluster()
+            && self.topology.check().is_ok()
+            && failure.is_unserved()
+            && now - self.phase.1 >= SLOT_GRACE
     }
 
     fn fail(&self, error: LeaderError, now: Instant) -> (Step, Action) {

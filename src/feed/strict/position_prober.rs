@@ -27,6 +27,7 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
         nudged_past: 0,
         asynchronous: None,
         is_outbox: false,
+        is_asynchronous: false,
     };
     let StrictReads { barrier, wanted, .. } = &feed.strict_reads;
     let mut budget = Budget::new(PROBES_PER_SECOND, Instant::now());
@@ -74,6 +75,8 @@ struct PositionProber<'a> {
     asynchronous: Option<(bool, Instant)>,
     /// Whether the last position was the outbox's.
     is_outbox: bool,
+    /// Whether it may not have been flushed.
+    is_asynchronous: bool,
 }
 
 impl PositionProber<'_> {
@@ -82,7 +85,11 @@ impl PositionProber<'_> {
         let is_outbox =
             feed.view.lock().beat.as_ref().is_some_and(|it| is_outbox(&it.state.lineage));
         self.is_outbox = is_outbox;
-        let is_asynchronous = !is_outbox && self.commits_asynchronously().await?;
+        // Any session may commit asynchronously. Allowing for that can cost a flush, which is little
+        // beside a query, and much beside a strict hit.
+        let is_asynchronous = !is_outbox
+            && (!feed.cache.routes().has_strict_routes || self.commits_asynchronously().await?);
+        self.is_asynchronous = is_asynchronous;
         let connection = self.connect().await?;
         feed.cache.metrics.strict_probes.add(1);
         let position = match (is_outbox, is_asynchronous) {
@@ -114,9 +121,9 @@ impl PositionProber<'_> {
             && since.elapsed() >= NUDGE_AFTER
         {
             self.nudged_past = position;
-            match self.asynchronous {
-                Some((true, _)) => self.connect().await?.flush_log(names).await?,
-                _ => self.connect().await?.move_flush_point(position, names).await?,
+            match self.is_asynchronous {
+                true => self.connect().await?.flush_log(names).await?,
+                false => self.connect().await?.move_flush_point(position, names).await?,
             }
         }
         Ok(())

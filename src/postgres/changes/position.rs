@@ -37,12 +37,14 @@ impl Connection {
         self.position("select (pg_current_wal_insert_lsn() - '0/0')::int8").await
     }
 
-    /// Whether the server, the database or any role has `synchronous_commit` off by default.
+    /// Whether the server, the database or any role has `synchronous_commit` off by default. A
+    /// setting of our own role's hides the server's, which then counts as off.
     pub async fn commits_asynchronously(&mut self) -> Result<bool, Error> {
         let is_off = "(select reset_val = 'off' from pg_settings where name = 'synchronous_commit') or exists (
             select from pg_db_role_setting, unnest(setconfig) setting
             where setdatabase in (0, (select oid from pg_database where datname = current_database()))
-              and setting ~* '^synchronous_commit=(off|false|no|0)$')";
+              and setting ~* '^synchronous_commit='
+              and (setting ~* '=(off|false|no|0)$' or setrole = (select oid from pg_roles where rolname = session_user)))";
         Ok(self.optional_value(is_off).await?.unwrap_or(false))
     }
 

@@ -16,7 +16,7 @@ use crate::resp::{self, Request};
 
 const ANSWER_LASTS: Duration = Duration::from_secs(1);
 const DENIED: &str = "Redis is in protected mode and has no password, so it accepts clients only from its own machine; \
-    give its default user a password, or set protected-mode no";
+    give its default user a password, or set protected-mode no and let snowshed see that with CONFIG GET";
 
 pub struct LocalOnly {
     redis: Client,

@@ -54,6 +54,11 @@ impl Failure {
         self.is_outage() || is_unavailable(&self.reply())
     }
 
+    /// Whether no node would take the command.
+    pub fn is_unserved(&self) -> bool {
+        matches!(self, Self::Down(_)) || self.reply().starts_with(b"-CLUSTERDOWN Hash slot")
+    }
+
     /// Whether a script's keys lie on two nodes, as they do for as long as their slot is being moved.
     pub fn is_split_slot(&self) -> bool {
         matches!(self, Self::Error(said) if said.starts_with("TRYAGAIN Multiple keys"))

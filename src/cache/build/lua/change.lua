@@ -1,10 +1,10 @@
 -- The keys' rows have changed. ARGV[4]: how long a follower may take to hear of it, in ms. Then for
 -- each key: 'row' to delete it and record that; 'bulk' for the same, but making no record for a key
--- that has neither a value nor a record; or 'record' to leave the key itself.
+-- that has none; or 'record' to leave the key itself.
 for at = 1, count do
   local record, step = read_record(at), ARGV[4 + at]
-  local had_value = step ~= 'record' and redis.call('UNLINK', KEYS[at]) == 1
-  if step ~= 'bulk' or had_value or found[at] then
+  if step ~= 'record' then redis.call('UNLINK', KEYS[at]) end
+  if step ~= 'bulk' or found[at] then
     if record.fresh > 0 then
       add_stale(record, record.fresh, record.fresh_until)
       record.fresh = nil

@@ -11,6 +11,7 @@ declare
     before text;
     after text;
     versions jsonb[];
+    newest bigint;
 begin
     if tg_op = 'TRUNCATE' then
         insert into OUTBOX (relation) values (tg_relid);
@@ -24,7 +25,19 @@ begin
         into versions
         using case tg_op when 'INSERT' then new else old end,
               case tg_op when 'DELETE' then old else new end;
-        insert into OUTBOX (relation, key_columns) select distinct tg_relid, unnest(versions);
+        with added as (insert into OUTBOX (relation, key_columns) select distinct tg_relid, unnest(versions) returning id)
+        select max(id) filter (where id % 1024 = 0) into newest from added;
+    end if;
+    -- With no reader it would grow for ever. Old rows give way to one that stands for every key.
+    if newest > 1000000 then
+        begin
+            with removed as (
+                delete from OUTBOX where id = any (array(
+                    select id from OUTBOX where id between newest - 1016384 and newest - 1000000 for update skip locked))
+                returning relation)
+            insert into OUTBOX (relation) select distinct relation from removed;
+        exception when serialization_failure then null;
+        end;
     end if;
     return null;
 end $$;
