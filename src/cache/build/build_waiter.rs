@@ -100,13 +100,14 @@ impl BuildWaiter {
             request.must_build.set(true);
             request.builds.wake();
         }
-        if is_guarded && !matches!(kind, MissKind::Refresh | MissKind::Reread) {
-            if let Err(refusal) = request.admission.get_or_init(admit).await {
-                if kind == MissKind::Leased {
-                    self.invalidator.revoke_leases(std::slice::from_ref(routed)).await.ok();
-                }
-                return Err(refusal.clone());
+        if is_guarded
+            && !matches!(kind, MissKind::Refresh | MissKind::Reread)
+            && let Err(refusal) = request.admission.get_or_init(admit).await
+        {
+            if kind == MissKind::Leased {
+                self.invalidator.revoke_leases(std::slice::from_ref(routed)).await.ok();
             }
+            return Err(refusal.clone());
         }
         // What Redis holds for such a key is from before the outage.
         let is_outdated = kind != MissKind::Reread && self.cache.owed_deletes.includes(route, key);
