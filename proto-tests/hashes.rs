@@ -51,8 +51,8 @@ fn a_field_write_leaves_a_whole_row_or_none() {
     assert!(world.redis.life("product:1") > 100_000);
     assert_eq!(client.call("HINCRBY product:2 id 5; HGET product:2 name"), "7; p2");
     assert_eq!(client.call("HSET product:0 name ghost; HGETALL product:0"), "1; []");
-    assert_eq!(client.call("MULTI; HSET product:3 name mine; EXEC"), "OK; QUEUED; [1]");
-    assert_eq!(client.call("HGETALL product:3"), "[id, 3, name, p3]");
+    assert_eq!(client.call("MULTI; HSET product:3 name mine; EXEC"), "OK; QUEUED; [0]");
+    assert_eq!(client.call("HGETALL product:3"), "[id, 3, name, mine]");
 
     world.redis.call("ACL SETUSER reader on nopass ~* +@read +@connection +multi +discard");
     let replies = client.call("AUTH reader x; HSET product:1 name theirs; HGET product:1 name");
@@ -147,10 +147,10 @@ fn warm_audit_and_explain_know_hashes() {
 }
 
 #[test]
-fn exists_and_getex_load_only_where_asked_to() {
+fn exists_and_getex_load_unless_a_route_leaves_them_out() {
     let world = World::new();
-    let asked = PRODUCTS.replace("product:", "asked:") + "also_load = ['EXISTS', 'getex']";
-    let sidecar = world.sidecar(&format!("{PRODUCTS}{asked}"));
+    let asked = PRODUCTS.replace("product:", "asked:");
+    let sidecar = world.sidecar(&format!("{PRODUCTS}also_load = []\n{asked}"));
     let mut client = sidecar.client();
     assert_eq!(client.call("EXISTS product:1; GETEX product:1"), "0; (nil)");
     assert_eq!(client.call("EXISTS asked:1 asked:0 product:1 asked:1"), "2");

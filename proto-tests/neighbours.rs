@@ -11,7 +11,7 @@ fn a_miss_on_a_watched_key_is_answered_and_aborts_nothing() {
         client.call("WATCH product:1 product:2; GET product:1; MGET product:2 product:3; MULTI; SET copy p1; EXEC"),
         "OK; p1; [p2, p3]; OK; QUEUED; [OK]"
     );
-    assert_eq!(client.call("EXISTS product:1; EXISTS product:3"), "0; 1");
+    assert_eq!(world.redis.client().call("EXISTS product:1; EXISTS product:3"), "0; 1");
     sidecar.cache("product:1", "p1");
 }
 

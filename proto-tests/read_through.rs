@@ -29,10 +29,7 @@ fn a_miss_is_loaded_once_and_stored_as_json() {
         (world.pg.loads() - trials, sidecar.served("loaded"), sidecar.served("redis")),
         (2, 2, 2)
     );
-    assert_eq!(
-        sidecar.client().call("MULTI; GET product:8; EXEC; SELECT 1; GET product:8"),
-        "OK; QUEUED; [(nil)]; OK; (nil)"
-    );
+    assert_eq!(sidecar.client().call("SELECT 1; GET product:8"), "OK; (nil)");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod worker_cache;
 
 pub use access::read_access::{PROOF_LIFE, Proof, ReadAccess};
 pub use build::build_waiter::MissedRequest;
+pub use build::fill_guard::SentFill;
 pub use build::open_misses::OwnMisses;
 pub use build::owed_builds::OwedBuilds;
 pub use build::recent_changes::CHANGE_IN_REDIS;

@@ -12,7 +12,7 @@ pub enum ValueType {
     Hash,
 }
 
-/// The commands that load a missing key only where the route asks for it.
+/// The commands that load a missing key unless the route leaves them out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct AlsoLoad {
     pub exists: bool,
@@ -47,6 +47,6 @@ impl AlsoLoad {
                 names(value).map_err(|_| "expected a list such as [\"EXISTS\"]".to_owned())?;
             names.iter().try_fold(Self::default(), add)
         });
-        listed.unwrap_or_default()
+        listed.unwrap_or(Self { exists: true, getex: value_type == ValueType::String })
     }
 }

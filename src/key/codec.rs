@@ -16,7 +16,7 @@ const TOO_MANY_SPLITS: &str = "can be split in too many ways; give its placehold
 /// Each way to split a key costs a load.
 const MOST_READINGS: usize = 16;
 
-#[derive(Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("invalid key: {{{placeholder}}} {reason}")]
 pub struct Invalid {
     placeholder: String,

@@ -3,14 +3,14 @@
 mod client;
 mod clients;
 mod cluster;
-mod hash_read;
+mod command;
 mod login;
-mod read_op;
+
 mod routed;
 mod server;
 mod session;
+mod transaction;
 mod upstream;
-mod verb;
 mod worker;
 
 pub use server::{Server, WorkerHeartbeats};

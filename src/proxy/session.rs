@@ -13,22 +13,22 @@ use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::login::local_only::LocalOnly;
-use super::read_op::ReadOp;
-use super::verb::Verb;
 use super::worker::Worker;
 use crate::cache::RouteTable;
 use crate::net::Reader;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::client::requests::Requests;
+use crate::proxy::command::Command;
+use crate::proxy::command::{ReadOp, Tracking, local_only_setting};
 use crate::proxy::login::login::Login;
-use crate::proxy::routed::fills::{RoutedFills, Taken};
+use crate::proxy::routed::fills::RoutedFills;
 use crate::proxy::routed::reads::RoutedReads;
-use crate::proxy::routed::writes::{Prepared, RoutedWrites};
+use crate::proxy::routed::tracking::invalidation;
+use crate::proxy::routed::writes::RoutedWrites;
 use crate::proxy::upstream::upstream::Upstream;
-use crate::redis::Recipient;
-use crate::resp::{Request, RequestLimits};
+
+use crate::resp::{Protocol, Request, RequestLimits};
 
 /// A client that fills both directions and reads nothing for this long will not read until it
 /// has written all of its pipeline.
@@ -129,107 +129,100 @@ impl Session {
     #[inline]
     async fn dispatch(&mut self, mut request: Request) -> Step {
         if self.is_from_elsewhere
-            && let Some(setting) = LocalOnly::setting_for(&request)
+            && let Some(setting) = local_only_setting(&request)
         {
             request = Box::pin(self.worker.local_only.screen(setting, request)).await;
         }
-        let verb = Verb::of(&request);
+        let command = Command::parse(&request);
         if self.later_routes.has_changed().unwrap_or(false) {
             self.adopt_routes();
         }
         let Self { client, upstream, login, reads, writes, fills, .. } = self;
         client.replies.muted.set(login.reply_mode.next());
-        writes.advance(verb, upstream);
+        writes.preparation.advance();
         client.in_flight.builds.wake();
-        upstream.choose_pool(verb);
+        upstream.choose_pool(command);
         if login.access.is_none()
-            && !verb.needs_no_login()
+            && !command.needs_no_login()
             && !Box::pin(login.admit(client, upstream, &request)).await?
         {
             return Ok(());
         }
-        if fills.may_take(verb, &request, upstream)
+        if fills.may_take(command, &request, upstream)
             && let Some(access) = &login.access
+            && Box::pin(fills.take(client, upstream, access, command, &request)).await?
         {
-            match Box::pin(fills.take(client, upstream, access, verb, &request)).await? {
-                Taken::No => {}
-                Taken::Yes => return Ok(()),
-                Taken::Transaction => {
-                    writes.reset();
-                    return Ok(());
-                }
-            }
+            return Ok(());
         }
-        let op = match verb {
-            Verb::Read(op) => Some(op),
-            Verb::Other if reads.routes.loads_beyond_get() => ReadOp::beyond_get(&request),
-            _ => None,
-        };
-        if let (Some(op), Some(access)) = (op, &login.access)
-            && upstream.reads_get_values()
+        if let (Command::Read(op), Some(access)) = (command, &login.access)
+            && upstream.can_read_through()
+            && !writes.preparation.has_read()
         {
-            reads.respell(op, &mut request, upstream);
-            match reads.pin_routes(op, &request, client, upstream, access) {
-                Some(read) => return reads.send(read, request, client, upstream, access).await,
-                None if verb == Verb::Other => {}
-                None => {
-                    return upstream.send_read(client, verb, client.replies.clone(), request).await;
+            let as_sent = reads.respell(op, &mut request, upstream);
+            match reads
+                .pin_routes(op, &request, client, upstream, access)
+                .filter(|_| op.is_answerable(&request))
+            {
+                Some(read) => reads.send(read, request, client, upstream, access).await?,
+                None if matches!(op, ReadOp::Get | ReadOp::Mget) => {
+                    upstream.send_read(client, command, client.replies.clone(), request).await?
                 }
+                None => return self.command(command, request).await,
             }
+            // Redis tracks the stored spelling, which the client would not know for its own.
+            if let Some(as_sent) = as_sent
+                && (client.in_flight.tracking.get(), upstream.profile().protocol)
+                    == (Tracking::Pushed, Protocol::Resp3)
+            {
+                client.replies.push(None, &invalidation(&op.keys(&as_sent).collect::<Vec<_>>()));
+            }
+            return Ok(());
         }
-        match verb {
-            Verb::Other | Verb::Ping | Verb::Script if !upstream.is_tunnel() => {
-                self.command(verb, request).await
-            }
-            _ => Box::pin(self.dispatch_rare(verb, request)).await,
+        match command.is_stateless() && !upstream.is_tunnel() {
+            true => self.command(command, request).await,
+            false => Box::pin(self.dispatch_rare(command, request)).await,
         }
     }
 
-    /// A transaction ends under the routes that it began with.
     #[cold]
     fn adopt_routes(&mut self) {
-        if !self.upstream.is_in_transaction() && self.fills.is_idle() {
+        if self.fills.is_idle() {
             let routes = self.later_routes.borrow_and_update().clone();
             self.reads = RoutedReads::new(&self.worker, &routes);
             self.fills = RoutedFills::new(&self.worker, &routes);
-            self.writes.routes = routes;
+            self.writes = RoutedWrites::new(&self.worker, &routes);
+            self.upstream.transaction.iter_mut().for_each(|it| it.has_seen_reload = true);
         }
     }
 
-    async fn dispatch_rare(&mut self, verb: Verb, request: Request) -> Step {
-        let Self { client, upstream, login, writes, .. } = self;
-        if upstream.needs_tunnel_for(verb) {
+    async fn dispatch_rare(&mut self, command: Command, request: Request) -> Step {
+        let Self { client, upstream, login, .. } = self;
+        if upstream.needs_tunnel_for(command) {
             // Redis may yet refuse the MULTI that this would be inside.
             upstream.drain(client).await?;
         }
-        match verb {
-            _ if upstream.is_tunnel() || upstream.needs_tunnel_for(verb) => {
+        match command {
+            _ if upstream.is_tunnel() || upstream.needs_tunnel_for(command) => {
                 self.tunnel(request).await
             }
-            Verb::Quit | Verb::Http => {
-                if verb == Verb::Quit {
+            Command::Quit | Command::Http => {
+                if command == Command::Quit {
                     client.replies.say(Bytes::from_static(b"+OK\r\n"));
                 }
                 upstream.drain(client).await?;
                 Err(Closed)
             }
-            Verb::Login(command) => {
-                let was_reset = login.handle(client, upstream, command, request).await?;
-                if was_reset {
-                    writes.reset();
-                }
-                Ok(())
+            Command::Login(command) => login.handle(client, upstream, command, request).await,
+            Command::Subscription { .. } | Command::Monitor | Command::Tunnel => {
+                upstream.change_mode(client, command, request).await
             }
-            Verb::Subscription { .. } | Verb::Monitor | Verb::Tunnel => {
-                upstream.change_mode(client, verb, request).await
-            }
-            _ => self.command(verb, request).await,
+            _ => self.command(command, request).await,
         }
     }
 
     /// Any command that is not read through and does not change the client's profile or mode.
-    async fn command(&mut self, verb: Verb, mut request: Request) -> Step {
-        let Self { worker, client, upstream, writes, .. } = self;
+    async fn command(&mut self, command: Command, request: Request) -> Step {
+        let Self { worker, client, upstream, writes, login, .. } = self;
         let (mut commands, has_routes) = (worker.commands(), !writes.routes.is_empty());
         // On a dedicated connection, with no routes, an unknown command needs no looking up.
         let matters = has_routes || upstream.dedicated().is_none();
@@ -237,62 +230,60 @@ impl Session {
             let learn = async || worker.learn_commands(upstream.profile()).await;
             match Box::pin(worker.topology.outlasting_stalls(learn)).await {
                 Err(failure)
-                    if commands.is_empty() && !matches!(verb, Verb::Unshared | Verb::Interrupt) =>
+                    if commands.is_empty()
+                        && !matches!(command, Command::Unshared | Command::Interrupt) =>
                 {
-                    return upstream.refuse(verb, &failure);
+                    return upstream.refuse(command, &failure);
                 }
                 _ => commands = worker.commands(),
             }
         }
         let spec = commands.find(&request);
-        let mut to: Rc<dyn Recipient> = client.replies.clone();
-        if let Some(recipient) = writes.plain_set(client, upstream, &request) {
-            to = recipient;
-        } else if has_routes
-            && verb != Verb::Ping
-            && writes.touches_routes(client, upstream, verb, spec, &request)
-        {
-            match Box::pin(writes.prepare(client, upstream, verb, spec, &mut request)).await? {
-                Ok(Prepared::Send(recipient)) => to = recipient,
-                Ok(Prepared::Done) => return Ok(()),
-                Err(failure) => return upstream.refuse(verb, &failure),
+        let is_in_transaction = upstream.is_in_transaction();
+        match command {
+            Command::Write(op)
+                if let Some(to) = writes.plain_set(client, upstream, op, &request) =>
+            {
+                return upstream.send_command(client, command, spec, to, request).await;
             }
-        }
-        match verb {
-            Verb::Watch => request.words().skip(1).for_each(|key| client.in_flight.watch(key)),
-            Verb::Exec | Verb::Discard if upstream.is_in_transaction() => {
-                client.in_flight.unwatch()
+            Command::Track(tracking) => client.in_flight.tracking.set(tracking),
+            Command::Watch if !is_in_transaction => {
+                request.words().skip(1).for_each(|key| client.in_flight.watch(key))
             }
-            Verb::Unwatch => client.in_flight.unwatch(),
+            Command::Unwatch if !is_in_transaction => client.in_flight.unwatch(),
             _ => {}
         }
-        upstream.send_command(client, verb, spec, to, request).await
+        if is_in_transaction && command.is_queued() {
+            return Box::pin(writes.queue(client, upstream, command, spec, request)).await;
+        }
+        if has_routes
+            && command != Command::Ping
+            && writes.concerns(client, upstream, command, spec, &request)
+        {
+            Box::pin(writes.send(client, upstream, login.access.as_ref(), command, spec, request))
+                .await?;
+        } else {
+            upstream.send_command(client, command, spec, client.replies.clone(), request).await?;
+        }
+        if is_in_transaction && matches!(command, Command::Exec | Command::Discard) {
+            client.in_flight.unwatch();
+        }
+        Ok(())
     }
 
     /// From here on, Redis's bytes go to the client as they are. Leases are still revoked.
-    async fn tunnel(&mut self, mut request: Request) -> Step {
-        let Self { worker, client, upstream, writes, .. } = self;
+    async fn tunnel(&mut self, request: Request) -> Step {
+        let Self { client, upstream, writes, .. } = self;
         upstream.drain(client).await?;
-        let commands = worker.commands();
-        let (verb, spec) = (Verb::of(&request), commands.find(&request));
-        if writes.touches_routes(client, upstream, verb, spec, &request)
-            && writes.prepare(client, upstream, verb, spec, &mut request).await?.is_err()
-        {
-            return Err(Closed);
-        }
-        upstream.send_through_tunnel(client, verb, request).await
+        let request = writes.prepare_for_tunnel(client, upstream, request).await.ok_or(Closed)?;
+        upstream.send_through_tunnel(client, Command::parse(&request), request).await
     }
 
     /// False when there will be no more: the client has finished, or is idle during a drain.
     #[inline]
     async fn wait_for_input(&mut self) -> Result<bool, Closed> {
         let ClientConnection { requests, replies, .. } = &mut self.client;
-        let mut queued = self.fills.queued_bytes();
-        if let Some(cluster) = &mut self.upstream.cluster {
-            cluster.most_bytes = replies.limits.get().max_request_size;
-            queued = queued.max(cluster.queued_bytes());
-        }
-        replies.share.set_queued(queued);
+        replies.share.set_queued(self.upstream.transaction.as_ref().map_or(0, |it| it.bytes));
         replies.flush();
         poll_fn(|context| {
             if replies.is_closed() {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Mutex;
 
 use super::login::local_only::LocalOnly;
-use crate::cache::{Cache, WorkerCache};
+use crate::cache::{Cache, Route, RoutedKey, WorkerCache};
 use crate::config::Config;
 use crate::feed::{Announcer, Feed, ProbeWaiter};
 use crate::proxy::login::login_checker::{HandshakeCache, LoginChecker};
@@ -67,6 +67,16 @@ impl Worker {
             commands,
             learnt_at,
         })
+    }
+
+    /// Drops what this process remembers of a key that a client has set, and tells the fleet if the feed would not.
+    #[inline]
+    pub fn note_written(&self, route: &Arc<Route>, key: &[u8]) {
+        self.cache.forget_written(route, key);
+        if Announcer::is_news(route) {
+            self.announcer
+                .tell(&[RoutedKey { route: route.clone(), key: key.to_vec().into() }], &[]);
+        }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ mod script;
 mod topology;
 mod tracking;
 
-pub use client::{CALLS_AT_ONCE, Client, Redirect};
+pub use client::{CALLS_AT_ONCE, Client, Redirect, decoded};
 pub use commands::{Commands, Key, Spec, Spread};
 pub use connection::connect_order::ConnectOrder;
 pub use connection::link::Link;

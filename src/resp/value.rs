@@ -23,6 +23,17 @@ impl Value {
         }
     }
 
+    /// The same for a script's answer on a client's connection, which may use RESP3.
+    pub fn of_script(frame: &Bytes) -> Self {
+        match super::elements(frame) {
+            _ if super::is_nil(frame) => Self::Nil,
+            Some(items) => {
+                Self::List(items.map(|item| Self::of_script(&frame.slice_ref(item))).collect())
+            }
+            None => Self::decode(frame),
+        }
+    }
+
     /// The items of a list; none for anything else.
     pub fn items(&self) -> &[Value] {
         if let Self::List(items) = self { items } else { &[] }

@@ -11,7 +11,8 @@ use futures_util::future::join_all;
 
 use super::miss_count::{admit_to_redis, count_miss};
 use super::observer::Observer;
-use super::record_store::MissKind;
+use super::open_misses::OwnMisses;
+use super::record_store::{Filled, MissKind};
 use super::write::{Effect, KeyHistory, Write};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -21,12 +22,19 @@ use crate::cache::routes::table::Spelling;
 use crate::metrics::Verdict;
 use crate::problems::Problem;
 use crate::redis::{CALLS_AT_ONCE, Failure};
-use crate::resp::Value;
+use crate::resp::{Request, Value};
 
 pub struct FillGuard {
     cache: Arc<Cache>,
     invalidator: Invalidator,
     observer: Rc<Observer>,
+}
+
+/// One key's writes, whose script has yet to be answered.
+pub struct SentFill {
+    routed: RoutedKey,
+    writes: Vec<Write>,
+    own: OwnMisses,
 }
 
 impl FillGuard {
@@ -45,12 +53,56 @@ impl FillGuard {
         writes: &[Write],
         has_reread: bool,
     ) -> Result<Vec<Value>, Failure> {
-        let (RoutedKey { route, key }, now) = (routed, Instant::now());
-        let (builds, history) = (&route.builds, self.history(route, key, now));
-        let own = builds.misses.begin_call(key, self.invalidator.era(), now);
-        let own = own.with_reread(has_reread);
-        let filled = self.invalidator.records.fill(route, key, history, own, writes).await;
+        let (history, own) = self.begin(routed, has_reread);
+        let filled =
+            self.invalidator.records.fill(&routed.route, &routed.key, history, own, writes).await;
+        self.conclude(routed, writes, own, filled).await
+    }
+
+    /// The same in two steps, for a caller who sends the request. Redis may lack the script if it
+    /// `is_first` on its connection.
+    pub fn request(
+        &self,
+        routed: RoutedKey,
+        writes: Vec<Write>,
+        has_reread: bool,
+        is_first: bool,
+    ) -> (Request, SentFill) {
+        let (history, own) = self.begin(&routed, has_reread);
+        (
+            self.invalidator.records.fill_request(&routed, history, own, &writes, is_first),
+            SentFill { routed, writes, own },
+        )
+    }
+
+    pub async fn finish(
+        &self,
+        SentFill { routed, writes, own }: SentFill,
+        answers: Result<Value, Failure>,
+    ) -> Result<Vec<Value>, Failure> {
+        let filled = answers.and_then(|all| Filled::of(all.items().first().unwrap_or(&Value::Nil)));
+        self.conclude(&routed, &writes, own, filled).await
+    }
+
+    fn begin(
+        &self,
+        RoutedKey { route, key }: &RoutedKey,
+        has_reread: bool,
+    ) -> (KeyHistory, OwnMisses) {
         let now = Instant::now();
+        let own = route.builds.misses.begin_call(key, self.invalidator.era(), now);
+        (self.history(route, key, now), own.with_reread(has_reread))
+    }
+
+    async fn conclude(
+        &self,
+        routed: &RoutedKey,
+        writes: &[Write],
+        own: OwnMisses,
+        filled: Result<Filled, Failure>,
+    ) -> Result<Vec<Value>, Failure> {
+        let (RoutedKey { route, key }, builds, now) =
+            (routed, &routed.route.builds, Instant::now());
         builds.misses.end_call(key, own, filled.as_ref().ok().and_then(|it| it.record), now);
         self.cache.local.forget(route, key);
         let (filled, mut replies) = (filled?, Vec::with_capacity(writes.len()));
@@ -78,20 +130,11 @@ impl FillGuard {
         if was_stored && is_unasked && builds.changes.note_unasked_fill(key, now) {
             self.cache.owed_deletes.add(routed);
         }
-        if has_open_miss {
-            Box::pin(self.count_misses(std::slice::from_ref(routed))).await;
+        if has_open_miss && admit_to_redis(routed, Priority::Normal) {
+            // If it went uncounted, its fill would pass for that of a later miss.
+            Box::pin(count_miss(&self.invalidator, routed, MissKind::Untrusted)).await;
         }
         Ok(replies)
-    }
-
-    /// For nils that Redis has given to reads which were not read through. If they went
-    /// uncounted, their fills would pass for those of later misses.
-    pub async fn count_misses(&self, keys: &[RoutedKey]) {
-        for together in keys.chunks(CALLS_AT_ONCE) {
-            let count = |routed| count_miss(&self.invalidator, routed, MissKind::Untrusted);
-            join_all(together.iter().filter(|it| admit_to_redis(it, Priority::Normal)).map(count))
-                .await;
-        }
     }
 
     fn history(&self, route: &Route, key: &[u8], now: Instant) -> KeyHistory {

@@ -15,10 +15,10 @@ use super::write::{KeyHistory, Write};
 use crate::cache::cache::Cache;
 use crate::cache::lease::script_batch::{ScriptBatcher, milliseconds, number};
 use crate::cache::routes::coverage::UNVOUCHED_LIFE;
-use crate::cache::routes::route::Route;
+use crate::cache::routes::route::{Route, RoutedKey};
 use crate::metrics::Verdict;
 use crate::redis::{Client, Companion, Failure, Script};
-use crate::resp::Value;
+use crate::resp::{Request, Value};
 
 macro_rules! with_records {
     ($first_line:literal, $file:literal) => {
@@ -68,6 +68,23 @@ pub struct Filled {
     pub is_unasked: bool,
     /// For each write.
     pub outcomes: Vec<(Value, Option<Verdict>)>,
+}
+
+impl Filled {
+    pub fn of(answer: &Value) -> Result<Self, Failure> {
+        let [_, is_unasked, pairs @ ..] = answer.items() else {
+            return Err(Failure::Error("NOPERM its user may not make a client's write".into()));
+        };
+        let verdict = |code: &Value| Some(Verdict::ALL.get(code.integer()? as usize)?.0);
+        Ok(Self {
+            record: record_id(answer),
+            is_unasked: is_unasked.integer() == Some(1),
+            outcomes: pairs
+                .chunks_exact(2)
+                .map(|pair| (pair[0].clone(), verdict(&pair[1])))
+                .collect(),
+        })
+    }
 }
 
 /// What a change does to a key besides making its open misses stale.
@@ -188,38 +205,33 @@ impl RecordStore {
         own: OwnMisses,
         writes: &[Write],
     ) -> Result<Filled, Failure> {
-        let mut packed = Packed::default();
-        packed
-            .text(route.config.redis_type_name())
-            .text(history.name())
-            .number(route.builds.draw_cap().as_millis() as f64);
-        packed.own_misses(own).number(own.has_reread).number(writes.len() as f64);
-        for Write { effect, words } in writes {
-            packed.text(effect.name()).number(words.len() as f64);
-        }
-        let words = writes.iter().flat_map(|write| &write.words).map(|word| &word[..]);
-        let arguments: SmallVec<[_; 8]> = std::iter::once(&packed.0[..]).chain(words).collect();
-        let suspect_life = if route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
+        let (packed, life) = (Packed::for_fill(route, history, own, writes), suspect_life(route));
         let is_made = writes.iter().all(|write| write.words.is_empty());
         let script = if is_made { &self.judge } else { &self.fill };
-        let answer = match self.call(script, route, key, &[suspect_life], &arguments).await {
+        match self.call(script, route, key, &[life], &packed.followed_by(writes)).await {
             Err(failure) if failure.is_split_slot() => {
-                return Box::pin(self.fill_apart(route, key, suspect_life, writes)).await;
+                Box::pin(self.fill_apart(route, key, life, writes)).await
             }
-            answer => answer?,
-        };
-        let [_, is_unasked, pairs @ ..] = answer.items() else {
-            return Err(Failure::Error("NOPERM its user may not make a client's write".into()));
-        };
-        let verdict = |code: &Value| Some(Verdict::ALL.get(code.integer()? as usize)?.0);
-        Ok(Filled {
-            record: record_id(&answer),
-            is_unasked: is_unasked.integer() == Some(1),
-            outcomes: pairs
-                .chunks_exact(2)
-                .map(|pair| (pair[0].clone(), verdict(&pair[1])))
-                .collect(),
-        })
+            answer => Filled::of(&answer?),
+        }
+    }
+
+    /// The same for a caller who sends it. `Filled::of` takes the first item of its reply.
+    pub fn fill_request(
+        &self,
+        RoutedKey { route, key }: &RoutedKey,
+        history: KeyHistory,
+        own: OwnMisses,
+        writes: &[Write],
+        is_first: bool,
+    ) -> Request {
+        let packed = Packed::for_fill(route, history, own, writes);
+        self.fill.request(
+            &opening(route, &[suspect_life(route)]),
+            key,
+            &packed.followed_by(writes),
+            is_first,
+        )
     }
 
     async fn fill_apart(
@@ -259,6 +271,10 @@ impl RecordStore {
     }
 }
 
+fn suspect_life(route: &Route) -> Duration {
+    if route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE }
+}
+
 /// The arguments that `lua/record.lua` takes, and then a script's own `times`.
 fn opening(route: &Route, times: &[Duration]) -> Vec<Bytes> {
     let times = [&[route.builds.hold, route.builds.build_timeout], times].concat();
@@ -272,6 +288,24 @@ fn opening(route: &Route, times: &[Duration]) -> Vec<Bytes> {
 struct Packed(SmallVec<[u8; 96]>);
 
 impl Packed {
+    fn for_fill(route: &Route, history: KeyHistory, own: OwnMisses, writes: &[Write]) -> Self {
+        let mut packed = Self::default();
+        packed
+            .text(route.config.redis_type_name())
+            .text(history.name())
+            .number(route.builds.draw_cap().as_millis() as f64);
+        packed.own_misses(own).number(own.has_reread).number(writes.len() as f64);
+        for Write { effect, words } in writes {
+            packed.text(effect.name()).number(words.len() as f64);
+        }
+        packed
+    }
+
+    fn followed_by<'a>(&'a self, writes: &'a [Write]) -> SmallVec<[&'a [u8]; 8]> {
+        let words = writes.iter().flat_map(|write| &write.words).map(|word| &word[..]);
+        std::iter::once(&self.0[..]).chain(words).collect()
+    }
+
     /// Its format is `s`.
     fn text(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());

@@ -63,9 +63,7 @@ impl Refresher {
         proof: &Proof,
     ) -> bool {
         let (config, local) = (&route.config, &self.cache.local);
-        if route.is_neglected() {
-            self.verifier.note_hit(route, key);
-        }
+        self.verify_if_neglected(route, key);
         let Some((hash, hits)) = self.count(route, key, Served::Redis, config.local) else {
             return true;
         };
@@ -182,6 +180,13 @@ impl Refresher {
         };
         local.store(route, key, reservation, value, left.unwrap_or(life), Instant::now());
         left
+    }
+
+    #[inline]
+    pub fn verify_if_neglected(&self, route: &Arc<Route>, key: &[u8]) {
+        if route.is_neglected() {
+            self.verifier.note_hit(route, key);
+        }
     }
 
     fn may_reload(&self, route: &Route, key: &[u8]) -> bool {

@@ -124,6 +124,16 @@ impl Invalidator {
         self.limit_lives(keys, Duration::ZERO).await
     }
 
+    /// Redis then invalidates them for the clients that track them.
+    pub async fn touch_missing(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+        let script = Script::new(include_str!("lua/touch.lua"));
+        let touch = async |run: &[RoutedKey]| {
+            let keys: Vec<_> = run.iter().map(|it| &it.key[..]).collect();
+            self.redis.in_db(run[0].route.config.db).eval(&script, &keys, &[]).await.map(drop)
+        };
+        self.in_runs(keys, touch).await
+    }
+
     /// For a value that may be stale: it lasts as long as a suspect fill would.
     pub async fn cut_short(&self, key: &RoutedKey) -> Result<(), Failure> {
         let life = if key.route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };

@@ -15,7 +15,7 @@ use crate::cache::cache::Cache;
 use crate::cache::routes::route::Route;
 use crate::config::RouteId;
 use crate::redis::{Client, Companion, Failure, LARGEST_SHARED, Script};
-use crate::resp::{Value, Words};
+use crate::resp::{Request, Value, Words};
 
 const MOST_KEYS: usize = 128;
 const MOST_BYTES: usize = 256 * 1024;
@@ -26,6 +26,7 @@ pub struct ScriptBatcher {
     script: Rc<BatchedScript>,
     redis: Client,
     open: RefCell<BTreeMap<RouteId, Rc<ScriptBatch>>>,
+    spare: RefCell<Option<Client>>,
 }
 
 struct BatchedScript {
@@ -59,7 +60,12 @@ impl ScriptBatcher {
     ) -> Self {
         let script =
             BatchedScript { script: Script::new(source), companions, cache: cache.clone() };
-        Self { script: Rc::new(script), redis: redis.clone(), open: RefCell::default() }
+        Self {
+            script: Rc::new(script),
+            redis: redis.clone(),
+            open: RefCell::default(),
+            spare: RefCell::default(),
+        }
     }
 
     /// Gives the entry's answer, and the first of its batch's opening arguments.
@@ -87,6 +93,22 @@ impl ScriptBatcher {
         }
     }
 
+    /// A call for one key, for whoever will send it. Redis may not have a script that `is_new`.
+    pub fn request(
+        &self,
+        opening: &[Bytes],
+        key: &[u8],
+        arguments: &[&[u8]],
+        is_new: bool,
+    ) -> Request {
+        let BatchedScript { script, companions, cache } = &*self.script;
+        let names: Vec<_> = companions.iter().map(|it| cache.keyspace.beside(*it, key)).collect();
+        let keys: Vec<_> = std::iter::once(key).chain(names.iter().map(|it| &it[..])).collect();
+        let arguments: Vec<_> =
+            opening.iter().map(|it| &it[..]).chain(arguments.iter().copied()).collect();
+        if is_new { script.in_full(&keys, &arguments) } else { script.by_hash(&keys, &arguments) }
+    }
+
     /// A large value is not copied into a batch.
     async fn call_alone(
         &self,
@@ -96,10 +118,16 @@ impl ScriptBatcher {
         arguments: &[&[u8]],
         bytes: usize,
     ) -> Result<(Value, Bytes), Failure> {
-        let redis = self.redis.in_db(route.config.db);
-        let redis = if bytes > LARGEST_SHARED { redis.apart() } else { redis };
-        let answers = self.script.run(&redis, vec![key], &opening, arguments.iter().copied());
-        Ok(answer(&answers.await?, 0, &opening))
+        // Redis may hang up on it, so it has a connection to itself while it is out.
+        let apart = (bytes > LARGEST_SHARED)
+            .then(|| self.spare.take().unwrap_or_else(|| self.redis.apart()));
+        let redis = apart.as_ref().unwrap_or(&self.redis).in_db(route.config.db);
+        let answers =
+            self.script.run(&redis, vec![key], &opening, arguments.iter().copied()).await?;
+        if apart.is_some() {
+            self.spare.replace(apart);
+        }
+        Ok(answer(&answers, 0, &opening))
     }
 
     fn join(

@@ -40,6 +40,7 @@ pub enum Answer {
 }
 
 /// An answer after the route's `absent`, `invalid`, `stale_for` and `fallback` have had their say.
+#[derive(Clone)]
 pub enum ReadReply {
     Value(StoredValue),
     Nil,

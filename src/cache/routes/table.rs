@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::prefix_index::PrefixIndex;
 use super::route::Route;
-use crate::config::{AlsoLoad, RouteConfig, RouteId, ValueType};
+use crate::config::{RouteConfig, RouteId};
 use crate::key::Invalid;
 use crate::postgres::{Database, Plan};
 
@@ -23,7 +23,6 @@ pub struct RouteTable {
     by_id: BTreeMap<RouteId, Arc<Route>>,
     index: PrefixIndex,
     /// These spare the requests of other configs a closer look.
-    loads_beyond_get: bool,
     has_guarded_routes: bool,
     pub has_strict_routes: bool,
     has_free_spelling: AtomicBool,
@@ -65,10 +64,7 @@ impl RouteTable {
     fn of(reserved_prefix: Vec<u8>, routes: Vec<Arc<Route>>, next_id: RouteId) -> Self {
         let index = PrefixIndex::new(&routes);
         let by_id = routes.iter().map(|route| (route.id, route.clone())).collect();
-        let loads_beyond_get = routes.iter().any(|route| {
-            route.config.value_type == ValueType::Hash
-                || route.config.also_load != AlsoLoad::default()
-        });
+
         Self {
             has_free_spelling: AtomicBool::new(routes.iter().any(|it| it.has_free_spelling())),
             has_guarded_routes: routes.iter().any(|it| it.config.guards_fills()),
@@ -78,14 +74,7 @@ impl RouteTable {
             routes,
             by_id,
             index,
-            loads_beyond_get,
         }
-    }
-
-    /// Whether any command but `GET` and `MGET` can load.
-    #[inline]
-    pub fn loads_beyond_get(&self) -> bool {
-        self.loads_beyond_get
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::cache::OwedBuilds;
+use crate::proxy::command::Tracking;
 
 #[derive(Default)]
 pub struct InFlightKeys {
@@ -19,6 +20,11 @@ pub struct InFlightKeys {
     pub last_read: Cell<Option<(Instant, Duration)>>,
     pub writes: Cell<usize>,
     pub builds: Rc<OwedBuilds>,
+    /// Whether a read may ask Redis again for keys that have no route.
+    pub may_reread_unrouted: Cell<bool>,
+    /// Held by a write that is being made again, and by a read that must follow it.
+    pub repeats: tokio::sync::Mutex<()>,
+    pub tracking: Cell<Tracking>,
 }
 
 impl InFlightKeys {
@@ -38,6 +44,7 @@ impl InFlightKeys {
         self.reads.update(|count| count - 1);
         if self.reads.get() == 0 {
             self.keys.iter().for_each(|word| word.set(0));
+            self.may_reread_unrouted.set(false);
         }
     }
 

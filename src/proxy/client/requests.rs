@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
@@ -13,6 +13,7 @@ use tokio::io::AsyncReadExt;
 
 use super::buffer_memory::BufferShare;
 use crate::net::Reader;
+use crate::proxy::command::{Command, LoginCommand};
 use crate::resp::{Request, RequestLimits, RequestScanner, Violation};
 
 const SMALLEST_READ: usize = 1024;
@@ -37,6 +38,8 @@ pub struct Requests {
     violation: Option<Violation>,
     pub limits: RequestLimits,
     pub has_ended: bool,
+    /// Whether the last read filled its buffer.
+    has_more: bool,
     /// Every request read so far had been sent by then.
     pub arrived_at: Instant,
 }
@@ -55,6 +58,7 @@ impl Requests {
             violation,
             limits,
             has_ended,
+            has_more: false,
             arrived_at: Instant::now(),
         }
     }
@@ -69,6 +73,12 @@ impl Requests {
 
     /// The next few requests that have arrived whole.
     pub fn look_ahead(&mut self) -> &VecDeque<Request> {
+        // A client's first reads are small, and the rest of its pipeline is in the socket.
+        while self.has_more
+            && self.scan_ahead(LOOK_AHEAD).len() < LOOK_AHEAD
+            && !self.is_full()
+            && self.poll_read(&mut Context::from_waker(Waker::noop())).is_ready()
+        {}
         self.scan_ahead(LOOK_AHEAD)
     }
 
@@ -81,7 +91,8 @@ impl Requests {
 
     fn scan_ahead(&mut self, most: usize) -> &VecDeque<Request> {
         // The requests after a `RESET` may have lower limits.
-        let is_reset = |request: &Request| request.word(0).eq_ignore_ascii_case(b"reset");
+        let is_reset =
+            |request: &Request| Command::parse(request) == Command::Login(LoginCommand::Reset);
         while self.scanned.len() < most
             && !self.scanned.back().is_some_and(|last| last.word_count() == 1 && is_reset(last))
             && let Ok(Some(request)) = self.scan()
@@ -141,7 +152,7 @@ impl Requests {
             return Poll::Pending;
         };
         let count = count.unwrap_or(0);
-        self.has_ended = count == 0;
+        (self.has_ended, self.has_more) = (count == 0, count == room);
         self.share.set_input(self.input.len());
         self.arrived_at = Instant::now();
         if count == room {

@@ -10,35 +10,27 @@ use bytes::Bytes;
 use super::dispatcher::Part;
 use super::merge::{Merge, ScanPlace};
 use super::standalone::NO_CLUSTER;
-use crate::proxy::verb::{NameBuffer, Verb, lowered};
+use crate::proxy::command::{ClusterRule, Command};
 use crate::redis::{Map, Node, Spec, Spread, key_slot};
 use crate::resp::{self, Request};
 
-pub fn request_slots(verb: Verb, spec: Option<&Spec>, request: &Request) -> Vec<u16> {
+pub fn request_slots(command: Command, spec: Option<&Spec>, request: &Request) -> Vec<u16> {
     match spec {
         Some(spec) => spec.keys(request).iter().map(|key| key_slot(key.name)).collect(),
-        None if let Verb::Read(op) = verb => op.keys(request).map(key_slot).collect(),
+        None if let Command::Read(op) = command => op.keys(request).map(key_slot).collect(),
         None => Vec::new(),
     }
 }
 
 /// The reply to a command that cannot work through a sidecar on Cluster.
-pub fn cluster_refusal(verb: Verb, request: &Request) -> Option<Bytes> {
-    let [name, sub] =
-        [0, 1].map(|index| lowered(request.word(index), &mut NameBuffer::default()).to_vec());
-    match (verb, &name[..], &sub[..]) {
-        (Verb::Subscription { subscribe: true, .. }, ..)
-            if request.words().any(|channel| channel.starts_with(b"__key")) =>
-        {
-            Some(resp::error(
-                "ERR",
-                "each node of a Redis Cluster announces only its own keys; subscribe on each node",
-            ))
-        }
-        (_, b"cluster" | b"readonly" | b"readwrite" | b"asking", _) => Some(NO_CLUSTER),
-        (Verb::Wait | Verb::Monitor | Verb::Tunnel, ..)
-        | (_, b"client", b"tracking" | b"caching" | b"no-touch")
-        | (_, b"role", _) => Some(resp::error(
+pub fn cluster_refusal(rule: Option<ClusterRule>) -> Option<Bytes> {
+    match rule? {
+        ClusterRule::KeyspaceEvents => Some(resp::error(
+            "ERR",
+            "each node of a Redis Cluster announces only its own keys; subscribe on each node",
+        )),
+        ClusterRule::Hidden => Some(NO_CLUSTER),
+        ClusterRule::OfOneNode => Some(resp::error(
             "ERR",
             "this command speaks of one node, and cannot work on Redis Cluster; connect to that node",
         )),
@@ -47,16 +39,17 @@ pub fn cluster_refusal(verb: Verb, request: &Request) -> Option<Bytes> {
 }
 
 /// Whether the command, outside a transaction, would go to more than one node.
-pub fn spans_nodes(spec: Option<&Spec>, request: &Request) -> bool {
-    match lowered(request.word(0), &mut NameBuffer::default()) {
-        b"ping" => false,
-        b"scan" => true,
+pub fn spans_nodes(rule: Option<ClusterRule>, spec: Option<&Spec>) -> bool {
+    match rule {
+        Some(ClusterRule::AnyNode) => false,
+        Some(ClusterRule::Scan) => true,
         _ => spec.is_some_and(|spec| spec.spread.is_some()),
     }
 }
 
 pub fn split_by_node(
     map: &Map,
+    rule: Option<ClusterRule>,
     spec: Option<&Spec>,
     slots: &[u16],
     request: &Request,
@@ -77,23 +70,16 @@ pub fn split_by_node(
         (words[1..].chunks(width).zip(slots).map(part).collect(), Merge::Spread(spread))
     };
     let spans_slots = slots.iter().any(|slot| *slot != slots[0]);
-    match lowered(request.word(0), &mut NameBuffer::default()) {
+    match rule {
         _ if map.nodes.is_empty() => whole(Merge::Only),
-        b"mget" if spans_slots => split(1, Spread::Concatenated),
-        b"del" | b"unlink" | b"exists" | b"touch" if spans_slots => split(1, Spread::Sum),
-        b"mset" if spans_slots && request.word_count() % 2 == 1 => split(2, Spread::AllSucceeded),
-        b"ping" => whole(Merge::Only),
-        b"info" => whole(Merge::Info),
-        b"randomkey" => everywhere(Merge::AnyValue),
-        // Redis 7.0 gives no tip for these.
-        b"acl"
-            if [&b"setuser"[..], b"deluser"]
-                .iter()
-                .any(|it| request.word(1).eq_ignore_ascii_case(it)) =>
-        {
-            everywhere(Merge::Spread(Spread::AllSucceeded))
-        }
-        b"scan" => {
+        Some(ClusterRule::SplitAndList) if spans_slots => split(1, Spread::Concatenated),
+        Some(ClusterRule::SplitAndSum) if spans_slots => split(1, Spread::Sum),
+        Some(ClusterRule::SplitPairs) if spans_slots => split(2, Spread::AllSucceeded),
+        Some(ClusterRule::AnyNode) => whole(Merge::Only),
+        Some(ClusterRule::Info) => whole(Merge::Info),
+        Some(ClusterRule::RandomKey) => everywhere(Merge::AnyValue),
+        Some(ClusterRule::EveryNode) => everywhere(Merge::Spread(Spread::AllSucceeded)),
+        Some(ClusterRule::Scan) => {
             let cursor =
                 str::from_utf8(request.word(1)).ok().and_then(|text| text.parse::<u64>().ok());
             let Some(cursor) = cursor else { return whole(Merge::Only) };

@@ -11,7 +11,9 @@ use bytes::Bytes;
 use super::dispatcher::Dispatcher;
 use super::routing::{cluster_refusal, request_slots, spans_nodes};
 use super::standalone::without_redirect;
-use crate::proxy::verb::Verb;
+use crate::proxy::command::ClusterRule;
+use crate::proxy::command::Command;
+use crate::proxy::transaction::{Keeper, Queued, Transaction};
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, Link, Profile, Redirect, Reply, Spec};
 use crate::resp::{self, Protocol, Request};
@@ -20,43 +22,17 @@ const OK: &[u8] = b"+OK\r\n";
 pub const CROSSSLOT: &[u8] = b"-CROSSSLOT Keys in request don't hash to the same slot\r\n";
 const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 
-#[derive(Default)]
-pub struct Transaction {
-    queued: Vec<Request>,
-    bytes: usize,
-    slot: Option<u16>,
-    is_aborted: bool,
-}
-
 /// One client's state on Cluster.
 pub struct ClusterSession {
     pub dispatcher: Rc<Dispatcher>,
-    transaction: Option<Transaction>,
-    pub most_bytes: usize,
+
     /// The connection that holds the client's `WATCH`, and its slot.
     watch: Option<(Rc<Link>, u16)>,
 }
 
 impl ClusterSession {
     pub fn new(worker: &Worker) -> Self {
-        Self {
-            dispatcher: Dispatcher::new(&worker.topology, &worker.pool),
-            transaction: None,
-            most_bytes: worker.config.limits.max_request_size,
-            watch: None,
-        }
-    }
-
-    pub fn queued_bytes(&self) -> usize {
-        self.transaction.as_ref().map_or(0, |transaction| transaction.bytes)
-    }
-
-    pub fn is_in_transaction(&self) -> bool {
-        self.transaction.is_some()
-    }
-
-    pub fn is_aborted(&self) -> bool {
-        self.transaction.as_ref().is_some_and(|transaction| transaction.is_aborted)
+        Self { dispatcher: Dispatcher::new(&worker.topology, &worker.pool), watch: None }
     }
 
     pub fn is_watching(&self) -> bool {
@@ -68,7 +44,7 @@ impl ClusterSession {
     }
 
     pub fn reset(&mut self) {
-        (self.transaction, self.watch) = (None, None);
+        self.watch = None;
         self.dispatcher.own.clear();
     }
 }
@@ -80,41 +56,34 @@ impl Drop for ClusterSession {
 }
 
 impl ClusterSession {
-    /// The error for a command that cannot be in a transaction, if one is open. It aborts it.
-    pub fn refuse_in_transaction(&mut self) -> Option<Bytes> {
-        self.is_in_transaction().then(|| {
-            self.abort(resp::error("ERR", "this command cannot be in a transaction on Cluster"))
-        })
-    }
-
-    fn abort(&mut self, error: Bytes) -> Bytes {
-        self.transaction = Some(Transaction { is_aborted: true, ..Transaction::default() });
-        error
-    }
-
     /// `MULTI`, `EXEC`, `DISCARD`, `WATCH` or `UNWATCH`. Nothing may be in flight.
-    pub async fn transact(&mut self, verb: Verb, spec: Option<&Spec>, request: &Request) -> Reply {
-        let (is_open, protocol) =
-            (self.is_in_transaction(), self.dispatcher.profile.borrow().protocol);
+    pub async fn transact(
+        &mut self,
+        open: &mut Option<Transaction>,
+        command: Command,
+        spec: Option<&Spec>,
+        request: &Request,
+    ) -> Reply {
+        let (is_open, protocol) = (open.is_some(), self.dispatcher.profile.borrow().protocol);
         let say = |frame: &'static [u8]| Ok(Bytes::from_static(frame));
-        match (verb, is_open) {
-            (Verb::Multi, true) => say(b"-ERR MULTI calls can not be nested\r\n"),
-            (Verb::Watch, true) => say(b"-ERR WATCH inside MULTI is not allowed\r\n"),
-            (Verb::Exec, _) if request.word_count() > 1 => {
+        match (command, is_open) {
+            (Command::Multi, true) => say(b"-ERR MULTI calls can not be nested\r\n"),
+            (Command::Watch, true) => say(b"-ERR WATCH inside MULTI is not allowed\r\n"),
+            (Command::Exec, _) if request.word_count() > 1 => {
+                *open = None;
                 self.reset();
                 say(b"-EXECABORT Transaction discarded because of: wrong number of arguments for 'exec' command\r\n")
             }
-            (Verb::Exec, false) => say(b"-ERR EXEC without MULTI\r\n"),
-            (Verb::Discard, false) => say(b"-ERR DISCARD without MULTI\r\n"),
-            (Verb::Multi, false) => {
-                self.transaction = Some(Transaction {
+            (Command::Exec, false) => say(b"-ERR EXEC without MULTI\r\n"),
+            (Command::Discard, false) => say(b"-ERR DISCARD without MULTI\r\n"),
+            (Command::Multi, false) => {
+                *open = Some(Transaction::new(Keeper::Cluster {
                     slot: self.watch.as_ref().map(|(_, slot)| *slot),
-                    ..Transaction::default()
-                });
+                }));
                 say(OK)
             }
-            (Verb::Watch, false) => {
-                match (request_slots(verb, spec, request).first().copied(), &self.watch) {
+            (Command::Watch, false) => {
+                match (request_slots(command, spec, request).first().copied(), &self.watch) {
                     (Some(slot), Some((link, watched))) if slot == *watched => {
                         link.call(request.clone()).await.map(without_redirect)
                     }
@@ -130,13 +99,12 @@ impl ClusterSession {
                 }
             }
             _ => {
-                let (transaction, watch) =
-                    (self.transaction.take(), self.watch.take().map(|(link, _)| link));
-                let reply = match transaction.filter(|_| verb == Verb::Exec) {
-                    Some(transaction) if transaction.is_aborted => say(ABORTED),
-                    Some(transaction) => {
-                        execute(&self.dispatcher, transaction, watch.as_deref(), protocol).await
+                let (transaction, watch) = (open.take(), self.watch.take().map(|(link, _)| link));
+                let reply = match transaction.filter(|_| command == Command::Exec) {
+                    Some(Transaction { keeper: Keeper::Cluster { slot }, queued, .. }) => {
+                        execute(&self.dispatcher, queued, slot, watch.as_deref(), protocol).await
                     }
+                    Some(_) => say(ABORTED),
                     None => say(OK),
                 };
                 let has_run =
@@ -152,53 +120,47 @@ impl ClusterSession {
         }
     }
 
-    /// Gives the reply.
-    pub fn queue(
-        &mut self,
+    /// Fails as Redis would when it queued the command. Its keys decide the transaction's slot.
+    pub fn admit(
+        slot: &mut Option<u16>,
         worker: &Worker,
-        verb: Verb,
+        command: Command,
         spec: Option<&Spec>,
-        request: Request,
-    ) -> Bytes {
-        if let Some(refusal) = cluster_refusal(verb, &request) {
-            return self.abort(refusal);
+        request: &Request,
+    ) -> Result<(), Bytes> {
+        let rule = ClusterRule::of(command, request);
+        cluster_refusal(rule).map_or(Ok(()), Err)?;
+        if spans_nodes(rule, spec) {
+            return Err(resp::error(
+                "ERR",
+                "this command spans the cluster, and a transaction runs on one node; send it by itself",
+            ));
         }
-        if spans_nodes(spec, &request) {
-            return self.abort(resp::error("ERR", "this command spans the cluster, and a transaction runs on one node; send it by itself"));
-        }
-        if !spec.map_or(worker.commands().is_empty(), |spec| spec.accepts(&request)) {
+        if !spec.map_or(worker.commands().is_empty(), |spec| spec.accepts(request)) {
             let name = request.word(0).escape_ascii().take(64).map(char::from).collect::<String>();
-            return self.abort(resp::error(
+            return Err(resp::error(
                 "ERR",
                 format_args!("unknown command, or wrong number of arguments, for '{name}'"),
             ));
         }
-        let most = self.most_bytes;
-        let transaction = self.transaction.get_or_insert_default();
-        if request_slots(verb, spec, &request)
-            .into_iter()
-            .any(|slot| *transaction.slot.get_or_insert(slot) != slot)
-        {
-            return self.abort(Bytes::from_static(CROSSSLOT));
-        }
-        transaction.bytes += request.frame().len() + size_of::<Request>();
-        if transaction.bytes > most {
-            return self
-                .abort(resp::error("ERR", "the transaction is larger than max_request_size"));
-        }
-        transaction.queued.push(request);
-        Bytes::from_static(b"+QUEUED\r\n")
+        let mut slots = request_slots(command, spec, request).into_iter();
+        slots
+            .all(|it| *slot.get_or_insert(it) == it)
+            .then_some(())
+            .ok_or(Bytes::from_static(CROSSSLOT))
     }
 }
 
 async fn execute(
     dispatcher: &Dispatcher,
-    Transaction { queued, slot, .. }: Transaction,
+    queued: Vec<Queued>,
+    slot: Option<u16>,
     watch: Option<&Link>,
     protocol: Protocol,
 ) -> Reply {
     let [multi, exec] = ["MULTI", "EXEC"].map(|name| [Request::new(&[name])]);
-    let requests = [&multi[..], &queued, &exec].concat();
+    let requests: Vec<_> =
+        multi.into_iter().chain(queued.into_iter().map(|it| it.sent)).chain(exec).collect();
     let Some(link) = watch else {
         return run(dispatcher, slot, &requests).await.map(|(_, reply)| reply);
     };
@@ -248,7 +210,7 @@ async fn attempt(
 ) -> Result<Result<Bytes, Redirect>, Failure> {
     let mut requests = requests.iter().cloned().peekable();
     // Behind a refused MULTI, each command would run by itself.
-    if let Some(multi) = requests.next_if(|request| Verb::of(request) == Verb::Multi) {
+    if let Some(multi) = requests.next_if(|request| Command::parse(request) == Command::Multi) {
         let reply = link.call(multi).await?;
         if resp::is_error(&reply) {
             let why = format!("the transaction was discarded: {}", resp::error_text(&reply));

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::login_checker::LoginChecker;
-use crate::proxy::verb::{NameBuffer, lowered, option};
+
 use crate::redis::{Client, Failure};
 use crate::resp::{self, Request};
 
@@ -39,29 +39,6 @@ impl LocalOnly {
         match self.remembered("protected-mode", is_protected).await {
             Ok(is_protected) => is_protected.then(|| resp::error("DENIED", DENIED)),
             Err(failure) => Some(failure.reply()),
-        }
-    }
-
-    /// The setting that may keep this command for Redis's own machine.
-    #[inline]
-    pub fn setting_for(request: &Request) -> Option<&'static str> {
-        let is_protected =
-            |name| matches!(option(name, &mut NameBuffer::default()), b"dir" | b"dbfilename");
-        match lowered(request.word(0), &mut NameBuffer::default()) {
-            b"debug" => Some("enable-debug-command"),
-            b"module"
-                if !request.word(1).eq_ignore_ascii_case(b"list")
-                    && !request.word(1).eq_ignore_ascii_case(b"help") =>
-            {
-                Some("enable-module-command")
-            }
-            b"config" if request.word(1).eq_ignore_ascii_case(b"set") => request
-                .words()
-                .skip(2)
-                .step_by(2)
-                .any(is_protected)
-                .then_some("enable-protected-configs"),
-            _ => None,
         }
     }
 

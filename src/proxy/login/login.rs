@@ -10,14 +10,14 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::login_checker::LoginChecker;
-use super::profile_change::ProfileChange;
-use super::reply_mode::ReplyMode;
 use crate::cache::ReadAccess;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::cluster::standalone::as_standalone_hello;
+use crate::proxy::command::ProfileChange;
+use crate::proxy::command::ReplyMode;
+use crate::proxy::command::{Command, LoginCommand};
 use crate::proxy::upstream::upstream::Upstream;
-use crate::proxy::verb::{LoginCommand, NameBuffer, Verb, option};
 use crate::proxy::worker::Worker;
 use crate::redis::{Profile, Reply};
 use crate::resp::{self, Protocol, Request};
@@ -91,18 +91,17 @@ impl Login {
         Ok(false)
     }
 
-    /// Gives whether the connection was reset.
     pub async fn handle(
         &mut self,
         client: &mut ClientConnection,
         upstream: &mut Upstream,
         command: LoginCommand,
         request: Request,
-    ) -> Result<bool, Closed> {
+    ) -> Step {
         upstream.drain(client).await?;
         let change = ProfileChange::parse(command, &request, upstream.profile());
         if upstream.is_in_transaction() && command != LoginCommand::Reset {
-            return self.queue(client, upstream, command, change, request).await.map(|()| false);
+            return self.queue(client, upstream, command, change, request).await;
         }
         let reply_mode = ReplyMode::parse(&request).filter(|_| command == LoginCommand::Reply);
         if command == LoginCommand::Reset && self.reply_mode == ReplyMode::Off {
@@ -131,7 +130,7 @@ impl Login {
                 client.replies.settle(tag, reply);
             }
             // A later Redis may take an option that changes who the client is.
-            Ok(_) if change.is_none() && Verb::Login(command).may_log_in() => {
+            Ok(_) if change.is_none() && Command::Login(command).may_log_in() => {
                 let advice = "snowshed does not know this form of login; leave out its options";
                 client.replies.fill(tag, resp::error("ERR", advice));
                 return Err(Closed);
@@ -143,12 +142,12 @@ impl Login {
                     None => client.replies.fill(tag, frame),
                 }
                 if command == LoginCommand::Reset {
-                    return self.greet(client, upstream).await.map(|_| true);
+                    return self.greet(client, upstream).await.map(drop);
                 }
             }
             Err(_) => client.replies.settle(tag, reply),
         }
-        Ok(false)
+        Ok(())
     }
 
     /// On the client's dedicated connection if it has one, or else as if on a new connection.
@@ -168,9 +167,7 @@ impl Login {
             (change.is_some_and(|change| change.logs_in), LoginChecker::can_try(&request));
         // A push that is waiting to be sent also makes Redis leave out its refusal, and Redis 7.0
         // keeps the login of a HELLO whose later options it refuses.
-        let has_later_options = command == LoginCommand::Hello
-            && request.word_count() > 5
-            && request.words().any(|word| option(word, &mut NameBuffer::default()) == b"auth");
+        let has_later_options = ProfileChange::has_later_options(command, &request);
         let is_risky = logs_in && upstream.holds_state() || has_later_options && is_dedicated;
         if is_risky && can_try && !upstream.is_subscriber() {
             let reply = checker.try_as_new_connection(None, request.clone()).await;
@@ -182,7 +179,7 @@ impl Login {
             }
         }
         if is_dedicated || !can_try {
-            if Verb::Login(command).may_log_in() {
+            if Command::Login(command).may_log_in() {
                 upstream.wait_for_replay(client).await?;
             }
             return upstream.ask_dedicated(client, request).await;
@@ -264,6 +261,7 @@ impl Login {
             LoginCommand::Reset => {
                 (self.reply_mode, self.access) = (ReplyMode::On, None);
                 client.in_flight.unwatch();
+                client.in_flight.tracking.take();
                 upstream.reset();
             }
             _ => {}
@@ -291,9 +289,7 @@ impl Login {
         change: Option<ProfileChange>,
         request: Request,
     ) -> Step {
-        if let Some(refusal) =
-            upstream.cluster.as_mut().and_then(|cluster| cluster.refuse_in_transaction())
-        {
+        if let Some(refusal) = upstream.refuse_in_cluster_transaction() {
             client.replies.say(refusal);
             return Ok(());
         }
@@ -303,7 +299,7 @@ impl Login {
         if let (Ok(b"+QUEUED\r\n"), Some(queued)) = (reply.as_deref(), &mut upstream.transaction) {
             change.inspect(|change| queued.select(change.profile.db));
             name.into_iter().for_each(|name| queued.set_name(name));
-            queued.count += 1;
+            queued.skip();
         }
         client.replies.settle(tag, reply);
         Ok(())

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::proxy::verb::Verb;
+use crate::proxy::command::Command;
 use crate::redis::{Credentials, Failure, Link, Profile, Reply, Sender, Topology};
 use crate::resp::{self, Protocol, Request};
 
@@ -136,14 +136,14 @@ impl LoginChecker {
     }
 }
 
-/// Nothing is sent ahead of a login but what has been answered: see `Verb::may_log_in`.
+/// Nothing is sent ahead of a login but what has been answered: see `Command::may_log_in`.
 async fn ask(link: &Link, credentials: Option<&Credentials>, request: Request) -> Reply {
     let mut latest = link.call(Request::new(&["RESET"]));
     if let Some(credentials) = credentials {
         accepted(latest.await)?;
         latest = link.call(credentials.auth());
     }
-    if Verb::of(&request).may_log_in() {
+    if Command::parse(&request).may_log_in() {
         accepted(latest.await)?;
         return link.call(request).await;
     }

@@ -3,5 +3,3 @@
 pub mod local_only;
 pub mod login;
 pub mod login_checker;
-pub mod profile_change;
-pub mod reply_mode;

@@ -3,107 +3,129 @@
 //! Invariant: it lands on a whole row, or leaves nothing. It is made in snowshed's name only once
 //! Redis has shown that the client may make it.
 
-use std::rc::Rc;
-
 use bytes::Bytes;
 
-use crate::cache::{Detour, Miss, MissedRequest, OwedBuilds, ReadReply, RoutedKey, Waits};
-use crate::proxy::verb::{NameBuffer, lowered};
-use crate::proxy::worker::Worker;
-use crate::redis::{Failure, Profile, Reply, Script};
-use crate::resp::{self, Request, Value};
+use super::pending_read::ClientContext;
+use super::preloads::Preloads;
+use super::write_plan::is_row;
+use crate::cache::{Miss, MissedRequest, ReadReply, RouteTable, RoutedKey};
+use crate::proxy::command::FieldWrite;
+use crate::proxy::transaction::Queued;
+use crate::redis::{Profile, Reply, is_unavailable};
+use crate::resp::{self, Request};
 
+const SCRIPT: &str = include_str!("lua/field_write.lua");
 /// Lua passes only some thousands of arguments.
 const MOST_WORDS: usize = 4000;
 const MOST_LOADS: usize = 8;
 
-pub struct FieldWrites {
-    worker: Rc<Worker>,
-    script: Script,
+pub struct RowWrite {
+    pub row: RoutedKey,
+    kind: FieldWrite,
+    request: Request,
 }
 
-/// Whether it makes a hash where there is none.
-pub fn is_field_write(request: &Request) -> bool {
-    matches!(
-        lowered(request.word(0), &mut NameBuffer::default()),
-        b"hset" | b"hmset" | b"hsetnx" | b"hsetex" | b"hincrby" | b"hincrbyfloat"
-    )
-}
+impl RowWrite {
+    pub fn of(routes: &RouteTable, Queued { command, db, request, .. }: &Queued) -> Option<Self> {
+        let (kind, name) = (command.write(request)?.field_write()?, request.word(1));
+        let route =
+            routes.find(*db, name).filter(|_| (3..=MOST_WORDS).contains(&request.word_count()))?;
+        let key = routes.canonical_spelling(route, name).unwrap_or_else(|| name.to_vec()).into();
+        let row = Some(RoutedKey { route: route.clone(), key }).filter(is_row)?;
+        let mut words: Vec<_> = request.words().collect();
+        words[1] = &row.key;
+        Some(Self { request: Request::new(&words), row, kind })
+    }
 
-impl FieldWrites {
-    pub fn new(worker: &Rc<Worker>) -> Self {
-        Self { worker: worker.clone(), script: Script::new(include_str!("lua/field_write.lua")) }
+    /// Stands for the write, and does nothing if the row is missing.
+    pub fn script(&self) -> Request {
+        self.script_for("if there")
+    }
+
+    fn script_for(&self, when: &str) -> Request {
+        let kind = match self.kind {
+            FieldWrite::Plain => "plain",
+            FieldWrite::Sum => "sum",
+            FieldWrite::Expiring => "expiring",
+        };
+        let opening = [
+            b"EVAL",
+            SCRIPT.as_bytes(),
+            b"1",
+            &self.row.key,
+            when.as_bytes(),
+            kind.as_bytes(),
+            self.request.word(0),
+        ];
+        Request::new(&opening.into_iter().chain(self.request.words().skip(2)).collect::<Vec<_>>())
+    }
+
+    /// The write's reply, from the script's. None if nothing was written.
+    pub fn reply(&self, to_script: &Bytes) -> Option<Bytes> {
+        let reply = resp::elements(to_script)?.next()?;
+        let sum =
+            resp::bulk_body(reply).and_then(resp::integer).filter(|_| self.kind == FieldWrite::Sum);
+        Some(sum.map_or_else(|| to_script.slice_ref(reply), resp::number))
+    }
+
+    /// Whether Redis lets the client make this request about the row.
+    pub async fn is_allowed(&self, client: &ClientContext, request: Request) -> bool {
+        let (checker, profile) = (&client.worker.own.write_checker, client.redis.profile());
+        checker.is_own(&profile.credentials)
+            || checker.allows(profile, &self.row.key, request).await.unwrap_or(false)
     }
 
     /// Loads the row if need be, and writes to it. None if the client must send it itself.
-    pub async fn run(
-        &self,
-        routed: &RoutedKey,
-        request: &Request,
-        profile: &Profile,
-    ) -> Option<Reply> {
-        let (RoutedKey { route, key }, own) = (routed, &self.worker.own);
-        let is_allowed = own.write_checker.is_own(&profile.credentials)
-            || own.write_checker.allows(profile, key, request.clone()).await.unwrap_or(false);
-        if !is_allowed || request.word_count() > MOST_WORDS {
-            return None;
-        }
-        let (mut outcome, mut barrier) = (self.write(routed, request, b"if there").await, None);
-        let Worker { feed, probe_waiter, .. } = &*self.worker;
-        for attempt in 0.. {
-            let Ok(Value::Nil) = outcome else { break };
-            let builds = Rc::<OwedBuilds>::default();
-            let missed = MissedRequest::new(&builds, &|| true, 1);
-            let when: &[u8] = match own
-                .read_through
-                .read(
-                    route,
-                    key,
-                    Miss::Fill,
-                    || feed.heard(route, barrier),
-                    &missed,
-                    &mut Waits::default(),
-                )
-                .await
-            {
-                Ok(ReadReply::TryAgain(refusal)) => {
-                    return Some(Ok(resp::error("TRYAGAIN", refusal)));
-                }
-                Ok(ReadReply::Value(_)) if attempt >= MOST_LOADS => {
-                    let why = "its row changes faster than it loads, or Redis will not store it";
-                    return Some(Ok(resp::error("TRYAGAIN", why)));
-                }
-                Ok(ReadReply::Value(_)) => b"if there",
-                Err(Detour::Barrier) => {
-                    barrier = Some(probe_waiter.pass(&feed.strict_reads).await);
-                    continue;
-                }
-                _ => b"even if missing",
-            };
-            outcome = self.write(routed, request, when).await;
-        }
-        let is_sum = request.word(0).eq_ignore_ascii_case(b"hincrby");
-        Some(match outcome.as_ref().map(Value::items) {
-            Ok([Value::Integer(number)]) => Ok(resp::number(*number)),
-            Ok([Value::Text(sum)]) if is_sum => Ok(resp::number(resp::integer(sum).unwrap_or(0))),
-            Ok(_) if request.word(0).eq_ignore_ascii_case(b"hmset") => {
-                Ok(Bytes::from_static(b"+OK\r\n"))
+    pub async fn run(&self, client: &ClientContext) -> Option<Reply> {
+        self.is_allowed(client, self.request.clone()).await.then_some(())?;
+        let (own, mut when) = (&client.worker.redis, "if there");
+        let (db, protocol) = (self.row.route.config.db, client.redis.profile().protocol);
+        let redis = own.with_profile(Profile { db, protocol, ..own.profile().clone() });
+        for _ in 0..=MOST_LOADS {
+            match redis.raw(Some(&self.row.key), self.script_for(when)).await {
+                Ok(frame) if resp::is_nil(&frame) => {}
+                // After an error nothing was written, and Redis has its own words for why.
+                Ok(frame) if !is_unavailable(&frame) => return self.reply(&frame).map(Ok),
+                outage => return Some(outage),
             }
-            Ok(reply) => Ok(resp::bulk(reply.first().map_or(&[], Value::text))),
-            // Nothing was written, and Redis has its own words for why.
-            Err(Failure::Error(_)) => return None,
-            Err(failure) => Err(failure.clone()),
-        })
+            let request = MissedRequest::new(&client.in_flight.builds, &|| true, 1);
+            match Preloads::default().read_through(client, &self.row, Miss::Fill, &request).await {
+                ReadReply::TryAgain(refusal) => return Some(Ok(resp::error("TRYAGAIN", refusal))),
+                // It may have come from memory, and the next load must store it.
+                ReadReply::Value(_) => {
+                    client.worker.cache.local.forget(&self.row.route, &self.row.key)
+                }
+                _ => when = "even if missing",
+            }
+        }
+        Some(Ok(resp::error(
+            "TRYAGAIN",
+            "its row changes faster than it loads, or Redis will not store it",
+        )))
     }
 
-    async fn write(
-        &self,
-        routed: &RoutedKey,
-        request: &Request,
-        when: &[u8],
-    ) -> Result<Value, Failure> {
-        let command = [when, request.word(0)].into_iter().chain(request.words().skip(2));
-        let redis = self.worker.redis.in_db(routed.route.config.db);
-        redis.eval(&self.script, &[&routed.key], &command.collect::<Vec<_>>()).await
+    /// For a write whose script has found no row, or has failed.
+    pub async fn repeat(&self, client: &ClientContext) -> Bytes {
+        let reply = match self.run(client).await {
+            Some(reply) => reply,
+            None => {
+                let reply = client
+                    .redis
+                    .in_db(self.row.route.config.db)
+                    .raw(Some(&self.row.key), self.request.clone())
+                    .await;
+                if !reply.as_ref().is_ok_and(|frame| resp::is_error(frame)) {
+                    client
+                        .worker
+                        .own
+                        .invalidator
+                        .invalidate(std::slice::from_ref(&self.row))
+                        .await
+                        .ok();
+                }
+                reply
+            }
+        };
+        reply.unwrap_or_else(|failure| failure.reply())
     }
 }

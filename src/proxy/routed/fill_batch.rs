@@ -7,19 +7,20 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::fill_command::FillCommand;
-use super::jitter::add_jitter;
+use crate::proxy::command::{Command, WriteOp};
+use crate::proxy::upstream::upstream::Upstream;
+
 use crate::cache::{
     Effect, LocalValue, OwedBuilds, ReadAccess, RouteTable, RoutedKey, UNVOUCHED_LIFE, Write,
 };
 use crate::proxy::worker::Worker;
-use crate::redis::{CALLS_AT_ONCE, Failure, Profile};
+use crate::redis::{CALLS_AT_ONCE, Failure, LARGEST_SHARED, Profile};
 use crate::resp::{self, Protocol, Request, Value};
 
 pub struct FillBatch<'a> {
@@ -27,7 +28,9 @@ pub struct FillBatch<'a> {
     routes: &'a RouteTable,
     profile: &'a Profile,
     access: &'a ReadAccess,
-    commands: Vec<FillCommand>,
+    commands: Vec<WriteOp>,
+    /// The TTL that each gives, if that is a span.
+    spans: Vec<Option<Duration>>,
     keys: Vec<KeyWrites>,
     places: HashMap<Bytes, usize, foldhash::fast::RandomState>,
 }
@@ -57,24 +60,54 @@ impl<'a> FillBatch<'a> {
         profile: &'a Profile,
         access: &'a ReadAccess,
     ) -> Self {
-        let (commands, keys, places) = Default::default();
-        Self { worker, routes, profile, access, commands, keys, places }
+        let (commands, spans, keys, places) = Default::default();
+        Self { worker, routes, profile, access, commands, spans, keys, places }
     }
 
     /// How the request is a fill, if it is one and all of its keys are guarded.
-    pub fn command(routes: &RouteTable, db: u32, request: &Request) -> Option<FillCommand> {
-        let command = FillCommand::of(request).filter(|it| it.effect != Effect::Delete)?;
+    pub fn command(
+        worker: &Worker,
+        routes: &RouteTable,
+        db: u32,
+        command: Command,
+        request: &Request,
+    ) -> Option<WriteOp> {
+        let op = command.write(request).filter(|op| op.is_fill(request))?;
+        // An older Redis must be left to refuse a command that it does not have.
+        if op.is_new() && worker.commands().find(request).is_none() {
+            return None;
+        }
+        // `GETEX` is a read too, and a strict one must pass the barrier.
         let is_guarded = |key| {
-            routes.find(db, key).is_some_and(|route| route.config.guards_fills() && route.owns(key))
+            routes.find(db, key).is_some_and(|route| {
+                route.config.guards_fills()
+                    && route.owns(key)
+                    && !(route.config.strict && matches!(command, Command::Read(_)))
+            })
         };
-        command.keys(request).all(is_guarded).then_some(command)
+        op.keys(request).all(is_guarded).then_some(op)
     }
 
-    pub fn add(&mut self, command: FillCommand, mut request: Request) {
+    /// Whether its script can take its place among the client's other commands, with no waiting.
+    pub fn can_use_clients_connection(
+        worker: &Worker,
+        upstream: &Upstream,
+        op: WriteOp,
+        request: &Request,
+    ) -> bool {
+        worker.own.write_checker.is_own(&upstream.profile().credentials)
+            && upstream.cluster.is_none()
+            && upstream.can_read_through()
+            && op.keys(request).nth(1).is_none()
+            && request.frame().len() < LARGEST_SHARED / 2
+            && worker.topology.check().is_ok()
+    }
+
+    pub fn add(&mut self, command: WriteOp, mut request: Request) {
         let find = |key: &[u8]| self.routes.find(self.profile.db, key);
-        if let Some(jitter) = find(request.word(1)).and_then(|route| route.config.jitter_writes) {
-            add_jitter(&mut request, jitter);
-        }
+        let jitter = command.keys(&request).next().and_then(|key| find(key)?.config.jitter_writes);
+        jitter.inspect(|jitter| command.add_jitter(&mut request, *jitter));
+        self.spans.push(command.span(&request));
         for write in command.writes(&request) {
             let Some(route) = find(&write.words[1]) else { continue };
             let place = *self.places.entry(write.words[1].clone()).or_insert(self.keys.len());
@@ -127,7 +160,7 @@ impl<'a> FillBatch<'a> {
                 }
             }
         }
-        let reply = |(command, parts): (&FillCommand, Option<Parts>)| {
+        let reply = |(command, parts): (&WriteOp, Option<Parts>)| {
             Some(command.reply(&parts?, self.profile.protocol))
         };
         self.commands.iter().zip(parts).map(reply).collect()
@@ -162,7 +195,7 @@ impl<'a> FillBatch<'a> {
         if !is_checked {
             return self.store_in_memory(of_key);
         }
-        let (Worker { own, cache, announcer, .. }, routed) = (self.worker, &of_key.key);
+        let (Worker { own, cache, .. }, routed) = (self.worker, &of_key.key);
         let stored = own.fill_guard.store(routed, &of_key.writes, builds.has_reread(&routed.key));
         let replies = match stored.await {
             Ok(replies) => replies,
@@ -178,8 +211,7 @@ impl<'a> FillBatch<'a> {
                 Box::pin(self.store_as_client(of_key)).await
             }
         };
-        cache.forget_written(&routed.route, &routed.key);
-        announcer.tell(std::slice::from_ref(routed), &[]);
+        self.worker.note_written(&routed.route, &routed.key);
         Some(replies)
     }
 
@@ -227,8 +259,9 @@ impl<'a> FillBatch<'a> {
             }
             cache.local.forget(route, key);
             has_value = true;
-            if let Some((value, ttl)) = command.value(write).filter(|_| !route.config.strict) {
-                let life = ttl.map_or(UNVOUCHED_LIFE, |ttl| ttl.min(UNVOUCHED_LIFE));
+            if let Some(value) = command.value(write).filter(|_| !route.config.strict) {
+                let life =
+                    self.spans[*request].map_or(UNVOUCHED_LIFE, |ttl| ttl.min(UNVOUCHED_LIFE));
                 let (reservation, value) = (cache.local.reserve(route, key, now), value[..].into());
                 cache.local.store(route, key, reservation, LocalValue::Unfilled(value), life, now);
             }

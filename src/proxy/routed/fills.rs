@@ -1,207 +1,206 @@
-//! Takes a client's fills of guarded keys out of its stream of requests: alone, in a pipeline, or
-//! as a whole transaction.
+//! Takes a client's fills of guarded keys out of its stream of requests: alone, in a run, or as a
+//! whole transaction.
 //!
-//! Invariant: a fill runs after every earlier request has been answered, and before any later one
-//! is sent. One that is not taken here goes to Redis like any write, and is judged afterwards.
+//! Invariant: a fill that is taken runs after every earlier request has been answered, and before
+//! any later one is sent. The others go through `writes.rs`.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::fill_batch::FillBatch;
-use super::fill_command::FillCommand;
 use super::respelling::respelt;
-use crate::cache::{ReadAccess, RouteTable};
+use crate::cache::{KeyHistory, ReadAccess, RouteTable};
 use crate::proxy::client::connection::{ClientConnection, Closed};
+use crate::proxy::command::{Command, WriteOp};
+use crate::proxy::transaction::{Keeper, Queued, Transaction};
 use crate::proxy::upstream::upstream::Upstream;
-use crate::proxy::verb::Verb;
 use crate::proxy::worker::Worker;
-use crate::redis::{Failure, Sender};
+use crate::redis::Sender;
 use crate::resp::{self, Request};
 
 const OK: Bytes = Bytes::from_static(b"+OK\r\n");
-const MAX_TRANSACTION_BYTES: usize = 16 << 20;
-const REQUEST_OVERHEAD: usize = 512;
+/// So many fills in a row are worth a wait, since they then share one script.
+const LONG_RUN: usize = 32;
 
 pub struct RoutedFills {
     worker: Rc<Worker>,
     routes: Arc<RouteTable>,
     /// For the next requests, which were run with an earlier one. None for one that must be sent.
     replies: VecDeque<Option<Bytes>>,
-    /// The open transaction, as long as it holds nothing but fills.
-    transaction: Option<FillTransaction>,
-}
-
-struct FillTransaction {
-    fills: Vec<(FillCommand, Request)>,
-    bytes: usize,
-    /// Why Redis has not been sent it too.
-    outage: Option<Failure>,
-}
-
-/// What became of a request.
-#[derive(PartialEq)]
-pub enum Taken {
-    No,
-    Yes,
-    /// It was the `EXEC` of a transaction, which is over.
-    Transaction,
 }
 
 impl RoutedFills {
     pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
-        Self {
-            routes: routes.clone(),
-            worker: worker.clone(),
-            replies: VecDeque::new(),
-            transaction: None,
-        }
-    }
-
-    pub fn queued_bytes(&self) -> usize {
-        self.transaction.as_ref().map_or(0, |transaction| transaction.bytes)
+        Self { routes: routes.clone(), worker: worker.clone(), replies: VecDeque::new() }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.transaction.is_none() && self.replies.is_empty()
+        self.replies.is_empty()
     }
 
     /// False if `take` would do nothing.
     #[inline]
-    pub fn may_take(&self, verb: Verb, request: &Request, upstream: &Upstream) -> bool {
-        self.routes.has_guarded_routes()
-            && (self.transaction.is_some()
-                || !self.replies.is_empty()
-                || matches!(verb, Verb::Multi | Verb::Other)
-                    && upstream.reads_get_values()
-                    && (verb == Verb::Multi || self.command(upstream, request).is_some()))
+    pub fn may_take(&self, command: Command, request: &Request, upstream: &Upstream) -> bool {
+        !self.replies.is_empty()
+            || match &upstream.transaction {
+                Some(Transaction { keeper: Keeper::Outage(_), .. }) => true,
+                _ if !self.routes.has_guarded_routes() => false,
+                _ if upstream.can_read_through() => {
+                    command == Command::Multi
+                        || self.fill(upstream.db(), command, request).is_some()
+                }
+                _ => command == Command::Exec && request.word_count() == 1 && !upstream.is_tunnel(),
+            }
     }
 
+    /// Gives whether the request has been answered.
     pub async fn take(
         &mut self,
         client: &mut ClientConnection,
         upstream: &mut Upstream,
         access: &ReadAccess,
-        verb: Verb,
+        command: Command,
         request: &Request,
-    ) -> Result<Taken, Closed> {
-        if let Some(transaction) = self.transaction.take() {
-            return self
-                .continue_transaction(transaction, client, upstream, access, verb, request)
-                .await;
-        }
-        if verb == Verb::Multi {
-            return Ok(self.begin_transaction(client, upstream));
-        }
-        if self.replies.is_empty() {
-            upstream.drain(client).await?;
-            let behind = client.requests.look_ahead().iter();
-            let fills = std::iter::once(request)
-                .chain(behind)
-                .map_while(|request| self.fill(upstream, request));
-            let fills = fills.collect();
-            self.replies = self.run(fills, client, upstream, access).await.into();
-        }
-        let reply = self.replies.pop_front().flatten();
-        Ok(reply.map(|reply| client.replies.say(reply)).map_or(Taken::No, |()| Taken::Yes))
+    ) -> Result<bool, Closed> {
+        let reply = match (&upstream.transaction, command) {
+            (Some(Transaction { keeper: Keeper::Outage(failure), .. }), _) => {
+                let (failure, db) = (failure.clone(), upstream.db());
+                let reply = match command {
+                    _ if self.fill(db, command, request).is_some() => {
+                        let (queued, to) =
+                            (Queued::new(command, db, request.clone()), client.replies.clone());
+                        return upstream.queue(client, queued, None, true, to).await.map(|()| true);
+                    }
+                    Command::Exec if request.word_count() == 1 => {
+                        self.run_transaction(client, upstream, access).await
+                    }
+                    Command::Discard => Some(OK),
+                    _ => None,
+                };
+                upstream.transaction = None;
+                if reply.is_none() {
+                    return upstream.refuse(Command::Multi, &failure).map(|()| true);
+                }
+                reply
+            }
+            (_, Command::Multi) => self.begin_without_redis(upstream),
+            (_, Command::Exec) => self.execute(client, upstream, access).await?,
+            _ if !self.replies.is_empty() => self.replies.pop_front().flatten(),
+            _ if !client.replies.is_answered()
+                && self.need_not_wait(client, upstream, command, request) =>
+            {
+                None
+            }
+            _ => {
+                upstream.drain(client).await?;
+                let all = std::iter::once(request).chain(client.requests.look_ahead().iter());
+                let fills =
+                    all.map_while(|it| self.fill(upstream.db(), Command::parse(it), it)).collect();
+                self.replies = self.run(fills, client, upstream, access).await.into();
+                self.replies.pop_front().flatten()
+            }
+        };
+        Ok(reply.map(|reply| client.replies.say(reply)).is_some())
     }
 
-    fn command(&self, upstream: &Upstream, request: &Request) -> Option<FillCommand> {
-        FillBatch::command(&self.routes, upstream.profile().db, request)
+    fn fill(&self, db: u32, command: Command, request: &Request) -> Option<(WriteOp, Request)> {
+        let (op, routes) =
+            (FillBatch::command(&self.worker, &self.routes, db, command, request)?, &self.routes);
+
+        let stored =
+            routes.has_free_spelling().then(|| respelt(routes, db, request, op.keys(request)));
+        Some((op, stored.flatten().unwrap_or_else(|| request.clone())))
     }
 
-    fn fill(&self, upstream: &Upstream, request: &Request) -> Option<(FillCommand, Request)> {
-        let (command, routes) = (self.command(upstream, request)?, &self.routes);
-        let stored = (routes.has_free_spelling())
-            .then(|| respelt(routes, upstream.profile().db, request, command.keys(request)));
-        Some((command, stored.flatten().unwrap_or_else(|| request.clone())))
+    /// Whether it can follow the client's other commands on their connection: in its script, or
+    /// judged afterwards, where a second's staleness is allowed and none is likely.
+    fn need_not_wait(
+        &self,
+        client: &mut ClientConnection,
+        upstream: &Upstream,
+        command: Command,
+        request: &Request,
+    ) -> bool {
+        let (db, now) = (upstream.db(), Instant::now());
+        let Some(op) = command.write(request) else { return false };
+        let is_fill = |it: &&Request| {
+            FillBatch::command(&self.worker, &self.routes, db, Command::parse(it), it).is_some()
+        };
+        let is_unchanged = |key| {
+            self.routes.find(db, key).is_some_and(|it| {
+                !it.config.strict && it.history(key, now) == KeyHistory::Unchanged
+            })
+        };
+        client.requests.look_ahead().iter().take(LONG_RUN).take_while(is_fill).count() < LONG_RUN
+            && (FillBatch::can_use_clients_connection(&self.worker, upstream, op, request)
+                || self.worker.topology.check().is_ok()
+                    && op.is_write_only()
+                    && op.keys(request).all(is_unchanged))
     }
 
     async fn run(
         &self,
-        fills: Vec<(FillCommand, Request)>,
+        fills: Vec<(WriteOp, Request)>,
         client: &ClientConnection,
         upstream: &Upstream,
         access: &ReadAccess,
     ) -> Vec<Option<Bytes>> {
         let mut batch = FillBatch::new(&self.worker, &self.routes, upstream.profile(), access);
-        fills.into_iter().for_each(|(command, request)| batch.add(command, request));
+        fills.into_iter().for_each(|(op, request)| batch.add(op, request));
         upstream.note_write_elsewhere();
         batch.run(&client.in_flight.builds).await
     }
 
-    fn begin_transaction(&mut self, client: &ClientConnection, upstream: &Upstream) -> Taken {
-        let map = self.worker.topology.map();
-        let outage = map.node(None).and_then(|node| node.check_for(Sender::Clients)).err();
-        let outage = outage.filter(|_| upstream.cluster.is_none() && !upstream.holds_state());
-        let taken =
-            outage.as_ref().map(|_| client.replies.say(OK)).map_or(Taken::No, |()| Taken::Yes);
-        self.transaction = Some(FillTransaction { fills: Vec::new(), bytes: 0, outage });
-        taken
+    fn begin_without_redis(&self, upstream: &mut Upstream) -> Option<Bytes> {
+        let outage = self
+            .worker
+            .topology
+            .map()
+            .node(None)
+            .and_then(|node| node.check_for(Sender::Clients))
+            .err();
+        let outage = outage.filter(|_| upstream.cluster.is_none() && !upstream.holds_state())?;
+        upstream.transaction = Some(Transaction::new(Keeper::Outage(outage)));
+        Some(OK)
     }
 
-    async fn continue_transaction(
-        &mut self,
-        mut transaction: FillTransaction,
-        client: &mut ClientConnection,
-        upstream: &mut Upstream,
-        access: &ReadAccess,
-        verb: Verb,
-        request: &Request,
-    ) -> Result<Taken, Closed> {
-        let outage = transaction.outage.clone();
-        if outage.is_none() && !upstream.is_in_transaction() {
-            // Redis has refused the `MULTI`.
-            return match self.may_take(verb, request, upstream) {
-                true => Box::pin(self.take(client, upstream, access, verb, request)).await,
-                false => Ok(Taken::No),
-            };
-        }
-        transaction.bytes += request.frame().len() + REQUEST_OVERHEAD;
-        let command =
-            self.fill(upstream, request).filter(|_| transaction.bytes <= MAX_TRANSACTION_BYTES);
-        let (reply, taken) = match (verb, command) {
-            (_, Some(fill)) => {
-                transaction.fills.push(fill);
-                self.transaction = Some(transaction);
-                (outage.as_ref().map(|_| Bytes::from_static(b"+QUEUED\r\n")), Taken::Yes)
-            }
-            (Verb::Exec, _) if request.word_count() == 1 => {
-                (self.execute(transaction, client, upstream, access).await?, Taken::Transaction)
-            }
-            (Verb::Discard, _) => (outage.as_ref().map(|_| OK), Taken::Yes),
-            _ => (None, Taken::No),
-        };
-        match (reply, outage) {
-            (Some(reply), _) => client.replies.say(reply),
-            (None, Some(failure)) => upstream.refuse(Verb::Multi, &failure)?,
-            (None, None) => return Ok(Taken::No),
-        }
-        Ok(if taken == Taken::Transaction { taken } else { Taken::Yes })
-    }
-
-    /// Runs the fills, and discards Redis's copy of them. None if Redis must run its own.
+    /// Runs a transaction of nothing but fills, and discards Redis's copy. None if Redis must run its own.
     async fn execute(
         &self,
-        FillTransaction { fills, outage, .. }: FillTransaction,
         client: &mut ClientConnection,
         upstream: &mut Upstream,
         access: &ReadAccess,
     ) -> Result<Option<Bytes>, Closed> {
-        if outage.is_none() && fills.is_empty() {
+        if self.queued_fills(upstream).is_none_or(|fills| fills.is_empty()) {
             return Ok(None);
         }
         upstream.drain(client).await?;
-        if outage.is_none() && !upstream.is_transaction_sure_to_run() {
+        if !upstream.is_transaction_sure_to_run() {
             return Ok(None);
         }
-        let replies = self.run(fills, client, upstream, access).await;
-        let Some(replies) = replies.into_iter().collect::<Option<Vec<_>>>() else {
+        let Some(reply) = self.run_transaction(client, upstream, access).await else {
             return Ok(None);
         };
-        upstream.discard_unseen(client).await?;
-        Ok(Some(resp::array(&replies)))
+        upstream.discard_unseen(client).await.map(|()| Some(reply))
+    }
+
+    async fn run_transaction(
+        &self,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        access: &ReadAccess,
+    ) -> Option<Bytes> {
+        let replies = self.run(self.queued_fills(upstream)?, client, upstream, access).await;
+        Some(resp::array(&replies.into_iter().collect::<Option<Vec<_>>>()?))
+    }
+
+    /// Nothing if the transaction has anything else.
+    fn queued_fills(&self, upstream: &Upstream) -> Option<Vec<(WriteOp, Request)>> {
+        let queued = &upstream.transaction.as_ref().filter(|it| it.is_whole())?.queued;
+        queued.iter().map(|it| self.fill(it.db, it.command, &it.request)).collect()
     }
 }

@@ -1,15 +1,18 @@
 //! Reads and writes of keys that match a route.
 
-mod destination;
-pub mod field_writes;
-pub mod fill_batch;
-pub mod fill_command;
+mod amendment;
+mod batched_read;
+mod field_writes;
+mod fill_batch;
 pub mod fills;
-mod forwarded_read;
-pub mod jitter;
-pub mod pending_read;
-pub mod pending_write;
+mod pending_read;
+mod pending_write;
 mod plain_set;
+mod preloads;
+mod preparation;
 pub mod reads;
-pub mod respelling;
+mod respelling;
+pub mod tracking;
+mod window;
+mod write_plan;
 pub mod writes;

@@ -16,9 +16,9 @@ use crate::cache::{ReadAccess, Route, RouteTable};
 use crate::config::RouteId;
 use crate::feed::BarrierResult;
 use crate::proxy::client::connection::{ClientConnection, Step};
-use crate::proxy::read_op::ReadOp;
+use crate::proxy::command::Command;
+use crate::proxy::command::ReadOp;
 use crate::proxy::upstream::upstream::Upstream;
-use crate::proxy::verb::Verb;
 use crate::proxy::worker::Worker;
 use crate::redis::Link;
 use crate::resp::{self, Request};
@@ -52,17 +52,19 @@ impl RoutedReads {
     }
 
     /// A hit must not cost a look at its spelling, unless there are routes where any may be in use.
+    /// Gives the request as it was, if it has changed.
     #[inline]
-    pub fn respell(&self, op: ReadOp, request: &mut Request, upstream: &Upstream) {
-        let routes = &self.routes;
-        if routes.has_free_spelling() {
-            let db = upstream.profile().db;
-            let is_free =
-                |key: &&[u8]| routes.find(db, key).is_some_and(|it| it.has_free_spelling());
-            if let Some(stored) = respelt(routes, db, request, op.keys(request).filter(is_free)) {
-                *request = stored;
-            }
-        }
+    pub fn respell(
+        &self,
+        op: ReadOp,
+        request: &mut Request,
+        upstream: &Upstream,
+    ) -> Option<Request> {
+        let (routes, db) =
+            (Some(&self.routes).filter(|it| it.has_free_spelling())?, upstream.profile().db);
+        let is_free = |key: &&[u8]| routes.find(db, key).is_some_and(|it| it.has_free_spelling());
+        let stored = respelt(routes, db, request, op.keys(request).filter(is_free))?;
+        Some(std::mem::replace(request, stored))
     }
 
     /// Matches each key once, for the whole of the read. None if no key has a route.
@@ -152,10 +154,16 @@ impl RoutedReads {
         read.op.keys(&request).for_each(|key| client.in_flight.add(key));
         client.in_flight.begin_read();
         client.in_flight.last_read.set(Some((now, at_barrier)));
-        // Its keys may be asked for again, and a later write waits only if its own has a route.
-        let must_finish = read.op == ReadOp::Exists && read.routes.iter().any(Option::is_none);
-        upstream.send_read(client, Verb::Read(read.op), read, request).await?;
-        if must_finish { Box::pin(upstream.drain(client)).await } else { Ok(()) }
+
+        if !read.op.is_for_one_key() && read.routes.iter().any(Option::is_none) {
+            let may_wait =
+                read.routes.iter().flatten().any(|it| !it.route.config.is_loaded_by_sql());
+            client
+                .in_flight
+                .may_reread_unrouted
+                .update(|may| may || may_wait || read.op == ReadOp::Exists);
+        }
+        upstream.send_read(client, Command::Read(read.op), read, request).await
     }
 
     /// Whether this process knew the answer, and has given it.

@@ -1,100 +1,55 @@
-//! Other commands that touch routed keys: they wait for the client's earlier loads, and a write
-//! first takes the lease from any SQL load that is under way.
+//! Writes to routed keys, transactions, and the reads among them: what must happen before each is sent.
 //!
-//! Invariant: the lease goes before the write, on snowshed's identity and connection, so nothing
-//! is ever added to a client's transaction.
+//! Invariant: a client's commands reach Redis in the order sent. Each has one plan, and one
+//! completion in `pending_write.rs`.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use futures_util::future::try_join_all;
-use smallvec::SmallVec;
 
-use super::destination::unlisted_destination;
-use super::field_writes::{FieldWrites, is_field_write};
-use super::fill_command::FillCommand;
-use super::forwarded_read::ForwardedRead;
-use super::jitter::add_jitter;
-use super::pending_write::{PendingWrite, Touched};
+use super::amendment::{Amendment, Amendments};
+use super::field_writes::RowWrite;
+use super::fill_batch::FillBatch;
+use super::pending_read::ClientContext;
+use super::pending_write::PendingWrite;
 use super::plain_set::PlainSet;
-use super::respelling::respelt;
-use crate::cache::{Effect, RouteTable, RoutedKey};
-use crate::config::ValueType;
-use crate::proxy::client::connection::{ClientConnection, Closed};
-use crate::proxy::upstream::upstream::Upstream;
-use crate::proxy::verb::Verb;
-use crate::proxy::worker::Worker;
-use crate::redis::{CALLS_AT_ONCE, Failure, Key, Profile, Recipient, Reply, Spec};
-use crate::resp::{self, Request};
+use super::preparation::{Preparation, revoke_leases};
 
-/// The most that is remembered of one transaction's routed writes: about half a million keys.
-const MAX_TRANSACTION_BYTES: usize = 64 << 20;
-const KEY_OVERHEAD: usize = 112;
+use super::write_plan::{WritePlan, as_stored, keys, touches_routes};
+use crate::cache::{ReadAccess, RouteTable, RoutedKey};
+use crate::config::RouteId;
+use crate::proxy::client::connection::{ClientConnection, Step};
+use crate::proxy::command::{Command, WriteOp};
+use crate::proxy::transaction::Queued;
+use crate::proxy::upstream::upstream::Upstream;
+use crate::proxy::worker::Worker;
+use crate::redis::{CALLS_AT_ONCE, Failure, Recipient, Spec};
+use crate::resp::{self, Request};
 
 pub struct RoutedWrites {
     worker: Rc<Worker>,
     pub routes: Arc<RouteTable>,
-    /// How many requests, the current one included, have been prepared for already.
-    prepared: usize,
-    /// The open transaction's routed writes, and their size.
-    transaction: Option<(Touched, usize)>,
-    /// How many commands it has, the current one included.
-    queued: usize,
+    pub preparation: Preparation,
     last_plain_set: Option<Rc<PlainSet>>,
-}
-
-pub enum Prepared {
-    /// With the recipient of its reply.
-    Send(Rc<dyn Recipient>),
-    /// It has been carried out and answered.
-    Done,
-}
-
-/// Every word of an unknown command may be a key that it writes.
-fn keys<'a>(spec: Option<&Spec>, request: &'a Request) -> SmallVec<[Key<'a>; 4]> {
-    spec.map_or_else(
-        || request.words().skip(1).map(|name| Key { name, written: true }).collect(),
-        |spec| spec.keys(request),
-    )
-}
-
-/// True for a lasting refusal such as `NOPERM`, and false for a passing one such as `BUSY`.
-fn is_forbidden(failure: &Failure) -> bool {
-    match failure {
-        Failure::Error(said) => {
-            ["NOPERM", "NOAUTH", "ERR "].iter().any(|code| said.starts_with(code))
-        }
-        _ => !failure.is_outage(),
-    }
+    /// For one version of the client's profile: itself, and on which routes it may run scripts.
+    context: Option<(u64, Rc<ClientContext>)>,
+    may_script: HashMap<RouteId, bool>,
 }
 
 impl RoutedWrites {
     pub fn new(worker: &Rc<Worker>, routes: &Arc<RouteTable>) -> Self {
+        let (preparation, last_plain_set, context, may_script) = Default::default();
         Self {
             worker: worker.clone(),
             routes: routes.clone(),
-            prepared: 0,
-            transaction: None,
-            queued: 0,
-            last_plain_set: None,
+            preparation,
+            last_plain_set,
+            context,
+            may_script,
         }
-    }
-
-    /// Called for each request.
-    #[inline]
-    pub fn advance(&mut self, verb: Verb, upstream: &Upstream) {
-        self.prepared = self.prepared.saturating_sub(1);
-        self.queued = match upstream.is_in_transaction() {
-            // Redis refuses these two, and goes on with the transaction.
-            true => self.queued + usize::from(!matches!(verb, Verb::Multi | Verb::Watch)),
-            false => 0,
-        };
-    }
-
-    pub fn reset(&mut self) {
-        (self.prepared, self.transaction) = (0, None);
     }
 
     /// The recipient of its reply, if it is a `SET` that can be sent as it is.
@@ -103,14 +58,14 @@ impl RoutedWrites {
         &mut self,
         client: &ClientConnection,
         upstream: &Upstream,
+        op: WriteOp,
         request: &Request,
     ) -> Option<Rc<dyn Recipient>> {
-        let (least_life, in_flight) =
-            (self.worker.own.filler.life_beyond_leases(), &client.in_flight);
-        let route = PlainSet::route_of(&self.routes, upstream.db(), request, least_life)?;
-        if !upstream.reads_get_values()
-            || in_flight.has_reads() && in_flight.may_be_reading(request.word(1))
-        {
+        op.life_of_plain_set(request)
+            .filter(|life| *life > self.worker.own.filler.life_beyond_leases())?;
+        let (key, in_flight) = (request.word(1), &client.in_flight);
+        let route = PlainSet::route_of(&self.routes, upstream.db(), key)?;
+        if !upstream.can_read_through() || in_flight.has_reads() && in_flight.may_be_reading(key) {
             return None;
         }
         self.last_plain_set.take_if(|last| last.route.id != route.id);
@@ -122,234 +77,287 @@ impl RoutedWrites {
         )
     }
 
-    pub fn touches_routes(
+    /// False if the command can be sent as it is.
+    pub fn concerns(
         &self,
         client: &ClientConnection,
         upstream: &Upstream,
-        verb: Verb,
+        command: Command,
         spec: Option<&Spec>,
         request: &Request,
     ) -> bool {
-        let (keys, router) = (keys(spec, request), &self.routes);
-        let sees_everything = keys.is_empty() && client.in_flight.has_reads();
-        sees_everything
-            || matches!(verb, Verb::Exec | Verb::Discard | Verb::Flush)
-            || keys.iter().any(|key| router.find(upstream.db(), key.name).is_some())
-            || unlisted_destination(upstream.db(), request)
-                .is_some_and(|(db, key)| router.find(db, key).is_some())
+        command == Command::Exec
+            || touches_routes(&self.routes, upstream.db(), command, spec, request)
+            || client.in_flight.has_reads()
+                && self.could_overtake_a_read(client, command, spec, request)
+                && (client.in_flight.may_reread_unrouted.get() || keys(spec, request).is_empty())
     }
 
-    /// Makes the command safe to send.
-    pub async fn prepare(
+    fn could_overtake_a_read(
+        &self,
+        client: &ClientConnection,
+        command: Command,
+        spec: Option<&Spec>,
+        request: &Request,
+    ) -> bool {
+        let (keys, in_flight) = (keys(spec, request), &client.in_flight);
+        let is_planned = self.preparation.has_every_read() && !in_flight.may_reread_unrouted.get();
+        !is_planned
+            && (keys.is_empty()
+                || keys.iter().any(|key| in_flight.may_be_reading(key.name))
+                || command
+                    .write(request)
+                    .is_some_and(|op| op.unlisted_destination(0, request).is_some()))
+    }
+
+    /// For a command inside a transaction.
+    pub async fn queue(
         &mut self,
         client: &mut ClientConnection,
-        upstream: &Upstream,
-        verb: Verb,
+        upstream: &mut Upstream,
+        command: Command,
         spec: Option<&Spec>,
-        request: &mut Request,
-    ) -> Result<Result<Prepared, Failure>, Closed> {
-        let mut touched = self.touched(upstream.db(), verb, spec, request);
-        if let Some(stored) = self.respelt(upstream.db(), spec, request) {
-            *request = stored;
+        request: Request,
+    ) -> Step {
+        let mut queued = Queued::new(command, upstream.db(), request);
+        let is_routed = touches_routes(&self.routes, queued.db, command, spec, &queued.request);
+        if is_routed {
+            self.restate(&mut queued, spec);
+            let context = self.context(client, upstream);
+            if let Some(write) = RowWrite::of(&self.routes, &queued)
+                .filter(|_| spec.is_some_and(|it| it.accepts(&queued.request)))
+                && self.may_script(&context, &write).await
+            {
+                (queued.sent, queued.is_scripted) = (write.script(), true);
+            }
         }
-        let place = self.queued.checked_sub(1).filter(|_| upstream.is_in_transaction());
-        touched.reads.extend(ForwardedRead::of(&self.routes, upstream.db(), verb, request, place));
-        if let Some(place) = place {
-            let fills = touched.built.iter().filter(|(_, effect)| effect.is_fill());
-            touched.queued_fills.extend(fills.map(|(key, _)| (place, key.clone())));
-        }
-        let conflicts = |keys: &[Key<'_>]| {
-            keys.is_empty() || keys.iter().any(|key| client.in_flight.may_be_reading(key.name))
-        };
+        upstream.queue(client, queued, spec, is_routed, client.replies.clone()).await
+    }
+
+    /// For a command outside one, or its `EXEC`.
+    pub async fn send(
+        &mut self,
+        client: &mut ClientConnection,
+        upstream: &mut Upstream,
+        access: Option<&Arc<ReadAccess>>,
+        command: Command,
+        spec: Option<&Spec>,
+        request: Request,
+    ) -> Step {
         if client.in_flight.has_reads()
-            && (conflicts(&keys(spec, request))
-                || unlisted_destination(upstream.db(), request).is_some())
+            && self.could_overtake_a_read(client, command, spec, &request)
         {
             let (in_flight, _no_waiting) =
                 (client.in_flight.clone(), client.in_flight.builds.forbid_waiting());
             upstream.wait_until(client, || !in_flight.has_reads()).await?;
         }
-        if let Some(jitter) = touched.written.first().and_then(|it| it.route.config.jitter_writes) {
-            add_jitter(request, jitter);
+        if command == Command::Exec
+            && upstream.transaction.as_ref().is_some_and(|it| it.is_outdated())
+        {
+            return abort(
+                client,
+                upstream,
+                "the routes were reloaded while it was open; try again",
+            )
+            .await;
         }
-        if verb == Verb::Exec || verb == Verb::Discard {
-            // The application may have committed between queueing a delete and now.
-            touched = self.transaction.take().filter(|_| verb == Verb::Exec).unwrap_or_default().0;
-        } else if upstream.is_in_transaction() {
-            let (queued, bytes) = self.transaction.get_or_insert_default();
-            let read = touched.reads.iter().flat_map(|it| &it.keys).map(|(_, key)| key);
-            let remembered = touched.written.iter().chain(read);
-            *bytes += remembered.map(|it| it.key.len() + KEY_OVERHEAD).sum::<usize>();
-            if *bytes > MAX_TRANSACTION_BYTES {
-                return Ok(Err(Failure::Unfit(
-                    "the transaction writes too many routed keys; split it".into(),
-                )));
+        let (context, mut own) =
+            (self.context(client, upstream), Queued::new(command, upstream.db(), request));
+        let (commands, is_followed) =
+            (self.commands_run_by(&own, upstream), !client.requests.look_ahead().is_empty());
+        let field = RowWrite::of(&self.routes, &own).filter(|_| upstream.can_read_through());
+        // A write to a field that comes alone loads its row only if it finds none.
+        let needs_nothing = commands.is_empty() || field.is_some() && !upstream.holds_state();
+        if self.preparation.is_over() && (is_followed || !needs_nothing) {
+            match Preparation::new(&context, &self.routes, client, upstream, command, &commands)
+                .await?
+            {
+                Ok(preparation) => self.preparation = preparation,
+                Err(failure) => return upstream.refuse(command, &failure),
             }
-            queued.absorb(touched);
-            return Ok(Ok(Prepared::Send(client.replies.clone())));
         }
-        if touched.written.is_empty() && touched.reads.is_empty() && !touched.flushes {
-            return Ok(Ok(Prepared::Send(client.replies.clone())));
-        }
-        if !touched.aliases.is_empty() {
+        let mut plan = self.plan(&commands);
+        if !plan.aliases.is_empty() {
             upstream.drain(client).await?;
+            if let Err(failure) = remove_aliases(&context, &plan.aliases).await {
+                return upstream.refuse(command, &failure);
+            }
         }
-        let may_write_field = !touched.partial.is_empty()
-            && verb == Verb::Other
-            && upstream.reads_get_values()
-            && !upstream.holds_state();
-        // It lands on a stored row, so it removes no lease: writers would undo each other's loads.
-        if may_write_field
-            && let Some(reply) = self.write_field(client, upstream, &touched, request).await?
-        {
-            touched.partial.clear();
-            let write = Rc::new(PendingWrite::new(&self.worker, client, touched));
-            write.deliver(client.replies.reserve(request.frame().len()), request.clone(), reply);
-            return Ok(Ok(Prepared::Done));
-        }
-        if (self.prepared == 0 || verb == Verb::Exec)
-            && let Err(failure) = self.prepare_pipeline(client, upstream, &touched).await
-        {
-            return Ok(Err(failure));
-        }
-        for (RoutedKey { route, key }, effect) in &touched.built {
+        self.restate(&mut own, spec);
+        for (RoutedKey { route, key }, effect, _) in &plan.built {
             client.in_flight.builds.note_write(route, key, *effect, Instant::now());
         }
-        Ok(Ok(Prepared::Send(Rc::new(PendingWrite::new(&self.worker, client, touched)))))
-    }
-
-    /// None if the client must send it itself.
-    async fn write_field(
-        &self,
-        client: &mut ClientConnection,
-        upstream: &Upstream,
-        touched: &Touched,
-        request: &Request,
-    ) -> Result<Option<Reply>, Closed> {
-        upstream.drain(client).await?;
-        if !touched.aliases.is_empty() {
-            let aliases = Touched { aliases: touched.aliases.clone(), ..Touched::default() };
-            self.revoke_leases(upstream, aliases).await.ok();
-        }
-        let writes = FieldWrites::new(&self.worker);
-        let reply = writes.run(&touched.partial[0], request, upstream.profile()).await;
-        Ok(reply.inspect(|_| upstream.note_write_elsewhere()))
-    }
-
-    fn respelt(&self, db: u32, spec: Option<&Spec>, request: &Request) -> Option<Request> {
-        respelt(&self.routes, db, request, spec?.keys(request).into_iter().map(|key| key.name))
-    }
-
-    fn touched(&self, db: u32, verb: Verb, spec: Option<&Spec>, request: &Request) -> Touched {
-        let mut touched = Touched { flushes: verb == Verb::Flush, ..Touched::default() };
-        if touched.flushes && request.word(0).eq_ignore_ascii_case(b"swapdb") {
-            let databases = request.words().skip(1).take(2);
-            touched
-                .swapped
-                .extend(databases.filter_map(|db| u32::try_from(resp::integer(db)?).ok()));
-            touched.swapped.retain(|db| self.routes.iter().any(|route| route.config.db == *db));
-        }
-        for key in keys(spec, request).iter().filter(|key| key.written) {
-            let Some(route) = self.routes.find(db, key.name) else { continue };
-            let routed = |key| RoutedKey { route: route.clone(), key };
-            let stored = self.routes.canonical_spelling(route, key.name);
-            let alias = Bytes::copy_from_slice(key.name);
-            // Under a free spelling it is never read.
-            if stored.is_some() && !route.has_free_spelling() {
-                touched.aliases.push(routed(alias.clone()));
+        let (mut turn, preloads) =
+            (self.preparation.take_turn(), self.preparation.preloads.clone().unwrap_or_default());
+        let has_row =
+            turn.rows.first().and_then(|row| preloads.get(row)).is_some_and(|it| it.is_in_redis);
+        let amendments = match field {
+            _ if command == Command::Exec => match turn.failure(&preloads) {
+                Some(why) => {
+                    return abort(client, upstream, &format!("a key could not be loaded: {why}"))
+                        .await;
+                }
+                None => Amendments::of_transaction(&self.routes, &commands, turn.reads, preloads),
+            },
+            Some(write)
+                if (has_row || upstream.holds_state())
+                    && self.may_script(&context, &write).await =>
+            {
+                (own.sent, plan.partial) = (write.script(), Vec::new());
+                Amendments::One(Amendment::Field(write), preloads)
             }
-            touched.written.push(routed(stored.map_or(alias, Bytes::from)));
-        }
-        // It lands as it is sent: respelt for the source database, if at all.
-        let sent = unlisted_destination(db, request).and_then(|_| self.respelt(db, spec, request));
-        if let Some((db, key)) = unlisted_destination(db, sent.as_ref().unwrap_or(request))
-            && let Some(route) = self.routes.find(db, key)
-        {
-            touched.written.push(RoutedKey { route: route.clone(), key: key.to_vec().into() });
-        }
-        if verb == Verb::Script || is_field_write(request) {
-            let is_row = |it: &&RoutedKey| {
-                it.route.config.value_type == ValueType::Hash && it.route.owns_stored(&it.key)
-            };
-            touched.partial = touched.written.iter().filter(is_row).cloned().collect();
-        }
-        let effect = match FillCommand::of(request) {
-            Some(command) => command.effect,
-            None if request.word(0).eq_ignore_ascii_case(b"getdel") => Effect::Delete,
-            None => Effect::Other,
+            Some(write) if !upstream.holds_state() => {
+                upstream.drain(client).await?;
+                if let Some(reply) = write.run(&context).await {
+                    upstream.note_write_elsewhere();
+                    plan.partial.clear();
+                    let tag = client.replies.reserve(own.request.frame().len());
+                    PendingWrite::new(&context, command, plan, Amendments::None).deliver(
+                        tag,
+                        own.request,
+                        reply,
+                    );
+                    return Ok(());
+                }
+                Amendments::None
+            }
+            _ => match turn.reads.pop() {
+                Some((_, read)) => Amendments::One(Amendment::Read(read), preloads),
+                None => access
+                    .and_then(|it| self.script_fill(client, upstream, it, &mut own, &mut plan))
+                    .unwrap_or_default(),
+            },
         };
-        if effect == Effect::Delete {
-            touched.deleted = touched.written.clone();
-        }
-        let is_built =
-            |it: &&RoutedKey| !it.route.config.is_loaded_by_sql() && it.route.owns_stored(&it.key);
-        touched.built =
-            touched.written.iter().filter(is_built).map(|it| (it.clone(), effect)).collect();
-        touched
+        let (specs, to) =
+            (self.worker.commands(), PendingWrite::new(&context, command, plan, amendments));
+        upstream.send_command(client, command, specs.find(&own.sent), to, own.sent).await
     }
 
-    /// One round trip serves a whole pipeline of writes.
-    async fn prepare_pipeline(
+    /// Puts the script that guards a fill in its place, where that can be done.
+    fn script_fill(
         &mut self,
-        client: &mut ClientConnection,
+        client: &ClientConnection,
         upstream: &Upstream,
-        own: &Touched,
-    ) -> Result<(), Failure> {
-        let is_ordinary = |request: &&Request| {
-            matches!(Verb::of(request), Verb::Other | Verb::Read(_) | Verb::Ping | Verb::Script)
-        };
-        let behind: Vec<_> =
-            client.requests.look_ahead().iter().take_while(is_ordinary).cloned().collect();
-        let (commands, mut all) = (self.worker.commands(), own.clone());
-        // Preparing for another spelling deletes a key, which must wait its turn.
-        let behind = behind.iter().map(|request| {
-            self.touched(upstream.db(), Verb::Other, commands.find(request), request)
-        });
-        let covered = behind
-            .take_while(|touched| touched.aliases.is_empty())
-            .map(|touched| all.absorb(touched))
-            .count();
-        match self.revoke_leases(upstream, all).await {
-            Ok(()) => self.prepared = covered + 1,
-            // On Cluster, the trouble may be with another write's shard.
-            Err(_) if covered > 0 && upstream.cluster.is_some() => {
-                self.revoke_leases(upstream, own.clone()).await?
-            }
-            Err(failure) => return Err(failure),
-        }
-        Ok(())
+        access: &Arc<ReadAccess>,
+        own: &mut Queued,
+        plan: &mut WritePlan,
+    ) -> Option<Amendments> {
+        let op = FillBatch::command(&self.worker, &self.routes, own.db, own.command, &own.request)
+            .filter(|op| {
+                FillBatch::can_use_clients_connection(&self.worker, upstream, *op, &own.request)
+            })?;
+        let (routed, ..) = plan.built.pop()?;
+        let has_reread = client.in_flight.builds.has_reread(&routed.key);
+        let is_first = !std::mem::replace(&mut self.preparation.has_sent_fill_script, true);
+        let (script, fill) =
+            self.worker.own.fill_guard.request(routed, op.writes(&own.sent), has_reread, is_first);
+        Some(Amendments::Fill(
+            Box::new(fill),
+            op,
+            std::mem::replace(&mut own.sent, script),
+            access.clone(),
+        ))
     }
 
-    async fn revoke_leases(
-        &self,
+    /// Gives what to send into a tunnel, where no reply is read. Nothing if Redis is down.
+    pub async fn prepare_for_tunnel(
+        &mut self,
+        client: &ClientConnection,
         upstream: &Upstream,
-        Touched { mut written, aliases, .. }: Touched,
-    ) -> Result<(), Failure> {
-        let Worker { cache, own, redis, .. } = &*self.worker;
-        // A client-loaded key keeps its lease until it has a value, or a second client would build
-        // it.
-        written.retain(|it| it.route.config.is_loaded_by_sql());
-        match redis
-            .topology
-            .outlasting_stalls(async || own.invalidator.revoke_leases(&written).await)
-            .await
-        {
-            // If Redis never lets us touch a lease, no load can have one either.
-            Err(failure) if is_forbidden(&failure) => cache.report_refusal(&failure),
-            Err(failure) => return Err(failure),
-            Ok(()) => {}
-        }
-        // The write goes to the stored spelling, and a value under the client's own would hide it.
-        let unlink = async |it: &RoutedKey| {
-            let profile = Profile { db: it.route.config.db, ..upstream.profile().clone() };
-            redis
-                .with_profile(profile)
-                .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
-                .await
-        };
-        for together in aliases.chunks(CALLS_AT_ONCE) {
-            try_join_all(together.iter().map(unlink)).await?;
-        }
-        Ok(())
+        request: Request,
+    ) -> Option<Request> {
+        let (mut own, specs) =
+            (Queued::new(Command::parse(&request), upstream.db(), request), self.worker.commands());
+        let plan = self.plan(&self.commands_run_by(&own, upstream));
+        revoke_leases(&self.worker, &plan.leased).await.ok()?;
+        remove_aliases(&self.context(client, upstream), &plan.aliases).await.ok()?;
+        let spec = specs.find(&own.request);
+        self.restate(&mut own, spec);
+        Some(own.sent)
     }
+
+    /// Those that touch routes: the request itself, or the transaction that it ends.
+    fn commands_run_by(&self, own: &Queued, upstream: &Upstream) -> Vec<Queued> {
+        let (specs, ended) = (
+            self.worker.commands(),
+            upstream
+                .transaction
+                .as_ref()
+                .filter(|_| own.command == Command::Exec && upstream.is_in_transaction()),
+        );
+        let is_routed = |it: &&Queued| {
+            touches_routes(&self.routes, it.db, it.command, specs.find(&it.request), &it.request)
+        };
+        ended
+            .map_or(std::slice::from_ref(own), |it| &it.queued)
+            .iter()
+            .filter(is_routed)
+            .cloned()
+            .collect()
+    }
+
+    fn plan(&self, commands: &[Queued]) -> WritePlan {
+        let (mut plan, specs) = (WritePlan::default(), self.worker.commands());
+        commands
+            .iter()
+            .for_each(|it| plan.absorb(WritePlan::of(&self.routes, it, specs.find(&it.request))));
+        plan
+    }
+
+    /// Respells its keys, and spreads its TTL.
+    fn restate(&self, Queued { command, db, request, sent, .. }: &mut Queued, spec: Option<&Spec>) {
+        *sent = as_stored(&self.routes, *db, spec, request);
+        if let Some(op) = command.write(request)
+            && let Some(jitter) = op
+                .keys(request)
+                .next()
+                .and_then(|key| self.routes.find(*db, key)?.config.jitter_writes)
+        {
+            op.add_jitter(sent, jitter);
+        }
+    }
+
+    fn context(&mut self, client: &ClientConnection, upstream: &Upstream) -> Rc<ClientContext> {
+        if self.context.take_if(|(version, _)| *version != upstream.profile_version()).is_some() {
+            self.may_script.clear();
+        }
+        let new = || {
+            (
+                upstream.profile_version(),
+                Rc::new(ClientContext::new(&self.worker, client, upstream.profile())),
+            )
+        };
+        self.context.get_or_insert_with(new).1.clone()
+    }
+
+    async fn may_script(&mut self, client: &ClientContext, write: &RowWrite) -> bool {
+        if let Some(known) = self.may_script.get(&write.row.route.id) {
+            return *known;
+        }
+        let is_allowed = write.is_allowed(client, write.script()).await;
+        *self.may_script.entry(write.row.route.id).or_insert(is_allowed)
+    }
+}
+
+/// The write goes to the stored spelling, and a value under the client's own would hide it.
+async fn remove_aliases(client: &ClientContext, aliases: &[RoutedKey]) -> Result<(), Failure> {
+    let unlink = async |it: &RoutedKey| {
+        client
+            .redis
+            .in_db(it.route.config.db)
+            .raw(Some(&it.key), Request::new(&[b"UNLINK", &it.key[..]]))
+            .await
+    };
+    for together in aliases.chunks(CALLS_AT_ONCE) {
+        try_join_all(together.iter().map(unlink)).await?;
+    }
+    Ok(())
+}
+
+async fn abort(client: &mut ClientConnection, upstream: &mut Upstream, why: &str) -> Step {
+    upstream.discard_unseen(client).await?;
+    client
+        .replies
+        .say(resp::error("EXECABORT", format_args!("Transaction discarded because {why}")));
+    Ok(())
 }

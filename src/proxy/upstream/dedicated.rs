@@ -11,7 +11,7 @@ use std::task::Context;
 use bytes::Bytes;
 
 use crate::proxy::client::replies::Replies;
-use crate::proxy::verb::{Channels, Verb};
+use crate::proxy::command::{Channels, Command};
 use crate::redis::{ConnectOrder, Failure, Link, Node, Observer, Profile, Sender, Ticket};
 use crate::resp::{self, Protocol, Request};
 
@@ -172,16 +172,16 @@ impl DedicatedState {
     #[inline]
     fn follow_transaction(&self, request: &Request, reply: &[u8]) {
         self.has_refused.update(|has_refused| has_refused || resp::is_error(reply));
-        match Verb::of(request) {
-            Verb::Multi if !resp::is_error(reply) => {
+        match Command::parse(request) {
+            Command::Multi if !resp::is_error(reply) => {
                 self.has_refused.set(false);
                 self.transaction.update(TransactionState::after_multi_reply)
             }
-            Verb::Multi if !self.transaction.get().is_open_in_redis() => {
+            Command::Multi if !self.transaction.get().is_open_in_redis() => {
                 self.transaction.set(TransactionState::Closed)
             }
-            Verb::Discard if reply.starts_with(b"-NOPERM") => {}
-            Verb::Exec | Verb::Discard => {
+            Command::Discard if reply.starts_with(b"-NOPERM") => {}
+            Command::Exec | Command::Discard => {
                 self.transaction.update(TransactionState::after_end_reply)
             }
             _ => {}
@@ -190,7 +190,7 @@ impl DedicatedState {
 
     /// Whether `frame` confirms part of `request`, and if so, whether the last part.
     fn confirms(&self, frame: &[u8], request: &Request) -> Option<bool> {
-        let Verb::Subscription { kind, .. } = Verb::of(request) else { return None };
+        let Command::Subscription { kind, .. } = Command::parse(request) else { return None };
         let mut parts = resp::elements(frame)?;
         resp::bulk_body(parts.next()?).filter(|name| name.eq_ignore_ascii_case(request.word(0)))?;
         let total = count(parts.nth(1)?)?;

@@ -3,7 +3,7 @@
 pub mod client_info;
 pub mod dedicated;
 pub mod needs;
-pub mod queued;
+
 pub mod stateful;
 pub mod to_cluster;
 pub mod upstream;

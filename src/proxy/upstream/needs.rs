@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crate::proxy::client::replies::Replies;
-use crate::proxy::verb::{NameBuffer, Verb, option};
+use crate::proxy::command::Command;
 use crate::redis::{Recipient, Spec, Ticket};
 use crate::resp::Request;
 
@@ -16,21 +16,22 @@ pub enum Needs {
 }
 
 impl Needs {
-    pub fn of(verb: Verb, spec: Option<&Spec>, request: &Request) -> Self {
-        let is = |word: &[u8], name: &[u8]| option(word, &mut NameBuffer::default()) == name;
-        let mut options = request.words().take_while(|word| !is(word, b"streams")).skip(1);
-        match (verb, spec) {
-            // A group or consumer may be named "streams" too.
-            (Verb::StreamRead, Some(_))
-                if request.word(0).len() == 5 && !options.any(|word| is(word, b"block")) =>
-            {
-                Self::Nothing
+    pub fn of(command: Command, spec: Option<&Spec>) -> Self {
+        match (command, spec) {
+            (Command::StreamRead { blocks: false }, Some(_)) => Self::Nothing,
+            (Command::Wait | Command::Unshared | Command::Interrupt, _) | (_, None) => {
+                Self::Blocking
             }
-            (Verb::Wait | Verb::Unshared | Verb::Interrupt, _) | (_, None) => Self::Blocking,
             (_, Some(spec)) if spec.blocking => Self::Blocking,
-            (Verb::Multi | Verb::Exec | Verb::Discard | Verb::Watch | Verb::Stateful, _) => {
-                Self::Dedicated
-            }
+            (
+                Command::Multi
+                | Command::Exec
+                | Command::Discard
+                | Command::Watch
+                | Command::Stateful
+                | Command::Track(_),
+                _,
+            ) => Self::Dedicated,
             _ => Self::Nothing,
         }
     }

@@ -9,15 +9,18 @@ use std::time::Duration;
 
 use super::dedicated::{DedicatedState, Mode, TransactionState};
 use super::needs::Needs;
-use super::queued::QueuedCommands;
 use super::upstream::Upstream;
 use crate::config::Pooling;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
+use crate::proxy::cluster::session::ClusterSession;
 use crate::proxy::cluster::standalone::without_redirect;
-use crate::proxy::verb::{LoginCommand, Verb};
+use crate::proxy::command::{Command, LoginCommand};
+use crate::proxy::transaction::{Keeper, Queued, Transaction};
+use crate::redis::Spec;
 use crate::redis::{Failure, Link, Profile, Recipient, Reply, Ticket};
 use crate::resp::{self, Protocol, Request};
+use bytes::Bytes;
 
 const TUNNEL_HIGH_WATER: usize = 1 << 20;
 const TUNNEL_POLL: Duration = Duration::from_millis(2);
@@ -44,7 +47,7 @@ impl Upstream {
     #[inline]
     pub fn is_in_transaction(&self) -> bool {
         self.state().is_some_and(DedicatedState::is_in_transaction)
-            || self.cluster.as_ref().is_some_and(|cluster| cluster.is_in_transaction())
+            || self.transaction.as_ref().is_some_and(|it| !matches!(it.keeper, Keeper::Redis))
     }
 
     #[inline]
@@ -57,13 +60,13 @@ impl Upstream {
     }
 
     /// Whether, after this command, there would be no telling which reply belongs to which request.
-    pub fn needs_tunnel_for(&self, verb: Verb) -> bool {
+    pub fn needs_tunnel_for(&self, command: Command) -> bool {
         self.cluster.is_none()
-            && match verb {
-                Verb::Tunnel => true,
-                Verb::Subscription { .. }
-                | Verb::Monitor
-                | Verb::Login(LoginCommand::Auth | LoginCommand::Hello | LoginCommand::Reply) => {
+            && match command {
+                Command::Tunnel => true,
+                Command::Subscription { .. }
+                | Command::Monitor
+                | Command::Login(LoginCommand::Auth | LoginCommand::Hello | LoginCommand::Reply) => {
                     self.is_in_transaction()
                 }
                 _ => false,
@@ -79,8 +82,8 @@ impl Upstream {
 
     /// Whether a read's reply would be its value, so that a nil can be replaced.
     #[inline]
-    pub fn reads_get_values(&self) -> bool {
-        self.dedicated().is_none() && self.cluster.is_none()
+    pub fn can_read_through(&self) -> bool {
+        self.dedicated().is_none() && self.transaction.is_none()
             || !(self.is_in_transaction() || self.is_tunnel() || self.is_subscriber())
     }
 
@@ -100,21 +103,66 @@ impl Upstream {
     /// Whether `EXEC` would run the open transaction. Nothing may be in flight.
     pub fn is_transaction_sure_to_run(&self) -> bool {
         let may_fail = match &self.cluster {
-            Some(cluster) => cluster.is_aborted() || cluster.is_watching(),
+            Some(cluster) => cluster.is_watching(),
             None => self.state().is_none_or(|it| it.has_refused.get() || it.watching.get()),
         };
         self.is_in_transaction() && !may_fail
+    }
+
+    /// Adds a command to the open transaction.
+    pub async fn queue(
+        &mut self,
+        client: &mut ClientConnection,
+        queued: Queued,
+        spec: Option<&Spec>,
+        is_routed: bool,
+        to: Rc<dyn Recipient>,
+    ) -> Step {
+        let (Some(transaction), most) =
+            (&mut self.transaction, self.replies.limits.get().max_request_size)
+        else {
+            return Err(Closed);
+        };
+        let (command, sent) = (queued.command, queued.sent.clone());
+        let mut outcome = match &mut transaction.keeper {
+            Keeper::Cluster { slot } => {
+                ClusterSession::admit(slot, &self.worker, command, spec, &queued.request)
+            }
+            _ => Ok(()),
+        };
+        transaction.push(queued, is_routed);
+        if transaction.bytes > most {
+            outcome = Err(resp::error("ERR", "the transaction is larger than max_request_size"));
+        }
+        match (outcome, &transaction.keeper) {
+            (Ok(()), Keeper::Redis) => {
+                return self.send_command(client, command, spec, to, sent).await;
+            }
+            (Ok(()), _) => self.replies.say(Bytes::from_static(b"+QUEUED\r\n")),
+            (Err(refusal), _) => {
+                transaction.abort();
+                self.replies.say(refusal);
+                // Redis has the rest, and only closing the connection keeps it from running them.
+                if self.cluster.is_none() {
+                    self.drain(client).await?;
+                    return Err(Closed);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Ends any open transaction without running it, and without a reply to the client.
     pub async fn discard_unseen(&mut self, client: &mut ClientConnection) -> Step {
         let was_muted = self.replies.muted.replace(true);
         // A user who may not `DISCARD` can still spoil an `EXEC`.
-        for (verb, words) in [(Verb::Discard, &["DISCARD"][..]), (Verb::Exec, &["EXEC", ""])] {
+        for (command, words) in
+            [(Command::Discard, &["DISCARD"][..]), (Command::Exec, &["EXEC", ""])]
+        {
             if self.is_in_transaction() {
                 let (request, commands) = (Request::new(words), self.worker.commands());
                 let (spec, to) = (commands.find(&request), self.replies.clone());
-                self.send_command(client, verb, spec, to, request).await?;
+                self.send_command(client, command, spec, to, request).await?;
             }
         }
         self.replies.muted.set(was_muted);
@@ -161,7 +209,7 @@ impl Upstream {
     pub async fn send_stateful(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         needs: Needs,
         to: Rc<dyn Recipient>,
         request: Request,
@@ -171,27 +219,28 @@ impl Upstream {
         }
         let state = match self.open_dedicated(client).await? {
             Ok(state) => state,
-            Err(failure) => return self.refuse(verb, &failure),
+            Err(failure) => return self.refuse(command, &failure),
         };
         let was_in_transaction = state.is_in_transaction();
-        match verb {
-            Verb::Multi if !was_in_transaction => {
+        match command {
+            Command::Multi if !was_in_transaction => {
                 state.transaction.update(TransactionState::after_sending_multi);
-                self.transaction = Some(QueuedCommands::default());
+                self.transaction = Some(Transaction::new(Keeper::Redis));
             }
-            Verb::Watch => state.watching.set(true),
-            Verb::Stateful => state.has_other_state.set(true),
-            Verb::Wait if !was_in_transaction => {
+            Command::Watch => state.watching.set(true),
+            Command::Stateful | Command::Track(_) => state.has_other_state.set(true),
+            Command::Wait if !was_in_transaction => {
                 if let Err(failure) = self.catch_up_for_wait(&state).await {
-                    return self.refuse(verb, &failure);
+                    return self.refuse(command, &failure);
                 }
             }
             _ => {}
         }
-        let ends_transaction = was_in_transaction && matches!(verb, Verb::Exec | Verb::Discard);
+        let ends_transaction =
+            was_in_transaction && matches!(command, Command::Exec | Command::Discard);
         let changes_connection =
-            self.transaction.as_ref().is_some_and(QueuedCommands::changes_anything);
-        if ends_transaction && (verb == Verb::Discard || changes_connection) {
+            self.transaction.as_ref().is_some_and(Transaction::changes_connection);
+        if ends_transaction && (command == Command::Discard || changes_connection) {
             // It waits for the outcome: a user may be refused `DISCARD`.
             let (tag, reply) = self.ask_dedicated(client, request.clone()).await?;
             let is_still_open = state.transaction.get().is_open_in_redis();
@@ -208,7 +257,7 @@ impl Upstream {
             self.send(client, needs, to, request).await?;
         }
         // Only now: a connection with no state may be passed over while its node is down.
-        if ends_transaction || verb == Verb::Unwatch && !was_in_transaction {
+        if ends_transaction || command == Command::Unwatch && !was_in_transaction {
             state.transaction.update(TransactionState::after_sending_end);
             state.watching.set(false);
             self.transaction = None;
@@ -257,19 +306,21 @@ impl Upstream {
     pub async fn change_mode(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         request: Request,
     ) -> Step {
         self.drain(client).await?;
-        if self.cluster.is_some() && !self.prepare_mode_in_cluster(client, verb, &request).await? {
+        if self.cluster.is_some()
+            && !self.prepare_mode_in_cluster(client, command, &request).await?
+        {
             return Ok(());
         }
         let state = match self.open_dedicated(client).await? {
             Ok(state) => state,
-            Err(failure) => return self.refuse(verb, &failure),
+            Err(failure) => return self.refuse(command, &failure),
         };
         let earlier = state.mode.get();
-        if verb == Verb::Monitor
+        if command == Command::Monitor
             && state.mode.replace(Mode::Monitor) == Mode::Monitor
             && request.word_count() == 1
         {
@@ -277,7 +328,7 @@ impl Upstream {
             return Ok(());
         }
         // Confirmations are pushes, which CLIENT REPLY does not silence.
-        self.replies.muted.update(|muted| muted && verb == Verb::Monitor);
+        self.replies.muted.update(|muted| muted && command == Command::Monitor);
         let (tag, reply) = self.ask_dedicated(client, request).await?;
         if !reply.as_ref().is_ok_and(|frame| !resp::is_error(frame)) {
             state.mode.set(earlier);
@@ -289,12 +340,12 @@ impl Upstream {
     pub async fn send_through_tunnel(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         request: Request,
     ) -> Step {
         let state = match self.open_dedicated(client).await? {
             Ok(state) => state,
-            Err(failure) => return self.refuse(verb, &failure),
+            Err(failure) => return self.refuse(command, &failure),
         };
         let must_wait =
             |link: &Link| !self.is_tunnel() && !link.is_idle() || link.unsent() > TUNNEL_HIGH_WATER;

@@ -13,7 +13,8 @@ use super::upstream::Upstream;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::cluster::routing::{cluster_refusal, request_slots, spans_nodes, split_by_node};
 use crate::proxy::cluster::session::CROSSSLOT;
-use crate::proxy::verb::{Channels, Verb};
+use crate::proxy::command::ClusterRule;
+use crate::proxy::command::{Channels, Command};
 use crate::redis::{LARGEST_SHARED, Recipient, Spec, Ticket, key_slot};
 use crate::resp::{self, Request};
 
@@ -21,45 +22,43 @@ impl Upstream {
     pub async fn send_to_cluster(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         spec: Option<&Spec>,
         needs: Needs,
         to: Rc<dyn Recipient>,
         request: Request,
     ) -> Step {
-        if matches!(verb, Verb::Multi | Verb::Exec | Verb::Discard | Verb::Watch)
-            || verb == Verb::Unwatch && !self.is_in_transaction()
-        {
+        if !command.is_queued() || command == Command::Unwatch {
             self.drain(client).await?;
-            let reply = self.cluster.as_mut().ok_or(Closed)?.transact(verb, spec, &request).await;
+            let reply = self
+                .cluster
+                .as_mut()
+                .ok_or(Closed)?
+                .transact(&mut self.transaction, command, spec, &request)
+                .await;
             Ticket { to, tag: self.replies.reserve(0), request, may_block: false }.answer(reply);
             return Ok(());
         }
         let cluster = self.cluster.as_mut().ok_or(Closed)?;
-        if cluster.is_in_transaction() {
-            self.replies.say(cluster.queue(&self.worker, verb, spec, request));
-            return Ok(());
-        }
-        if let Some(refusal) = cluster_refusal(verb, &request) {
+        let rule = ClusterRule::of(command, &request);
+        if let Some(refusal) = cluster_refusal(rule) {
             self.replies.say(refusal);
             return Ok(());
         }
         let dispatcher = cluster.dispatcher.clone();
         let is_dedicated = needs != Needs::Nothing || request.frame().len() > LARGEST_SHARED;
         if !dispatcher.is_ready()
-            || (is_dedicated || spans_nodes(spec, &request)) && !dispatcher.is_idle()
+            || (is_dedicated || spans_nodes(rule, spec)) && !dispatcher.is_idle()
         {
             self.wait_until(client, || dispatcher.is_idle()).await?;
         }
-        let (map, slots) = (dispatcher.map(), request_slots(verb, spec, &request));
-        // Valkey 9.1 does not refuse this itself, and would store keys on the wrong node.
-        if slots.iter().any(|slot| *slot != slots[0])
-            && request.word(0).eq_ignore_ascii_case(b"msetex")
-        {
+        let (map, slots) = (dispatcher.map(), request_slots(command, spec, &request));
+
+        if slots.iter().any(|slot| *slot != slots[0]) && rule == Some(ClusterRule::OneSlot) {
             self.replies.say(Bytes::from_static(CROSSSLOT));
             return Ok(());
         }
-        let (parts, merge) = split_by_node(&map, spec, &slots, &request);
+        let (parts, merge) = split_by_node(&map, rule, spec, &slots, &request);
         // A node can put off a command with several keys, and the next must not overtake it.
         let goes_alone = is_dedicated || parts.len() == 1 && slots.len() > 1;
         dispatcher.send(
@@ -72,21 +71,27 @@ impl Upstream {
         Ok(())
     }
 
+    /// The error for a command that cannot be in a transaction on Cluster, if one is open.
+    pub fn refuse_in_cluster_transaction(&mut self) -> Option<Bytes> {
+        self.transaction.as_mut().filter(|_| self.cluster.is_some())?.abort();
+        Some(resp::error("ERR", "this command cannot be in a transaction on Cluster"))
+    }
+
     /// Points the dedicated connection at the right node. False if the request has been answered.
     pub async fn prepare_mode_in_cluster(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         request: &Request,
     ) -> Result<bool, Closed> {
-        let cluster = self.cluster.as_mut().ok_or(Closed)?;
-        if let Some(refusal) =
-            cluster.refuse_in_transaction().or_else(|| cluster_refusal(verb, request))
+        if let Some(refusal) = self
+            .refuse_in_cluster_transaction()
+            .or_else(|| cluster_refusal(ClusterRule::of(command, request)))
         {
             self.replies.say(refusal);
             return Ok(false);
         }
-        if verb != (Verb::Subscription { kind: Channels::Shard, subscribe: true }) {
+        if command != (Command::Subscription { kind: Channels::Shard, subscribe: true }) {
             return Ok(true);
         }
         let map = self.worker.topology.map();
@@ -102,7 +107,7 @@ impl Upstream {
         }
         match self.connect_dedicated(client, Some(node)).await? {
             Ok(_) => Ok(true),
-            Err(failure) => self.refuse(verb, &failure).map(|()| false),
+            Err(failure) => self.refuse(command, &failure).map(|()| false),
         }
     }
 }

@@ -12,12 +12,12 @@ use std::time::Duration;
 use super::client_info::ClientInfo;
 use super::dedicated::DedicatedConnection;
 use super::needs::Needs;
-use super::queued::QueuedCommands;
 use crate::config::Pooling;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::cluster::session::ClusterSession;
-use crate::proxy::verb::Verb;
+use crate::proxy::command::Command;
+use crate::proxy::transaction::Transaction;
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, LARGEST_SHARED, Link, Node, Profile, Recipient, Sender, Spec};
 use crate::resp::Request;
@@ -35,7 +35,7 @@ pub struct Upstream {
     connection: RedisConnection,
     pub cluster: Option<Box<ClusterSession>>,
     /// Present from `MULTI` until its `EXEC` or `DISCARD` is sent.
-    pub transaction: Option<QueuedCommands>,
+    pub transaction: Option<Transaction>,
 }
 
 enum RedisConnection {
@@ -85,7 +85,7 @@ impl Upstream {
 
     /// The database that the next command will run in.
     pub fn db(&self) -> u32 {
-        self.transaction.as_ref().and_then(QueuedCommands::last_db).unwrap_or(self.profile.db)
+        self.transaction.as_ref().and_then(Transaction::last_db).unwrap_or(self.profile.db)
     }
 
     #[inline]
@@ -103,8 +103,8 @@ impl Upstream {
     }
 
     #[inline]
-    pub fn choose_pool(&mut self, verb: Verb) {
-        self.connection = match (&self.connection, verb == Verb::Script) {
+    pub fn choose_pool(&mut self, command: Command) {
+        self.connection = match (&self.connection, command == Command::Script) {
             (RedisConnection::Shared(_), true) if self.replies.is_answered() => {
                 RedisConnection::SharedForScripts(None)
             }
@@ -119,25 +119,20 @@ impl Upstream {
     pub async fn send_command(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         spec: Option<&Spec>,
         to: Rc<dyn Recipient>,
         request: Request,
     ) -> Step {
-        let needs = Needs::of(verb, spec, &request);
-        // Redis answers a nested MULTI or WATCH with an error, and does not queue it.
-        if let Some(queued) =
-            self.transaction.as_mut().filter(|_| !matches!(verb, Verb::Multi | Verb::Watch))
-        {
-            queued.count += 1;
-        }
+        let needs = Needs::of(command, spec);
+
         if self.cluster.is_some() && !self.is_subscriber() {
-            return Box::pin(self.send_to_cluster(client, verb, spec, needs, to, request)).await;
+            return Box::pin(self.send_to_cluster(client, command, spec, needs, to, request)).await;
         }
-        match verb {
-            Verb::Other | Verb::Ping | Verb::Script => self.send(client, needs, to, request).await,
-            Verb::Interrupt => Box::pin(self.send_interrupt(client, to, request)).await,
-            _ => Box::pin(self.send_stateful(client, verb, needs, to, request)).await,
+        match command {
+            _ if command.is_stateless() => self.send(client, needs, to, request).await,
+            Command::Interrupt => Box::pin(self.send_interrupt(client, to, request)).await,
+            _ => Box::pin(self.send_stateful(client, command, needs, to, request)).await,
         }
     }
 
@@ -145,13 +140,20 @@ impl Upstream {
     pub async fn send_read(
         &mut self,
         client: &mut ClientConnection,
-        verb: Verb,
+        command: Command,
         to: Rc<dyn Recipient>,
         request: Request,
     ) -> Step {
         if self.cluster.is_some() {
-            return Box::pin(self.send_to_cluster(client, verb, None, Needs::Nothing, to, request))
-                .await;
+            return Box::pin(self.send_to_cluster(
+                client,
+                command,
+                None,
+                Needs::Nothing,
+                to,
+                request,
+            ))
+            .await;
         }
         self.send(client, Needs::Nothing, to, request).await
     }
@@ -227,16 +229,16 @@ impl Upstream {
         let profile = Profile { db: 0, ..self.profile.clone() };
         let link = match self.worker.topology.map().node(None) {
             Ok(node) => Link::open(node.clone(), Sender::Clients, &profile, None),
-            Err(failure) => return self.refuse(Verb::Interrupt, &failure),
+            Err(failure) => return self.refuse(Command::Interrupt, &failure),
         };
         link.send(Needs::Blocking.ticket(&self.replies, to, request));
         self.drain(client).await
     }
 
     /// Fails a command without sending it. Part of a transaction must not fail alone.
-    pub fn refuse(&self, verb: Verb, failure: &Failure) -> Step {
+    pub fn refuse(&self, command: Command, failure: &Failure) -> Step {
         self.replies.settle(self.replies.reserve(0), Err(failure.clone()));
-        if matches!(verb, Verb::Multi | Verb::Watch) || self.is_in_transaction() {
+        if matches!(command, Command::Multi | Command::Watch) || self.is_in_transaction() {
             self.replies.close();
         }
         Ok(())

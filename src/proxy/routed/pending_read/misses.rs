@@ -11,16 +11,18 @@ use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
 use super::{PendingRead, PinnedRoute};
-use crate::cache::{Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, Waits};
+use crate::cache::{
+    Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, RoutedKey, Waits,
+};
 use crate::config::OnInvalid;
 use crate::feed::BarrierResult;
 use crate::metrics::Served;
-use crate::proxy::read_op::ReadOp;
+use crate::proxy::command::ReadOp;
 use crate::redis::{CALLS_AT_ONCE, Failure, Recipient, Reply, is_unavailable};
 use crate::resp::{self, Request, Value};
 
 /// How many of one request's keys are loaded at a time.
-const LOADS_AT_ONCE: usize = 512;
+pub const LOADS_AT_ONCE: usize = 512;
 
 pub struct MissedKey {
     place: usize,
@@ -42,6 +44,8 @@ struct Unanswered {
     waits: Waits,
     /// The outcome of a probe that was sent after it arrived.
     barrier: Option<BarrierResult>,
+    /// The missed keys of a client that tracks them.
+    made: Vec<RoutedKey>,
 }
 
 impl PendingRead {
@@ -114,6 +118,10 @@ impl PendingRead {
         };
         let (arrived_at, waits) = self.timing();
         let barrier = self.client.worker.probe_waiter.passed_since(arrived_at);
+        let tracked = misses.iter().filter(|_| self.client.is_tracking());
+        let made = tracked
+            .map(|it| RoutedKey { route: it.route.route.clone(), key: it.key.clone() })
+            .collect();
         self.answer_misses(Unanswered {
             tag,
             request: owned,
@@ -122,6 +130,7 @@ impl PendingRead {
             arrived_at,
             waits,
             barrier,
+            made,
         });
     }
 
@@ -143,7 +152,10 @@ impl PendingRead {
             }
         });
         if misses.is_empty() {
-            return self.finish(read.tag, Ok(self.op.join(&read.parts)));
+            return self.finish(
+                read.tag,
+                Ok(self.client.with_invalidation(self.op.join(&read.parts), read.made)),
+            );
         }
         if !needs_barrier {
             return self.load_misses(read);
@@ -158,7 +170,7 @@ impl PendingRead {
     }
 
     fn load_misses(self: Rc<Self>, read: Unanswered) {
-        let Unanswered { tag, request: owned, mut parts, misses, arrived_at, waits, barrier } =
+        let Unanswered { tag, request: owned, mut parts, misses, arrived_at, waits, barrier, made } =
             read;
         tokio::task::spawn_local(async move {
             let is_last = || self.client.replies.last_tag() == tag;
@@ -189,13 +201,49 @@ impl PendingRead {
                 }
                 replies.share.remove_gathered(gathered);
             }
-            self.finish(tag, Ok(self.op.join(&parts)));
+            let has_waited = |it: &MissedKey| {
+                !it.route.route.config.is_loaded_by_sql()
+                    && parts.get(it.place).is_some_and(|it| self.op.is_hit(it))
+            };
+            if parts.len() > misses.len() && misses.iter().any(has_waited) {
+                Box::pin(self.reread_others(&owned, &mut parts)).await;
+            }
+            self.finish(tag, Ok(self.client.with_invalidation(self.op.join(&parts), made)));
             // Lets the other loads that have just ended go out in the same write.
             if self.client.in_flight.has_reads() {
                 tokio::task::yield_now().await;
             }
             self.client.replies.flush();
         });
+    }
+
+    /// A builder may have stored other keys together with the one that was waited for.
+    async fn reread_others(&self, request: &Request, parts: &mut Parts) {
+        let keys: Vec<_> = self.op.keys(request).collect();
+        let ask = |request: Request| async move {
+            self.client.redis.raw(Some(request.word(1)), request.clone()).await
+        };
+        let fresh: Option<Vec<Bytes>> = match &ask(request.clone()).await {
+            Ok(frame) if let Some(fresh) = self.op.split(frame) => {
+                Some(fresh.map(|it| frame.slice_ref(it)).collect())
+            }
+            // On Cluster they may lie in several slots.
+            _ => futures_util::stream::iter(keys)
+                .map(|key| ask(self.op.request_for(request, key)))
+                .buffered(CALLS_AT_ONCE)
+                .try_collect()
+                .await
+                .ok(),
+        };
+        for (place, (part, fresh)) in parts.iter_mut().zip(fresh.unwrap_or_default()).enumerate() {
+            // A nil that was given for building, or that nobody has counted, must not change.
+            let may_change = |it: &Rc<PinnedRoute>| {
+                self.op.is_hit(part) && self.op.is_hit(&fresh) && self.trusts_redis(&it.route)
+            };
+            if !resp::is_error(&fresh) && self.route(place).is_none_or(may_change) {
+                *part = fresh;
+            }
+        }
     }
 
     /// `EXISTS` does not say which keys it found, unless it found all of them or none.

@@ -12,23 +12,24 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+pub use self::misses::LOADS_AT_ONCE;
 use self::misses::Misses;
 use crate::cache::{PROOF_LIFE, Proof, Route, Waits};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
-use crate::proxy::read_op::ReadOp;
+use crate::proxy::command::ReadOp;
 use crate::proxy::worker::Worker;
 use crate::redis::{Client, Profile, Recipient, Reply};
 use crate::resp::Request;
 
 /// The client that a read is for.
 pub struct ClientContext {
-    worker: Rc<Worker>,
-    replies: Rc<Replies>,
-    in_flight: Rc<InFlightKeys>,
+    pub worker: Rc<Worker>,
+    pub replies: Rc<Replies>,
+    pub in_flight: Rc<InFlightKeys>,
     /// Under the client's own login.
-    redis: Client,
+    pub redis: Client,
 }
 
 impl ClientContext {

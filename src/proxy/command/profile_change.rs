@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 
-use crate::proxy::verb::{LoginCommand, NameBuffer, option};
+use super::command::LoginCommand;
+use super::words::{NameBuffer, has_option, option};
 use crate::redis::{Credentials, Profile};
 use crate::resp::{self, Protocol, Request};
 
@@ -40,6 +41,11 @@ impl ProfileChange {
             _ => return None,
         }
         Some(change)
+    }
+
+    /// Whether it is a `HELLO` with options after its `AUTH`.
+    pub fn has_later_options(command: LoginCommand, request: &Request) -> bool {
+        command == LoginCommand::Hello && request.word_count() > 5 && has_option(request, b"auth")
     }
 
     fn log_in(&mut self, username: Option<&[u8]>, password: &[u8]) {

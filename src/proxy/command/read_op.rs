@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use super::hash_read::HashRead;
-use super::verb::{NameBuffer, lowered};
+
 use crate::cache::ReadReply;
 use crate::config::{RouteConfig, ValueType};
 use crate::resp::{self, Protocol, Request};
@@ -22,13 +22,10 @@ pub enum ReadOp {
 }
 
 impl ReadOp {
-    /// One of those that are ordinary commands except on a route that they load.
-    pub fn beyond_get(request: &Request) -> Option<Self> {
-        match (lowered(request.word(0), &mut NameBuffer::default()), request.word_count()) {
-            (b"exists", 2..) => Some(Self::Exists),
-            (b"getex", 2..) => Some(Self::Getex),
-            (name, _) => HashRead::of(name, request).map(Self::Hash),
-        }
+    /// Whether snowshed could make its reply. That may take some work to tell.
+    #[inline]
+    pub fn is_answerable(self, request: &Request) -> bool {
+        self != Self::Hash(HashRead::Scan) || HashRead::has_known_pattern(request)
     }
 
     #[inline]

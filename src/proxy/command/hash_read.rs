@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::verb::{NameBuffer, lowered};
+use super::words::{NameBuffer, lowered};
 use crate::cache::hash_fields;
 use crate::key::glob_matcher;
 use crate::resp::{self, Protocol, Request};
@@ -59,6 +59,10 @@ impl HashRead {
             }
             _ => return None,
         })
+    }
+
+    pub fn has_known_pattern(scan: &Request) -> bool {
+        ScanOptions::of(scan).and_then(|it| it.pattern).is_none_or(|it| glob_matcher(it).is_some())
     }
 
     /// Whether Redis's reply shows that the key is there. If not, a field may be all that it lacks.
@@ -141,9 +145,7 @@ impl<'a> ScanOptions<'a> {
         let (mut options, mut words) = (Self::default(), request.words().skip(3));
         while let Some(word) = words.next() {
             match lowered(word, &mut NameBuffer::default()) {
-                b"match" => {
-                    options.pattern = Some(words.next().filter(|it| glob_matcher(it).is_some())?)
-                }
+                b"match" => options.pattern = Some(words.next()?),
                 b"count" => drop(resp::integer(words.next()?).filter(|count| *count > 0)?),
                 b"novalues" => options.has_no_values = true,
                 _ => return None,

@@ -1,6 +1,6 @@
 //! `CLIENT REPLY`. Invariant: it is kept here, so Redis still answers each request.
 
-use crate::proxy::verb::{NameBuffer, option};
+use super::words::{NameBuffer, option};
 use crate::resp::Request;
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -1,0 +1,103 @@
+//! A read that later commands do not wait for: one in a transaction, or ahead of a write in a pipeline.
+//!
+//! Invariant: its reply shows the commands before it, and none of those after it.
+
+use bytes::Bytes;
+
+use super::pending_read::ClientContext;
+use super::preloads::{Preload, Preloads};
+use crate::cache::{Miss, MissedRequest, ReadReply, RoutedKey};
+use crate::config::ValueType;
+use crate::proxy::command::ReadOp;
+use crate::resp::{self, Request, Value};
+
+pub struct BatchedRead {
+    pub op: ReadOp,
+    pub request: Request,
+    pub keys: Vec<ReadKey>,
+}
+
+pub struct ReadKey {
+    /// Among the command's keys.
+    pub place: usize,
+    pub routed: RoutedKey,
+    pub earlier: Earlier,
+}
+
+/// What the commands ahead of a read, in its transaction or pipeline, do to its key.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Earlier {
+    #[default]
+    Nothing,
+    Write,
+    Delete,
+}
+
+impl BatchedRead {
+    /// Puts snowshed's answers in place of Redis's misses, and adds their keys to `made`.
+    pub async fn amend(
+        &self,
+        client: &ClientContext,
+        preloads: &Preloads,
+        reply: Bytes,
+        made: &mut Vec<RoutedKey>,
+    ) -> Bytes {
+        let count = self.op.keys(&self.request).count();
+        if self.op == ReadOp::Exists && count > 1 {
+            return self.amend_sum(preloads, reply, made);
+        }
+        let mut parts: Vec<_> = match self.op.split(&reply) {
+            Some(parts) => parts.map(|part| reply.slice_ref(part)).collect(),
+            None if reply.starts_with(b":") => vec![reply.clone()],
+            None => return reply.clone(),
+        };
+        let is_last = || false;
+        let request = MissedRequest::new(&client.in_flight.builds, &is_last, count);
+        for ReadKey { place, routed, earlier } in &self.keys {
+            let (Some(part), RoutedKey { route, key }) = (parts.get_mut(*place), routed) else {
+                continue;
+            };
+            let (is_hit, is_trusted) =
+                (self.op.is_hit(part), preloads.trusts_redis(client, routed));
+            // Its reply can look like a miss though the row is there.
+            let is_written_row =
+                route.config.value_type == ValueType::Hash && *earlier == Earlier::Write;
+            let is_repeated = is_written_row && preloads.has_repeat.get();
+            if is_hit && !route.owns(key)
+                || is_trusted && (is_hit || is_written_row && !is_repeated)
+            {
+                continue;
+            }
+            // A string that has gone since was removed on purpose. A hash may only lack the field.
+            let still_holds = |it: &Preload| match is_trusted {
+                true => !it.is_in_redis || route.config.value_type == ValueType::Hash,
+                false => !it.was_trusted,
+            };
+            let found = match preloads.get(routed) {
+                _ if is_trusted && is_repeated => {
+                    let _turn = client.in_flight.repeats.lock().await;
+                    preloads.read_through(client, routed, Miss::Fill, &request).await
+                }
+                Some(it) if *earlier == Earlier::Nothing && still_holds(it) => it.reply.clone(),
+                _ => preloads.read_through(client, routed, Miss::Bypass, &request).await,
+            };
+            *part = self.op.encode(&self.request, found, client.redis.profile().protocol);
+            made.push(routed.clone());
+        }
+        self.op.join(&parts)
+    }
+
+    /// `EXISTS` does not say which keys it found.
+    fn amend_sum(&self, preloads: &Preloads, reply: Bytes, made: &mut Vec<RoutedKey>) -> Bytes {
+        let Value::Integer(mut sum) = Value::decode(&reply) else { return reply };
+        for ReadKey { routed, earlier, .. } in &self.keys {
+            let Some(it) = preloads.get(routed).filter(|_| *earlier != Earlier::Write) else {
+                continue;
+            };
+            let was_counted = it.is_in_redis && *earlier == Earlier::Nothing;
+            sum += i64::from(matches!(it.reply, ReadReply::Value(_))) - i64::from(was_counted);
+            made.extend((!was_counted).then(|| routed.clone()));
+        }
+        resp::number(sum.max(0))
+    }
+}
