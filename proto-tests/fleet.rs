@@ -1,6 +1,7 @@
 //! What sidecars share: a list of members, one budget, filters and the lead.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Instant;
 
 use serde_json::Value;

@@ -1,6 +1,6 @@
 //! The fuzzer's checks, on small seeded changes to its samples, so that they stay in working order.
 
-#[path = "../fuzz/parsers.rs"]
+#[path = "fuzz/parsers.rs"]
 mod parsers;
 
 #[test]

@@ -36,6 +36,8 @@ fn a_local_value_follows_every_source_of_change() {
     world.pg.sql("update products set name = 'new' where id = 1");
     until_local(&sidecar, &mut client, "new");
 
+    world.redis.call("SET product:1 flushed");
+    until_local(&sidecar, &mut client, "flushed");
     world.redis.call("FLUSHALL");
     until_local(&sidecar, &mut client, "new");
     world.redis.kill();

@@ -1,6 +1,7 @@
 //! A running sidecar takes on a new config, new passwords and new certificates.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::rig::*;
 

@@ -1,8 +1,8 @@
 //! The simulation's model of Redis gives the same answers as the real scripts on a real Redis.
 
-#[path = "../simulation/record_model.rs"]
+#[path = "simulation/record_model.rs"]
 mod record_model;
-#[path = "../simulation/redis_model.rs"]
+#[path = "simulation/redis_model.rs"]
 mod redis_model;
 
 use std::sync::Arc;

@@ -4,7 +4,8 @@
 //! and no eventual key is stale once the feed has caught up. `TORTURE_READS`, `TORTURE_FAULTS` and
 //! `TORTURE_SEED` make a longer or different run.
 
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::time::Duration;
 
 use crate::rig::*;

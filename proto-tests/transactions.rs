@@ -155,3 +155,30 @@ fn a_held_mget_gives_what_was_stored_together() {
     exec(&mut builder, "SET product:1 v; SET made 7");
     assert_eq!(waiter.read(), "[v, 7]");
 }
+
+#[test]
+fn two_workers_share_the_barrier_the_builds_and_a_reload() {
+    let world = World::new();
+    let settings = |routes: &str| {
+        world.settings(&format!("{SLOW}{routes}")).top("workers = 2").with_default_timeouts()
+    };
+    let routes = format!(
+        "{PRODUCTS}consistency = 'strict'\n{}consistency = 'strict'\nhold = '1h'\n",
+        BUILT.replace("product:", "page:")
+    );
+    let sidecar = settings(&routes).start();
+    // Clients are dealt to the workers in turn.
+    let [mut first, mut second] = [(); 2].map(|()| sidecar.client());
+    for version in 0..20 {
+        world.pg.sql(&format!("update products set name = '{version}' where id = 1"));
+        assert_eq!(
+            [first.call("GET product:1"), exec(&mut second, "GET product:1")],
+            [format!("{version}"), format!("[{version}]")]
+        );
+    }
+    assert_eq!(first.call("GET page:2"), NIL);
+    let mut second = second.sent("GET page:2");
+    assert_eq!([first.call("SET page:2 built"), second.read()], ["OK", "built"]);
+    sidecar.reload(&settings(&format!("{routes}{ROWS}")));
+    assert_eq!([first.call("HGET row:3 name"), second.call("HGET row:4 name")], ["p3", "p4"]);
+}

@@ -4,9 +4,11 @@
 //! link it, and anything in it may change in any release.
 
 mod admin;
+mod app;
 pub mod cache;
 pub mod cli;
 pub mod config;
+pub mod context;
 pub mod feed;
 mod fleet;
 pub mod key;

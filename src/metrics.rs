@@ -1,4 +1,4 @@
-//! Figures out. Invariant: counting is one relaxed atomic add, and every label comes from the
+//! Counters and histograms for `/metrics`. Invariant: counting is one relaxed atomic add, and every label comes from the
 //! configuration or a fixed list, never from traffic.
 
 use std::collections::VecDeque;
@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use strum::VariantArray;
 
 use crate::problems::Problems;
 
@@ -66,7 +67,8 @@ impl Histogram {
 }
 
 /// How one routed read was answered.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Served {
     Redis,
     Local,
@@ -85,25 +87,9 @@ pub enum Served {
     Failed,
 }
 
-impl Served {
-    pub const ALL: [(Self, &str); 12] = [
-        (Self::Redis, "redis"),
-        (Self::Local, "local"),
-        (Self::Invalid, "invalid"),
-        (Self::Filter, "filter"),
-        (Self::Negative, "negative"),
-        (Self::Merged, "merged"),
-        (Self::Loaded, "loaded"),
-        (Self::Client, "client"),
-        (Self::Stale, "stale"),
-        (Self::Fallback, "fallback"),
-        (Self::Shed, "shed"),
-        (Self::Failed, "failed"),
-    ];
-}
-
 /// What became of a client's fill.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     Stored,
     /// With a short TTL, because its key had just changed.
@@ -112,25 +98,19 @@ pub enum Verdict {
     Suspect,
 }
 
-impl Verdict {
-    pub const ALL: [(Self, &str); 3] =
-        [(Self::Stored, "stored"), (Self::Capped, "capped"), (Self::Suspect, "suspect")];
-}
-
 /// Something that an observing route would have cured.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Finding {
-    StaleValue,
-    DuplicateMiss,
-    AbsentMiss,
+    StaleValues,
+    DuplicateMisses,
+    AbsentMisses,
 }
 
-impl Finding {
-    pub const ALL: [(Self, &str); 3] = [
-        (Self::StaleValue, "stale_values"),
-        (Self::DuplicateMiss, "duplicate_misses"),
-        (Self::AbsentMiss, "absent_misses"),
-    ];
+/// Each variant of an enum, with its label.
+pub fn labelled<T: VariantArray + Copy + Into<&'static str>>()
+-> impl Iterator<Item = (T, &'static str)> {
+    T::VARIANTS.iter().map(|it| (*it, (*it).into()))
 }
 
 #[derive(Debug, Default)]
@@ -142,9 +122,9 @@ pub struct Observed {
 
 #[derive(Debug, Default)]
 pub struct RouteMetrics {
-    served: [Counter; Served::ALL.len()],
-    fills: [Counter; Verdict::ALL.len()],
-    observed: [Observed; Finding::ALL.len()],
+    served: [Counter; Served::VARIANTS.len()],
+    fills: [Counter; Verdict::VARIANTS.len()],
+    observed: [Observed; Finding::VARIANTS.len()],
     pub queries: Counter,
     pub query_errors: Counter,
     pub query_time: Histogram,

@@ -12,7 +12,10 @@ use parking_lot::Mutex;
 const LINGER: Duration = Duration::from_secs(60);
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Problem {
     /// It cannot be reached, or a route does not fit it.
     Postgres,
@@ -39,23 +42,8 @@ pub enum Problem {
 }
 
 impl Problem {
-    pub const ALL: [(Self, &str); 12] = [
-        (Self::Postgres, "postgres"),
-        (Self::Catalog, "catalog"),
-        (Self::Loads, "loads"),
-        (Self::Redis, "redis"),
-        (Self::Feed, "feed"),
-        (Self::Unfollowed, "unfollowed"),
-        (Self::Filter, "filter"),
-        (Self::Rollout, "rollout"),
-        (Self::Fills, "fills"),
-        (Self::Lookup, "lookup"),
-        (Self::Config, "config"),
-        (Self::Keys, "keys"),
-    ];
-
     pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
+        self.into()
     }
 }
 

@@ -20,6 +20,7 @@ from .resp import ReplyError
 from .scenarios import (
     avalanche,
     cold,
+    distance,
     feed,
     filter,
     fleet,
@@ -40,6 +41,7 @@ SCENARIOS = {
         latency,
         shortcuts,
         shapes,
+        distance,
         cold,
         filter,
         feed,

@@ -14,14 +14,14 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Semaphore;
+use tracing_appender::non_blocking::ErrorCounter;
 
 use super::key_access::KeyAccess;
 use super::key_status::KeyStatus;
 use super::prometheus::render_metrics;
 use super::status::Status;
-use crate::feed::Feed;
+use crate::context::Context;
 use crate::fleet::Membership;
-use crate::metrics::Counter;
 use crate::net::Listener;
 use crate::proxy::WorkerHeartbeats;
 
@@ -39,13 +39,13 @@ pub enum Phase {
 }
 
 pub struct Admin {
-    pub feed: Arc<Feed>,
+    pub context: Arc<Context>,
     pub membership: Rc<Membership>,
     pub key_access: KeyAccess,
     pub started_at: Instant,
     pub phase: Cell<Phase>,
     pub workers: OnceCell<WorkerHeartbeats>,
-    pub dropped_log_lines: Arc<Counter>,
+    pub dropped_log_lines: ErrorCounter,
 }
 
 impl Admin {
@@ -100,12 +100,16 @@ impl Admin {
             ("/metrics", _) => (
                 StatusCode::OK,
                 "text/plain; version=0.0.4; charset=utf-8",
-                render_metrics(&self.feed, &self.membership, self.dropped_log_lines.get()),
+                render_metrics(
+                    &self.context,
+                    &self.membership,
+                    self.dropped_log_lines.dropped_lines() as u64,
+                ),
             ),
             ("/status", _) => {
                 let fleet = self.membership.list().await;
                 let json = serde_json::to_string_pretty(&Status::of(
-                    &self.feed,
+                    &self.context,
                     fleet,
                     self.started_at.elapsed(),
                     shows_keys,
@@ -114,7 +118,7 @@ impl Admin {
                 (StatusCode::OK, "application/json", json + "\n")
             }
             ("/explain", _) if shows_keys => {
-                let status = KeyStatus::of(&self.feed.cache, uri.query().unwrap_or_default());
+                let status = KeyStatus::of(&self.context.cache, uri.query().unwrap_or_default());
                 (StatusCode::OK, "application/json", serde_json::json!(status).to_string() + "\n")
             }
             _ => (StatusCode::NOT_FOUND, TEXT, "try /livez, /readyz, /status or /metrics\n".into()),

@@ -3,9 +3,10 @@
 use std::fmt::{Display, Write};
 
 use crate::cache::{Coverage, Route, RouteTable};
-use crate::feed::{Feed, FeedState};
+use crate::context::Context;
+use crate::feed::FeedState;
 use crate::fleet::Membership;
-use crate::metrics::{Counter, Finding, Histogram, RouteMetrics, Served, Verdict};
+use crate::metrics::{Counter, Finding, Histogram, RouteMetrics, Served, Verdict, labelled};
 use crate::problems::Problem;
 
 #[derive(Default)]
@@ -59,19 +60,23 @@ impl Page {
     }
 }
 
-pub fn render_metrics(feed: &Feed, membership: &Membership, dropped_log_lines: u64) -> String {
+pub fn render_metrics(
+    context: &Context,
+    membership: &Membership,
+    dropped_log_lines: u64,
+) -> String {
     let mut page = Page::default();
-    sidecar(&mut page, feed);
+    sidecar(&mut page, context);
     page.family("log_lines_dropped_total", "Log lines lost because nobody was reading them.")
         .only(dropped_log_lines);
-    fleet(&mut page, feed, membership);
-    changes(&mut page, feed);
-    routes(&mut page, feed);
+    fleet(&mut page, context, membership);
+    changes(&mut page, context);
+    routes(&mut page, context);
     page.text
 }
 
-fn sidecar(page: &mut Page, feed: &Feed) {
-    let metrics = &feed.cache.metrics;
+fn sidecar(page: &mut Page, context: &Context) {
+    let metrics = &context.cache.metrics;
     page.family("build_info", "The running version.").sample(
         "",
         &[("version", env!("CARGO_PKG_VERSION"))],
@@ -94,27 +99,29 @@ fn sidecar(page: &mut Page, feed: &Feed) {
         .only(metrics.protocol_errors.get());
     page.family("commands_total", "Requests from clients.").only(metrics.commands.get());
     page.family("redis_up", "Whether every Redis primary answers.")
-        .only(u8::from(feed.topology.check().is_ok()));
+        .only(u8::from(context.topology.check().is_ok()));
     page.family("redis_connections", "Open connections to Redis.")
         .only(metrics.redis_connections.get());
     page.family("memory_bytes", "Negative entries and local values.")
-        .only(feed.cache.local.bytes());
+        .only(context.cache.local.bytes());
     let problems = metrics.problems.list();
     page.family("problems", "Reasons why a promise is not being kept; /status lists them.");
-    for (kind, name) in Problem::ALL {
+    for (kind, name) in labelled::<Problem>() {
         page.sample(
             "",
             &[("kind", name)],
             problems.iter().filter(|(each, _)| *each == kind).count(),
         );
     }
-    let budget =
-        feed.database.as_ref().map_or(0, |_| feed.cache.loads.limits().max_queries_per_second);
+    let budget = context
+        .database
+        .as_ref()
+        .map_or(0, |_| context.cache.loads.limits().max_queries_per_second);
     page.family("query_budget", "The setting max_queries_per_second.").only(budget);
 }
 
-fn fleet(page: &mut Page, feed: &Feed, membership: &Membership) {
-    let metrics = &feed.cache.metrics;
+fn fleet(page: &mut Page, context: &Context, membership: &Membership) {
+    let metrics = &context.cache.metrics;
     page.family("fleet_members", "Members of the fleet, as last known.")
         .only(membership.size.get());
     page.family("fleet_share", "This sidecar's part of fleet_queries_per_second.")
@@ -125,11 +132,11 @@ fn fleet(page: &mut Page, feed: &Feed, membership: &Membership) {
         .only(metrics.filter_copies.get());
 }
 
-fn changes(page: &mut Page, feed: &Feed) {
-    let (metrics, status) = (&feed.cache.metrics, feed.status());
+fn changes(page: &mut Page, context: &Context) {
+    let (metrics, status) = (&context.cache.metrics, context.feed.status());
     page.family("feed_state", "1 for the state that the feed is in.");
-    FeedState::ALL.iter().for_each(|(state, name)| {
-        page.sample("", &[("state", name)], u8::from(*state == status.state))
+    labelled::<FeedState>().for_each(|(state, name)| {
+        page.sample("", &[("state", name)], u8::from(state == status.state))
     });
     page.family("feed_leader", "Whether this sidecar leads the feed.")
         .only(u8::from(status.is_leader));
@@ -146,15 +153,15 @@ fn changes(page: &mut Page, feed: &Feed) {
         .only(metrics.strict_bypasses.get());
 }
 
-fn routes(page: &mut Page, feed: &Feed) {
-    let (cache, routes) = (&feed.cache, &feed.cache.routes());
+fn routes(page: &mut Page, context: &Context) {
+    let (cache, routes) = (&context.cache, &context.cache.routes());
     page.family("reads_total", "Routed reads, by how they were served.");
     for route in routes.iter() {
-        Served::ALL.iter().for_each(|(how, served)| {
+        labelled::<Served>().for_each(|(how, served)| {
             page.sample(
                 "",
                 &[("route", &route.name), ("served", served)],
-                route.metrics.served(*how).get(),
+                route.metrics.served(how).get(),
             )
         });
     }
@@ -163,14 +170,14 @@ fn routes(page: &mut Page, feed: &Feed) {
         "Applications' fills of guarded keys, by what became of them.",
     );
     for route in routes.guarded() {
-        for (verdict, name) in Verdict::ALL {
+        for (verdict, name) in labelled::<Verdict>() {
             let labels = [("route", &*route.name), ("verdict", name)];
             page.sample("", &labels, route.metrics.fills(verdict).get());
         }
     }
     page.family("observed_total", "What an observing route would have cured.");
-    for route in routes.iter().filter(|route| !route.config.is_loaded_by_sql()) {
-        for (finding, name) in Finding::ALL {
+    for route in routes.iter().filter(|route| !route.config.kind.is_sql()) {
+        for (finding, name) in labelled::<Finding>() {
             let labels = [("route", &*route.name), ("finding", name)];
             page.sample("", &labels, route.metrics.observed(finding).count.get());
         }

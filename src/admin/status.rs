@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Route, SlowRead, Waits};
-use crate::feed::Feed;
+use crate::context::Context;
 use crate::fleet::MemberStatus;
-use crate::metrics::{Finding, Served, Verdict};
+use crate::metrics::{Finding, Served, Verdict, labelled};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Status {
@@ -104,8 +104,14 @@ pub struct HotKey {
 }
 
 impl Status {
-    pub fn of(feed: &Feed, fleet: Vec<MemberStatus>, uptime: Duration, shows_keys: bool) -> Self {
-        let (cache, status, trouble) = (&feed.cache, feed.status(), feed.topology.check().err());
+    pub fn of(
+        context: &Context,
+        fleet: Vec<MemberStatus>,
+        uptime: Duration,
+        shows_keys: bool,
+    ) -> Self {
+        let (cache, status, trouble) =
+            (&context.cache, context.feed.status(), context.topology.check().err());
         let table = cache.routes();
         let routes = table.iter().map(|route| RouteStatus {
             key: route.config.key.to_string(),
@@ -115,17 +121,20 @@ impl Status {
             breaker: if cache.loads.is_breaker_open(route) { "open" } else { "closed" }.into(),
             queued: cache.loads.queued(route),
             queries: route.metrics.queries.get(),
-            served: Served::ALL
-                .iter()
-                .map(|(how, name)| ((*name).into(), route.metrics.served(*how).get()))
+            served: labelled::<Served>()
+                .map(|(how, name)| (name.into(), route.metrics.served(how).get()))
                 .collect(),
-            fills: route.config.guards_fills().then(|| {
+            fills: route.config.kind.is_guarded().then(|| {
                 let count = |(verdict, name): (Verdict, &str)| {
                     (name.into(), route.metrics.fills(verdict).get())
                 };
-                Verdict::ALL.map(count).into()
+                labelled().map(count).collect()
             }),
-            observed: route.config.observe.then(|| ObservedStatus::of(route, shows_keys)),
+            observed: route
+                .config
+                .kind
+                .is_observed()
+                .then(|| ObservedStatus::of(route, shows_keys)),
         });
         let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
         Self {
@@ -138,7 +147,7 @@ impl Status {
                 .collect(),
             redis: RedisSection {
                 up: trouble.is_none(),
-                primaries: feed
+                primaries: context
                     .topology
                     .map()
                     .nodes
@@ -156,7 +165,7 @@ impl Status {
                 trouble: status.trouble,
                 warnings: status.warnings,
             },
-            max_queries_per_second: feed
+            max_queries_per_second: context
                 .database
                 .as_ref()
                 .map(|_| cache.loads.limits().max_queries_per_second),
@@ -181,11 +190,11 @@ impl ObservedStatus {
             (name.into(), route.metrics.observed(finding).examples.lock().clone().into())
         };
         Self {
-            stale_values: count(Finding::StaleValue),
-            duplicate_misses: count(Finding::DuplicateMiss),
-            absent_misses: count(Finding::AbsentMiss),
+            stale_values: count(Finding::StaleValues),
+            duplicate_misses: count(Finding::DuplicateMisses),
+            absent_misses: count(Finding::AbsentMisses),
             has_absent: route.config.absent.is_some(),
-            examples: if shows_keys { Finding::ALL.map(examples).into() } else { BTreeMap::new() },
+            examples: if shows_keys { labelled().map(examples).collect() } else { BTreeMap::new() },
         }
     }
 }

@@ -6,20 +6,20 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch};
 
 use super::RoutedKey;
-use crate::cache::access::read_access::AcceptedLogins;
-use crate::cache::build::owed_deletes::OwedDeletes;
-use crate::cache::build::shared_look::SharedLook;
-use crate::cache::build::suspects::Suspects;
-use crate::cache::hot_keys::top_keys::TopKeys;
-use crate::cache::lease::waiters::LeaseWaiters;
-use crate::cache::load::queue::LoadQueue;
-use crate::cache::local::local_cache::LocalCache;
-use crate::cache::read::answer::LoadResult;
-use crate::cache::read::singleflight::Singleflight;
-use crate::cache::read::slow_reads::SlowReads;
-use crate::cache::routes::coverage::Coverage;
-use crate::cache::routes::route::Route;
-use crate::cache::routes::table::RouteTable;
+use super::access::read_access::AcceptedLogins;
+use super::client_loaded::owed_deletes::OwedDeletes;
+use super::client_loaded::shared_look::SharedLook;
+use super::client_loaded::suspects::Suspects;
+use super::hot_keys::top_keys::TopKeys;
+use super::lease::waiters::LeaseWaiters;
+use super::load::queue::LoadQueue;
+use super::local::local_cache::LocalCache;
+use super::read::answer::LoadResult;
+use super::read::singleflight::Singleflight;
+use super::read::slow_reads::SlowReads;
+use super::routes::coverage::Coverage;
+use super::routes::route::Route;
+use super::routes::table::RouteTable;
 use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::postgres::Database;
@@ -94,7 +94,7 @@ impl Cache {
     /// A key's row may have changed or appeared.
     pub fn forget(&self, route: &Arc<Route>, key: &[u8], now: Instant) {
         route.note_row(key);
-        if route.config.guards_fills() {
+        if route.config.kind.is_guarded() {
             if route.builds.changes.note(key, Duration::ZERO, now) {
                 self.owed_deletes
                     .add(&RoutedKey { route: route.clone(), key: key.to_vec().into() });
@@ -108,9 +108,10 @@ impl Cache {
     /// The same for a key that a client wrote, which may have no row.
     pub fn forget_written(&self, route: &Route, key: &[u8]) {
         // If the feed is live it will name the key, should there be such a row.
-        let is_needed_for_long = route.coverage() != Coverage::Live || route.config.filter_first;
+        let is_needed_for_long =
+            route.coverage() != Coverage::Live || route.config.kind.loading().filter_first;
         // An application that builds values stores them for missing rows too.
-        if route.config.is_loaded_by_sql() || route.coverage() == Coverage::Unfollowed {
+        if route.config.kind.is_sql() || route.coverage() == Coverage::Unfollowed {
             route.filter.add_written(key, is_needed_for_long);
         }
         self.local.forget(route, key);

@@ -1,8 +1,8 @@
 //! Everything between a miss and its reply: precheck, singleflight, lease, queue, query, fill.
 
 mod access;
-mod build;
 mod cache;
+mod client_loaded;
 mod filter;
 mod hot_keys;
 mod lease;
@@ -14,15 +14,15 @@ mod routes;
 mod worker_cache;
 
 pub use access::read_access::{PROOF_LIFE, Proof, ReadAccess};
-pub use build::build_waiter::MissedRequest;
-pub use build::fill_guard::SentFill;
-pub use build::open_misses::OwnMisses;
-pub use build::owed_builds::OwedBuilds;
-pub use build::recent_changes::CHANGE_IN_REDIS;
-pub use build::record_store::{ChangeStep, Look, MissKind, RecordStore, RecordedMiss};
-pub use build::write::{Effect, KeyHistory, Write};
 pub use cache::Cache;
-pub use filter::bloom::{Bloom, BloomShape, Verdict as FilterVerdict};
+pub use client_loaded::build_waiter::MissedRequest;
+pub use client_loaded::fill_guard::SentFill;
+pub use client_loaded::open_misses::OwnMisses;
+pub use client_loaded::owed_builds::OwedBuilds;
+pub use client_loaded::recent_changes::CHANGE_IN_REDIS;
+pub use client_loaded::record_store::{ChangeStep, Look, MissKind, RecordStore, RecordedMiss};
+pub use client_loaded::write::{Effect, KeyHistory, Write};
+pub use filter::bloom::{Bloom, BloomShape, FilterVerdict};
 pub use lease::invalidator::Invalidator;
 pub use lease::lease::{Claim, LEASE_MARGIN, Lease, Settled, Settlement};
 pub use lease::store::LeaseStore;
@@ -39,7 +39,7 @@ pub use read::cached_value::{cached_value, hash_fields, is_same_value};
 pub use read::fill_policy::{FillAction, FillEvent, FillPolicy};
 pub use read::filler::Warmed;
 pub use read::precheck::{Heard, Miss, Precheck};
-pub use read::read_through::Detour;
+pub use read::read_through::{AtOnce, Detour};
 pub use read::singleflight::LoadKey;
 pub use read::slow_reads::{SlowRead, Waits};
 pub use routes::coverage::{Coverage, Standing, UNVOUCHED_LIFE};

@@ -3,14 +3,14 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::access::prober::AccessProber;
+use super::access::write_checker::WriteChecker;
 use super::cache::Cache;
-use crate::cache::access::prober::AccessProber;
-use crate::cache::access::write_checker::WriteChecker;
-use crate::cache::build::fill_guard::FillGuard;
-use crate::cache::hot_keys::refresher::Refresher;
-use crate::cache::lease::invalidator::Invalidator;
-use crate::cache::read::filler::Filler;
-use crate::cache::read::read_through::ReadThrough;
+use super::client_loaded::fill_guard::FillGuard;
+use super::hot_keys::refresher::Refresher;
+use super::lease::invalidator::Invalidator;
+use super::read::filler::Filler;
+use super::read::read_through::ReadThrough;
 use crate::redis::Client;
 
 pub struct WorkerCache {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Parser, ValueEnum};
 
 use super::options::{Options, Servers};
 use super::setup::SetupChoices;
@@ -19,7 +19,7 @@ use super::setup::SetupChoices;
 )]
 pub struct Arguments {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: Subcommand,
     /// error, warn, info or debug [default: info for run, otherwise warn]
     #[arg(
         long,
@@ -48,8 +48,8 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Subcommand)]
-pub enum Command {
+#[derive(clap::Subcommand)]
+pub enum Subcommand {
     /// Serve Redis clients
     #[command(after_help = "Example:
   snowshed run --config snowshed.toml

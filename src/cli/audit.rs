@@ -10,10 +10,10 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::terminal::{preview, say};
-use super::wiring::Parts;
+use crate::app::{FaultKind, Parts};
 use crate::cache::{Coverage, KeyScanner, Priority, Route, RoutedKey, cached_value, is_same_value};
 use crate::config::Config;
-use crate::feed::{Announcer, FaultKind, follow_feed};
+use crate::feed::{Announcer, follow_feed};
 use crate::postgres::Purpose;
 use crate::redis::{Failure, Outage};
 
@@ -40,7 +40,7 @@ pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<
     })
     .await?;
     parts.share_budget().await;
-    follow_feed(&parts.feed).await;
+    follow_feed(&parts.context.feed).await;
     let mut remaining = 0;
     for route in parts.routes(name)? {
         let (mut audit, mut suspects) =
@@ -54,9 +54,12 @@ pub async fn audit(config: &Config, name: Option<&str>, repair: bool) -> Result<
                 Ok(())
             }
         };
-        KeyScanner { invalidator: parts.own.invalidator.clone(), table: parts.table.clone() }
-            .scan_values(std::slice::from_ref(route), &Outage::default(), visit)
-            .await?;
+        KeyScanner {
+            invalidator: parts.worker_cache.invalidator.clone(),
+            table: parts.table.clone(),
+        }
+        .scan_values(std::slice::from_ref(route), &Outage::default(), visit)
+        .await?;
         audit.judge(suspects).await?;
         let fate = if repair && audit.stale > 0 { ", now deleted" } else { "" };
         say(format_args!(
@@ -86,15 +89,18 @@ impl Audit<'_> {
         stale.iter().for_each(|it| say(format_args!("stale: {}", preview(&it.key))));
         self.stale += stale.len();
         if self.repair {
-            self.parts.own.invalidator.invalidate(&stale).await?;
-            Announcer::new(&self.parts.feed.cache, &self.parts.redis).announce(&stale).await?;
+            self.parts.worker_cache.invalidator.invalidate(&stale).await?;
+            Announcer::new(&self.parts.context.cache, &self.parts.redis).announce(&stale).await?;
         }
         Ok(())
     }
 
     async fn let_changes_land(&self) -> Result<()> {
         let began = Instant::now();
-        tokio::time::sleep(SETTLE + self.route.config.delete_again_after.unwrap_or_default()).await;
+        tokio::time::sleep(
+            SETTLE + self.route.config.kind.serving().delete_again_after.unwrap_or_default(),
+        )
+        .await;
         while self.is_being_followed().await? && !self.has_feed_caught_up().await {
             tokio::time::sleep(SETTLE / 10).await;
             anyhow::ensure!(
@@ -107,15 +113,15 @@ impl Audit<'_> {
 
     /// Whether, after a short wait, everything committed before the call has been invalidated.
     async fn has_feed_caught_up(&self) -> bool {
-        self.parts.feed.strict_reads.pass().await.era.is_some()
+        self.parts.context.feed.strict_reads.pass().await.era.is_some()
     }
 
     /// A leader that has frozen sends no heartbeat, but still holds the slot.
     async fn is_being_followed(&self) -> Result<bool> {
-        let (feed, database) = (&self.parts.feed, self.parts.database()?);
+        let (context, database) = (&self.parts.context, self.parts.database()?);
         Ok(match self.route.coverage() {
             Coverage::Live | Coverage::Lagging => true,
-            Coverage::Uncovered if feed.status().lag.is_none() => {
+            Coverage::Uncovered if context.feed.status().lag.is_none() => {
                 let mut connection = database.connect(Purpose::Control).await?;
                 let slots = connection.slots(&database.names).await?;
                 connection.close().await;
@@ -135,12 +141,14 @@ impl Audit<'_> {
     }
 
     async fn compare(&self, key: Bytes) -> Result<Option<Suspect>> {
-        let cache = &self.parts.feed.cache;
+        let cache = &self.parts.context.cache;
         if !cache.routes().is_loadable(self.route, &key) {
             return Ok(None);
         }
-        let (value_type, redis) =
-            (self.route.config.value_type, self.parts.redis.in_db(self.route.config.db));
+        let (value_type, redis) = (
+            self.route.config.kind.loading().value_type,
+            self.parts.redis.in_db(self.route.config.db),
+        );
         let cached = match cached_value(&redis, value_type, &key).await {
             Ok(Some(cached)) => cached,
             Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),

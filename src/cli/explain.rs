@@ -8,14 +8,13 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::encoding::Encoding;
-use super::status_client::fetch_key_status;
+use super::status::client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
-use super::wiring::Parts;
+use crate::app::{Parts, inspect};
 use crate::cache::{
     Ownership, Priority, Route, Spelling, cached_value, hash_fields, is_same_value,
 };
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
-use crate::feed::inspect;
 use crate::key::Param;
 use crate::postgres::{Database, Plan, Purpose, Survey};
 use crate::redis::{Client, Companion, Failure, start_discovery};
@@ -41,7 +40,7 @@ fn shown_as(value_type: ValueType, value: &[u8]) -> String {
 
 pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     let parts = Parts::new(config)?;
-    start_discovery(&parts.feed.topology).await;
+    start_discovery(&parts.context.topology).await;
     let redis = parts.redis.in_db(db);
     row("key", shown(key));
     let Some(route) = parts.table.find(db, key) else {
@@ -67,7 +66,7 @@ pub async fn explain(config: &Config, key: &[u8], db: u32) -> Result<()> {
     };
     row("route", &route.name);
     let is_ruled_out = show_sidecar(config, route, key).await;
-    if route.config.is_loaded_by_sql() {
+    if route.config.kind.is_sql() {
         explain_load(&parts, &redis, route, key, is_ruled_out).await
     } else {
         explain_build(&parts, &redis, route, key).await;
@@ -110,12 +109,12 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
         row("encoding", Encoding::of(&value).name());
     }
     show_lease(parts, redis, key).await;
-    if let Some(database) = parts.feed.database.as_ref().filter(|_| route.config.has_tables()) {
+    if let Some(database) = parts.context.database.as_ref().filter(|_| route.config.has_tables()) {
         show_changes(
             route,
-            inspect(&parts.feed, &parts.table, database).await.ok().and_then(|it| it.survey),
+            inspect(&parts.context, &parts.table, database).await.ok().and_then(|it| it.survey),
         );
-        let name = parts.feed.cache.keyspace.beside(Companion::BuildRecord, key);
+        let name = parts.context.cache.keyspace.beside(Companion::BuildRecord, key);
         if let Ok(Value::Text(record)) = redis.call(&[b"GET", &name]).await {
             let record: serde_json::Value = serde_json::from_slice(&record).unwrap_or_default();
             let [fresh, stale] = ["fresh", "stale"].map(|it| record[it].as_u64().unwrap_or(0));
@@ -129,7 +128,7 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
         }
     }
     row("answer", match parts.table.spelling(route, key) {
-        _ if route.config.observe => "the route only observes, so GET gives what Redis holds".into(),
+        _ if route.config.kind.is_observed() => "the route only observes, so GET gives what Redis holds".into(),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Error => format!("{invalid}, so a miss gets an error"),
         Spelling::Invalid(invalid) if route.config.on_invalid == OnInvalid::Absent => format!("{invalid}, so a miss gets {}", absence(&route.config)),
         _ if route.ownership(key) == Ownership::Foreign => "the key breaks its columns' types or the route's `params`, so it is the application's own, and no purge deletes it".into(),
@@ -160,13 +159,13 @@ async fn explain_load(
     key: &[u8],
     is_ruled_out: Option<bool>,
 ) -> Result<()> {
-    let (cache, database) = (&parts.feed.cache, parts.database()?);
+    let (cache, database) = (&parts.context.cache, parts.database()?);
     let settings = &route.config;
-    let survey = inspect(&parts.feed, &parts.table, database)
+    let survey = inspect(&parts.context, &parts.table, database)
         .await
         .ok()
         .and_then(|findings| findings.survey);
-    let mut cached = show_redis(redis, settings.value_type, key).await;
+    let mut cached = show_redis(redis, settings.kind.loading().value_type, key).await;
     let plan = match route.plan() {
         Ok(plan) => plan,
         Err(why) => {
@@ -196,7 +195,7 @@ async fn explain_load(
     let canonical = cache.routes().canonical_spelling(route, key);
     if let Some(canonical) = &canonical {
         row("stored as", shown(canonical));
-        cached = cached.or(show_redis(redis, settings.value_type, canonical).await);
+        cached = cached.or(show_redis(redis, settings.kind.loading().value_type, canonical).await);
     }
     let key = canonical.as_deref().unwrap_or(key);
     show_lease(parts, redis, key).await;
@@ -208,7 +207,7 @@ async fn explain_load(
     row(
         "postgres",
         match &current {
-            Ok(Some(value)) => shown_as(settings.value_type, value),
+            Ok(Some(value)) => shown_as(settings.kind.loading().value_type, value),
             Ok(None) => "no row, or a NULL value".into(),
             Err(refusal) => {
                 own_words(database, &plan, &params).await.unwrap_or(refusal.to_string())
@@ -216,9 +215,10 @@ async fn explain_load(
         },
     );
     show_changes(route, survey);
-    let (read, is_same) = (settings.value_type.read_command(), |one: &Bytes, other: &Bytes| {
-        is_same_value(settings.value_type, one, other)
-    });
+    let (read, is_same) =
+        (settings.kind.loading().value_type.read_command(), |one: &Bytes, other: &Bytes| {
+            is_same_value(settings.kind.loading().value_type, one, other)
+        });
     row("answer", read.to_owned() + &match (cached, current) {
         (Some(cached), Ok(Some(current))) if is_same(&cached, &current) => " gives Redis's value, which matches Postgres".into(),
         (Some(_), Ok(_)) => {
@@ -243,7 +243,8 @@ async fn own_words(database: &Database, plan: &Plan, key: &[Param]) -> Option<St
 }
 
 fn absence(route: &RouteConfig) -> String {
-    let nothing = if route.value_type == ValueType::Hash { "no fields" } else { "nil" };
+    let nothing =
+        if route.kind.loading().value_type == ValueType::Hash { "no fields" } else { "nil" };
     route
         .absent
         .as_ref()
@@ -274,7 +275,7 @@ async fn show_redis(redis: &Client, value_type: ValueType, key: &[u8]) -> Option
 
 async fn show_lease(parts: &Parts, redis: &Client, key: &[u8]) {
     if let Ok(Value::Text(holder)) =
-        redis.call(&[b"GET", &parts.feed.cache.keyspace.lease(key)]).await
+        redis.call(&[b"GET", &parts.context.cache.keyspace.lease(key)]).await
     {
         row(
             "lease",

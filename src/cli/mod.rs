@@ -1,7 +1,6 @@
 //! The subcommands. Invariant: results go to stdout and everything else to stderr, and the exit
 //! status is 0 for success, 1 for a fault found or a failure, and 2 for a misused flag.
 
-mod admission;
 mod arguments;
 mod audit;
 mod check;
@@ -10,23 +9,17 @@ mod explain;
 mod init;
 mod log;
 mod options;
-mod reload;
-mod report;
 mod run;
 mod setup;
-mod status_client;
+mod status;
 mod teardown;
 mod terminal;
-mod top;
-mod top_fleet;
-mod top_view;
 mod warm;
-mod wiring;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Subcommand};
 use clap::{CommandFactory, Parser};
 use log::Log;
 use terminal::{complain, say};
@@ -47,27 +40,29 @@ pub fn main() -> ExitCode {
     })
 }
 
-async fn dispatch(command: Command, log: &Log) -> Result<ExitCode> {
+async fn dispatch(command: Subcommand, log: &Log) -> Result<ExitCode> {
     match command {
-        Command::Run { options } => run::run(&options, log).await?,
-        Command::Check { options } => return check::command::check(&options).await,
-        Command::Init { tables, children, from_redis, servers } => {
+        Subcommand::Run { options } => run::command::run(&options, log).await?,
+        Subcommand::Check { options } => return check::command::check(&options).await,
+        Subcommand::Init { tables, children, from_redis, servers } => {
             init::command::init(&servers, &tables, children, from_redis).await?
         }
-        Command::Setup { choices, options } => setup::setup(&options.load()?, choices).await?,
-        Command::Teardown { options } => teardown::teardown(&options.load()?).await?,
-        Command::Warm { route, options } => warm::warm(&options.load()?, route.as_deref()).await?,
-        Command::Audit { only, repair, options } => {
+        Subcommand::Setup { choices, options } => setup::setup(&options.load()?, choices).await?,
+        Subcommand::Teardown { options } => teardown::teardown(&options.load()?).await?,
+        Subcommand::Warm { route, options } => {
+            warm::warm(&options.load()?, route.as_deref()).await?
+        }
+        Subcommand::Audit { only, repair, options } => {
             return audit::audit(&options.load()?, only.as_deref(), repair).await;
         }
-        Command::Explain { key, db, options } => {
+        Subcommand::Explain { key, db, options } => {
             let config = options.load()?;
             explain::explain(&config, key.as_encoded_bytes(), db.unwrap_or(config.redis.url.db))
                 .await?
         }
-        Command::Top { once, options } => top::top(&options.load()?, once).await?,
-        Command::Report { options } => report::report(&options.load()?).await?,
-        Command::Completions { shell } => {
+        Subcommand::Top { once, options } => status::top::top(&options.load()?, once).await?,
+        Subcommand::Report { options } => status::report::report(&options.load()?).await?,
+        Subcommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
             String::from_utf8_lossy(&script).lines().for_each(say);

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::terminal::{complain, say};
-use super::wiring::Parts;
+use crate::app::Parts;
 use crate::config::{Changes, Config, Faults};
 use crate::feed::ChangeStream;
 use crate::postgres::{
@@ -35,7 +35,7 @@ pub async fn setup(
 ) -> Result<()> {
     let parts = Parts::new(config)?;
     let (database, names) = (parts.database()?, &parts.database()?.names);
-    parts.feed.followed_database().context("changes = \"off\" needs no setup")?;
+    parts.context.followed_database().context("changes = \"off\" needs no setup")?;
     let mut connection = database.connect(Purpose::Setup).await?;
     let (server, slots) = (connection.server(names).await?, connection.slots(names).await?);
     let durable = slots.iter().find(|slot| slot.ours && !slot.temporary);
@@ -98,8 +98,8 @@ pub async fn setup(
     }
     connection.close().await;
     if has_moved {
-        start_discovery(&parts.feed.topology).await;
-        ChangeStream::new(&parts.feed.cache, &parts.redis).release_namespace().await?;
+        start_discovery(&parts.context.topology).await;
+        ChangeStream::new(&parts.context.cache, &parts.redis).release_namespace().await?;
         say(format_args!(
             "The namespace {} is free for this database, and its routes will be purged.",
             config.namespace
@@ -132,7 +132,8 @@ fn choose_method(
     server: &ServerFacts,
     has_durable_slot: bool,
 ) -> Method {
-    let needs_logical = has_durable_slot || config.routes.iter().any(|route| route.strict);
+    let needs_logical =
+        has_durable_slot || config.routes.iter().any(|route| route.kind.serving().strict);
     match database.settings.changes {
         Changes::Outbox => Method::Outbox,
         Changes::Auto if !needs_logical && (server.has_outbox || !server.can_stream()) => {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::terminal::say;
-use super::wiring::Parts;
+use crate::app::Parts;
 use crate::config::Config;
 use crate::feed::ChangeStream;
 use crate::postgres::{Purpose, remove_outbox};
@@ -42,8 +42,8 @@ pub async fn teardown(config: &Config) -> Result<()> {
         say(format_args!("Removed {what}."));
     }
     connection.close().await;
-    start_discovery(&parts.feed.topology).await;
-    let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
+    start_discovery(&parts.context.topology).await;
+    let stream = ChangeStream::new(&parts.context.cache, &parts.redis);
     if stream.leader_state().await.ok().flatten().is_some_and(|it| it.database == ours) {
         stream.release_namespace().await.ok();
     }

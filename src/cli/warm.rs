@@ -12,10 +12,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::{Semaphore, watch};
 
 use super::terminal::{complain, say};
-use super::wiring::Parts;
+use crate::app::Parts;
 use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
-use crate::feed::{ChangeStream, end_trial, stand_for_lead, start_feed};
+use crate::feed::{ChangeStream, end_trial, start_feed};
 use crate::postgres::Purpose;
 
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ struct Counts {
 pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     let parts = Parts::connected(config, |_| true).await?;
     parts.share_budget().await;
-    let stream = ChangeStream::new(&parts.feed.cache, &parts.redis);
+    let stream = ChangeStream::new(&parts.context.cache, &parts.redis);
 
     let mut routes = parts.routes(name)?;
     routes.retain(|route| route.config.can_list_keys());
@@ -43,13 +43,13 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
         );
     }
     let (stop, stopped) = watch::channel(false);
-    start_feed(&parts.feed, &parts.redis).await;
-    let election = stand_for_lead(&parts.feed, &parts.redis, stopped);
+    start_feed(&parts.context.feed, &parts.redis).await;
+    let election = parts.plan_and_stand(stopped);
     let mut outcome = Ok(());
     for route in routes {
         outcome = outcome.and(warm_route(&parts, route).await);
     }
-    let status = parts.feed.status();
+    let status = parts.context.feed.status();
     if status.is_leader && status.durable == Some(false) {
         complain(
             "warning: with no sidecar running and no durable slot, the next to start will purge these keys; run `snowshed setup` first",
@@ -93,7 +93,7 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
     let visit = async |key: Bytes| {
         let turn = turns.clone().acquire_owned().await;
         let (filler, route, counts, bar) =
-            (parts.own.filler.clone(), route.clone(), counts.clone(), bar.clone());
+            (parts.worker_cache.filler.clone(), route.clone(), counts.clone(), bar.clone());
         tokio::task::spawn_local(async move {
             let mut outcome = filler.warm(&route, &key).await;
             for _ in 1..TRIES {

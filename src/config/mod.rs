@@ -2,40 +2,31 @@
 //!
 //! Invariant: a `Config` exists only if every setting in it was understood.
 
-mod changes;
 mod client_tls;
-mod dependency;
-mod libpq;
 mod overrides;
-mod params;
-mod postgres_url;
-mod redis_url;
 mod restart;
 mod route;
-mod route_id;
-mod secret;
 mod section;
 mod servers;
-mod source;
 mod value;
-mod value_type;
 
 use std::path::Path;
 use std::time::Duration;
 
-pub use changes::Changes;
-pub use dependency::{Dependency, Reach};
 pub use overrides::Overrides;
-pub use postgres_url::PostgresUrl;
-pub use redis_url::{Deployment, RedisLogin, RedisUrl};
-pub use route::{Expiry, Jitter, OnInvalid, RouteConfig};
-pub use route_id::RouteId;
-pub use secret::Secret;
+pub use route::dependency::{Dependency, Reach};
+pub use route::id::RouteId;
+pub use route::kind::{Expiry, Jitter, Loading, RouteKind, Serving};
+pub use route::route::{OnInvalid, RouteConfig};
+pub use route::source::{ClientLoader, Source};
+pub use route::value_type::{AlsoLoad, ValueType};
 use section::{Document, Places, Section};
-pub use servers::{LoadLimits, Pooling, Postgres, Redis, TimeZone};
-pub use source::{ClientLoader, Source};
+pub use servers::changes::Changes;
+pub use servers::postgres_url::PostgresUrl;
+pub use servers::redis_url::{Deployment, RedisLogin, RedisUrl};
+pub use servers::secret::Secret;
+pub use servers::servers::{LoadLimits, Pooling, Postgres, Redis, TimeZone};
 use value::{boolean, duration, integer, nonzero_duration, parsed, size};
-pub use value_type::{AlsoLoad, ValueType};
 
 use crate::net::{Address, TlsAcceptor};
 
@@ -114,14 +105,14 @@ impl Config {
         let mut postgres = root.section("postgres", "[postgres]");
         let namespace = (overrides.namespace.clone().or(root.get("namespace", parsed(namespace))))
             .unwrap_or("snowshed".into());
-        let setting = route::Setting {
+        let setting = route::route::Setting {
             namespace: &namespace,
             db: redis.url.db,
             changes: Changes::read(&mut postgres),
             cluster: matches!(redis.url.deployment, Deployment::Cluster { .. }),
         };
         let routes = [&mut flags, &mut root]
-            .map(|from| route::read_all(from.sections("route", "a route"), setting));
+            .map(|from| route::route::read_all(from.sections("route", "a route"), setting));
         let (routes, route_places) =
             routes.into_iter().find(|(routes, _)| !routes.is_empty()).unwrap_or_default();
         let loopback = |port: u16| Address::Tcp(format!("127.0.0.1:{port}"));

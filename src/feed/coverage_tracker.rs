@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::status::FeedState;
+use super::stream::format::{Basis, RouteEpoch};
 use super::view::FeedView;
 use crate::cache::{Cache, Coverage, Route, RouteTable, Standing};
 use crate::config::RouteId;
-use crate::feed::stream::format::{Basis, RouteEpoch};
 use crate::postgres::Database;
 use crate::problems::Problem;
 
@@ -85,12 +85,12 @@ impl CoverageTracker {
                 (route.is_followable(), route.standing() == Standing::Unsound);
             // With no feed, it would be served as if its TTL were enough.
             let is_at_fault = (is_unsound || route.expects_feed && !is_followable)
-                && !route.config.observe
+                && !route.config.kind.is_observed()
                 && !route.config.lives_on_ttl;
             // With no leader, a route that has lost its feed is soon purged, and only once.
             let is_led = is_followable || is_recent && view.is_beating(now);
             let epoch = view.epoch(route).filter(|_| is_led && !is_unsound && route.expects_feed);
-            let is_unguarded = route.config.strict
+            let is_unguarded = route.config.kind.serving().strict
                 && view.beat.as_ref().is_some_and(|it| it.state.unguarded.contains(&route.name));
             let coverage = match epoch {
                 Some(_) if is_elsewhere || is_unguarded => Coverage::Uncovered,
@@ -130,7 +130,7 @@ impl CoverageTracker {
             let is_overdue = record
                 .doubtful_since
                 .is_some_and(|since| coverage == Coverage::Lagging || now - since >= max_lag);
-            route.set_neglected(is_overdue && may_take_writes && !route.config.observe);
+            route.set_neglected(is_overdue && may_take_writes && !route.config.kind.is_observed());
         }
         let is_live =
             !foreign.is_empty() || routes.iter().any(|it| it.coverage() == Coverage::Live);

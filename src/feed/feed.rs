@@ -9,17 +9,17 @@ use tokio::sync::Notify;
 use super::coverage_tracker::CoverageTracker;
 use super::status::FeedStatus;
 use super::strict::barrier::BarrierResult;
+use super::strict::strict_reads::StrictReads;
 use super::view::FeedView;
 use crate::cache::{Cache, Coverage, Heard, Route};
 use crate::config::Changes;
-use crate::feed::strict::strict_reads::StrictReads;
 use crate::postgres::Database;
 use crate::redis::Topology;
 
 pub struct Feed {
-    pub cache: Arc<Cache>,
-    pub topology: Arc<Topology>,
-    pub database: Option<Arc<Database>>,
+    pub(super) cache: Arc<Cache>,
+    pub(super) topology: Arc<Topology>,
+    pub(super) database: Option<Arc<Database>>,
     pub strict_reads: StrictReads,
     pub view: Mutex<FeedView>,
     /// Locked after `view`, if both are.

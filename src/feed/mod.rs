@@ -4,10 +4,10 @@
 mod coverage_tracker;
 mod feed;
 mod follower;
-mod judgement;
+
 mod leader;
 mod namespace;
-mod planner;
+
 mod server_watch;
 mod status;
 mod stream;
@@ -18,17 +18,14 @@ mod view;
 
 pub use feed::Feed;
 pub use follower::follower::{Follower, FollowerAction, FollowerEvent};
-pub use judgement::findings::{Fault, FaultKind, Findings};
-pub use judgement::inspection::inspect;
 pub use leader::action::{LeaderAction, LeaderEvent};
 pub use leader::error::LeaderError;
 pub use leader::leader::Leader;
 pub use leader::marks::Marks;
-pub use leader::purge::HEARTBEAT_SPREAD;
-pub use leader::purge_tracker::{PurgeStart, RouteFacts};
+pub use leader::purges::running::HEARTBEAT_SPREAD;
+pub use leader::purges::tracker::{PurgeStart, RouteFacts};
 pub use leader::takeover::Takeover;
 pub use namespace::ensure_no_stranger;
-pub use planner::publish_findings;
 pub use status::FeedState;
 pub use stream::abridger::FEW_ROUTES;
 pub use stream::announcer::Announcer;

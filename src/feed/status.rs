@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::view::FeedView;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum FeedState {
     Off,
     Starting,
@@ -13,15 +14,8 @@ pub enum FeedState {
 }
 
 impl FeedState {
-    pub const ALL: [(Self, &str); 4] = [
-        (Self::Off, "off"),
-        (Self::Starting, "starting"),
-        (Self::Live, "live"),
-        (Self::Stale, "stale"),
-    ];
-
     pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
+        self.into()
     }
 }
 

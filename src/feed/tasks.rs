@@ -7,14 +7,13 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::feed::Feed;
-use super::planner::keep_planning;
+use super::follower::stream_reader::start_reading_stream;
+use super::leader::election::candidate::Candidate;
+use super::leader::election::election::stand_for_election;
 use super::server_watch::keep_watching_server;
+use super::stream::announcer::Announcer;
+use super::strict::position_prober::keep_probing;
 use crate::cache::Invalidator;
-use crate::feed::follower::stream_reader::start_reading_stream;
-use crate::feed::leader::candidate::Candidate;
-use crate::feed::leader::election::stand_for_election;
-use crate::feed::stream::announcer::Announcer;
-use crate::feed::strict::position_prober::keep_probing;
 use crate::redis::{Client, start_address_watch};
 
 const REASSESS_EVERY: Duration = Duration::from_millis(100);
@@ -56,7 +55,6 @@ pub fn stand_for_lead(
     redis: &Client,
     stop: watch::Receiver<bool>,
 ) -> Option<JoinHandle<()>> {
-    spawn_local(keep_planning(feed.clone(), feed.database.clone()?));
     let candidate = Candidate::new(feed, feed.followed_database()?.clone(), redis, stop);
     Some(spawn_local(stand_for_election(candidate)))
 }

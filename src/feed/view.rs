@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::stream::format::{EntryId, Heartbeat, RouteEpoch};
 use crate::cache::Route;
-use crate::feed::stream::format::{EntryId, Heartbeat, RouteEpoch};
 
 /// After this long with no heartbeat, there may be no leader.
 pub const SILENCE: Duration = Duration::from_secs(1);

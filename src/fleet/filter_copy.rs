@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use sha1_smol::Sha1;
 
 use crate::cache::{Bloom, BloomShape, Route};
-use crate::feed::{ChangeStream, EntryId, Feed};
+use crate::context::Context;
+use crate::feed::{ChangeStream, EntryId};
 use crate::redis::{Client, Failure};
 use crate::resp::Request;
 
@@ -44,7 +45,7 @@ pub enum Unusable {
 }
 
 pub struct FilterCopy<'a> {
-    pub feed: &'a Feed,
+    pub context: &'a Context,
     pub redis: &'a Client,
     pub stream: &'a ChangeStream,
     pub route: &'a Route,
@@ -54,12 +55,12 @@ pub struct FilterCopy<'a> {
 
 impl FilterCopy<'_> {
     pub fn key(&self, suffix: &str) -> Vec<u8> {
-        self.feed.cache.keyspace.feed(&format!("filter:{}:{suffix}", self.name))
+        self.context.cache.keyspace.feed(&format!("filter:{}:{suffix}", self.name))
     }
 
     /// The epoch that the route's filter is judged in, and the last entry that it has heard.
     fn place(&self) -> Option<(u32, EntryId)> {
-        let view = self.feed.view.lock();
+        let view = self.context.feed.view.lock();
         let keys_epoch = view.beat.as_ref()?.state.keys_epoch(self.route);
         keys_epoch.zip(view.cursor).filter(|_| !self.route.coverage().is_doubtful())
     }
@@ -174,7 +175,7 @@ impl FilterCopy<'_> {
         const TOO_OLD: Unusable = Unusable::Because("the stream does not go on from it");
         let mut cursor = EntryId::parse(header.as_of.as_bytes()).ok_or(TOO_OLD)?;
         let (tail, route, table) =
-            (self.stream.tail().await?, self.route, self.feed.cache.routes());
+            (self.stream.tail().await?, self.route, self.context.cache.routes());
         while cursor != tail {
             let entries = self.stream.read(cursor, Duration::ZERO).await?.entries;
             if cursor > tail || entries.first().is_none_or(|it| it.id > tail) {

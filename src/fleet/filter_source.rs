@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use super::filter_copy::{FilterCopy, Unusable};
 use super::membership::Membership;
 use crate::cache::{Coverage, Route};
-use crate::feed::{ChangeStream, Feed, Head};
+use crate::context::Context;
+use crate::feed::{ChangeStream, Head};
 use crate::postgres::{Database, Error, Plan, Purpose};
 use crate::redis::{Client, Failure};
 use crate::resp::Value;
@@ -24,7 +25,7 @@ const LOCK_AFTER_COPY_MS: &[u8] = b"500";
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 
 pub struct FilterSource {
-    feed: Arc<Feed>,
+    context: Arc<Context>,
     database: Arc<Database>,
     membership: Rc<Membership>,
     redis: Client,
@@ -47,12 +48,16 @@ pub enum Obtained {
 }
 
 impl FilterSource {
-    pub fn new(feed: &Arc<Feed>, database: &Arc<Database>, membership: &Rc<Membership>) -> Self {
+    pub fn new(
+        context: &Arc<Context>,
+        database: &Arc<Database>,
+        membership: &Rc<Membership>,
+    ) -> Self {
         // A client of its own, so that large parts hold up no other command.
-        let redis = Client::new(feed.topology.clone());
-        let stream = ChangeStream::new(&feed.cache, &redis);
+        let redis = Client::new(context.topology.clone());
+        let stream = ChangeStream::new(&context.cache, &redis);
         Self {
-            feed: feed.clone(),
+            context: context.clone(),
             database: database.clone(),
             membership: membership.clone(),
             redis,
@@ -88,7 +93,7 @@ impl FilterSource {
             match copy.adopt(&header).await {
                 Ok(()) if copy.route.filter.is_overfull() => {}
                 Ok(()) => {
-                    self.feed.cache.metrics.filter_copies.add(1);
+                    self.context.cache.metrics.filter_copies.add(1);
                     return Ok(Obtained::Copied);
                 }
                 Err(Unusable::Redis(failure)) => return Err(failure),
@@ -121,7 +126,7 @@ impl FilterSource {
     }
 
     async fn ask(&self, copy: &FilterCopy<'_>) -> Result<(), Failure> {
-        let heard_at = self.feed.view.lock().wanted_filters.get(&copy.name).copied();
+        let heard_at = self.context.feed.view.lock().wanted_filters.get(&copy.name).copied();
         if heard_at.is_none_or(|at| at.elapsed() > ANSWER_TIME) {
             let head = Head { wants_filter: Some(copy.name.clone()), ..Head::default() };
             self.stream.append(None, &[], &head).await?;
@@ -131,11 +136,11 @@ impl FilterSource {
 
     /// Stores a copy for each request that has been heard since `answered` says.
     pub async fn answer_requests(&self, answered: &mut BTreeMap<String, Instant>) {
-        let wanted = self.feed.view.lock().wanted_filters.clone();
+        let wanted = self.context.feed.view.lock().wanted_filters.clone();
         if wanted == *answered {
             return;
         }
-        for route in self.feed.cache.routes().iter() {
+        for route in self.context.cache.routes().iter() {
             let Ok(plan) = route.plan() else { continue };
             let copy = self.copy(route, &plan);
             let is_new =
@@ -190,14 +195,14 @@ impl FilterSource {
             config.false_positive_rate,
         ]);
         let name = sha1_smol::Sha1::from(identity.to_string()).hexdigest();
-        FilterCopy { feed: &self.feed, redis: &self.redis, stream: &self.stream, route, name }
+        FilterCopy { context: &self.context, redis: &self.redis, stream: &self.stream, route, name }
     }
 
     async fn scan(&self, route: &Route, plan: &Plan) -> Result<u64, Error> {
         let scanning = async {
             let mut connection = self.database.connect(Purpose::Scan).await?;
             connection.wait_for_turn(&self.database.names).await?;
-            self.feed.cache.metrics.filter_scans.add(1);
+            self.context.cache.metrics.filter_scans.add(1);
             let rows = connection.count_keys(plan).await?;
             let bloom = route.filter.begin(rows, route.config.false_positive_rate);
             connection.scan_keys(plan, |key| bloom.add(key)).await?;

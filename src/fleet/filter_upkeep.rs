@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::filter_source::{FilterSource, Obtained, Search};
 use super::membership::Membership;
 use crate::cache::Coverage;
-use crate::feed::Feed;
+use crate::context::Context;
 use crate::postgres::{Database, Error};
 use crate::problems::Problem;
 
@@ -20,19 +20,23 @@ const SHORTEST_REST: Duration = Duration::from_millis(500);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const LONGEST_REST: Duration = Duration::from_secs(600);
 
-pub async fn keep_filters(feed: Arc<Feed>, database: Arc<Database>, membership: Rc<Membership>) {
-    let source = FilterSource::new(&feed, &database, &membership);
+pub async fn keep_filters(
+    context: Arc<Context>,
+    database: Arc<Database>,
+    membership: Rc<Membership>,
+) {
+    let source = FilterSource::new(&context, &database, &membership);
     let answering = async {
         let mut answered = BTreeMap::new();
         loop {
-            feed.filter_wanted.notified().await;
+            context.feed.filter_wanted.notified().await;
             source.answer_requests(&mut answered).await;
         }
     };
-    tokio::join!(answering, keep_building(&feed, &source));
+    tokio::join!(answering, keep_building(&context, &source));
 }
 
-async fn keep_building(Feed { cache, .. }: &Feed, source: &FilterSource) {
+async fn keep_building(Context { cache, .. }: &Context, source: &FilterSource) {
     let (mut schedule, mut searches) = (BTreeMap::new(), BTreeMap::new());
     let mut routes = cache.routes();
     loop {

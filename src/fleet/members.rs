@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::share::{Claim, Totals};
+use super::share::{ShareClaim, Totals};
 use crate::redis::{Client, Failure, Keyspace, Script};
 use crate::resp::Value;
 
@@ -61,7 +61,7 @@ impl Members {
         &self,
         id: &str,
         member: &Member,
-        claim: &Claim,
+        claim: &ShareClaim,
         routes: Option<&Routes>,
     ) -> Result<Grant, Failure> {
         let record = serde_json::to_string(member).unwrap_or_default();

@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use super::members::{Member, Members, Routes};
 use super::rollout_watch::watch_rollouts;
-use super::share::{Claim, Share, Totals};
-use crate::feed::Feed;
+use super::share::{Share, ShareClaim, Totals};
+use crate::context::Context;
 use crate::redis::Client;
 
 const WHILE_IDLE: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_millis(300);
 
 pub struct Membership {
-    feed: Arc<Feed>,
+    context: Arc<Context>,
     members: Rc<Members>,
     id: String,
     name: String,
@@ -58,11 +58,11 @@ pub struct MemberStatus {
 }
 
 impl Membership {
-    pub fn new(feed: &Arc<Feed>, redis: &Client) -> Rc<Self> {
+    pub fn new(context: &Arc<Context>, redis: &Client) -> Rc<Self> {
         let host = gethostname::gethostname();
         Rc::new(Self {
-            feed: feed.clone(),
-            members: Rc::new(Members::new(&feed.cache.keyspace, redis)),
+            context: context.clone(),
+            members: Rc::new(Members::new(&context.cache.keyspace, redis)),
             id: format!("{:016x}", fastrand::u64(..)),
             name: format!("{}/{}", host.display(), std::process::id()),
             share: RefCell::default(),
@@ -93,8 +93,11 @@ impl Membership {
                 // With no fleet budget, a shortage is nothing to tell.
                 match this.budget() {
                     Some(_) => drop(
-                        timeout(pause - SHORTEST_REST, this.feed.cache.loads.shortage.notified())
-                            .await,
+                        timeout(
+                            pause - SHORTEST_REST,
+                            this.context.cache.loads.shortage.notified(),
+                        )
+                        .await,
                     ),
                     None => sleep(pause - SHORTEST_REST).await,
                 }
@@ -105,7 +108,7 @@ impl Membership {
             }
         });
         tokio::task::spawn_local(watch_rollouts(
-            self.feed.clone(),
+            self.context.clone(),
             self.members.clone(),
             self.id.clone(),
         ));
@@ -113,7 +116,7 @@ impl Membership {
 
     pub async fn leave(&self) {
         if !self.has_left.replace(true) && self.size.get() > 0 {
-            let (nobody, nothing) = (Member::default(), Claim::default());
+            let (nobody, nothing) = (Member::default(), ShareClaim::default());
             timeout(PATIENCE, self.members.announce(&self.id, &nobody, &nothing, None)).await.ok();
         }
     }
@@ -135,11 +138,11 @@ impl Membership {
     }
 
     fn budget(&self) -> Option<f64> {
-        self.feed.cache.loads.limits().fleet_queries_per_second.map(f64::from)
+        self.context.cache.loads.limits().fleet_queries_per_second.map(f64::from)
     }
 
     fn routes(&self) -> Routes {
-        self.feed
+        self.context
             .cache
             .routes()
             .iter()
@@ -148,17 +151,17 @@ impl Membership {
     }
 
     async fn announce(&self) {
-        let (Feed { cache, strict_reads, .. }, now) = (&*self.feed, Instant::now());
+        let (Context { cache, feed, .. }, now) = (&*self.context, Instant::now());
         self.share
             .borrow_mut()
             .note_usage(cache.loads.take_usage(), now - self.announced_at.replace(now));
         let (budget, routes) = (self.budget(), self.routes());
         let claim = budget.map(|it| self.share.borrow().claim(it)).unwrap_or_default();
-        let is_probing = strict_reads.has_probed_lately(now);
+        let is_probing = feed.strict_reads.has_probed_lately(now);
         let member = Member {
             name: self.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
-            leader: self.feed.view.lock().is_leader,
+            leader: self.context.feed.view.lock().is_leader,
             command: self.is_command.get(),
             reads_abridged: true,
             routes: sha1_smol::Sha1::from(serde_json::json!(routes).to_string()).hexdigest(),
@@ -180,12 +183,12 @@ impl Membership {
                 self.share.borrow_mut().note_others(grant.others, Instant::now());
                 self.size.set((grant.others.count as usize).saturating_add(1));
                 cache.lease_waiters.other_sidecars.store(grant.others.count as usize, Relaxed);
-                strict_reads.set_other_probers(Some(grant.others.probing as usize));
+                feed.strict_reads.set_other_probers(Some(grant.others.probing as usize));
                 self.take(budget.and(self.budget()).map(|budget| budget * grant.share));
             }
             Err(failure) => {
                 self.share.borrow_mut().note_outage();
-                strict_reads.set_other_probers(None);
+                feed.strict_reads.set_other_probers(None);
                 self.take_equal_share();
                 if budget.is_some() {
                     cache.report_refusal(&failure);
@@ -200,7 +203,7 @@ impl Membership {
 
     fn take(&self, share: Option<f64>) {
         self.granted.set(share);
-        share.inspect(|share| self.feed.cache.loads.set_rate(*share));
+        share.inspect(|share| self.context.cache.loads.set_rate(*share));
     }
 }
 

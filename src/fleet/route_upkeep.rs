@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use super::members::{Members, Routes};
 use super::served_routes::{Records, ServedRoute, ServedRoutes};
 use crate::cache::{Invalidator, KeyScanner, Route, RouteTable, Standing, ensure_keys_are_known};
-use crate::feed::{Feed, LeaderError};
+use crate::context::Context;
+use crate::feed::LeaderError;
 use crate::postgres::{Database, Error, Purpose, unpublish_table};
 use crate::redis::{Client, Failure};
 use crate::resp::Value;
@@ -25,7 +26,7 @@ const LATELY_MS: &[u8] = b"3600000";
 const GRACE: Duration = Duration::from_secs(3);
 
 struct RouteUpkeep {
-    feed: Arc<Feed>,
+    context: Arc<Context>,
     database: Arc<Database>,
     redis: Client,
     served: ServedRoutes,
@@ -38,13 +39,13 @@ struct RouteUpkeep {
     seen: Option<(Vec<Routes>, BTreeMap<String, Standing>)>,
 }
 
-pub async fn keep_served_routes(feed: Arc<Feed>, database: Arc<Database>, redis: Client) {
-    let keyspace = &feed.cache.keyspace;
+pub async fn keep_served_routes(context: Arc<Context>, database: Arc<Database>, redis: Client) {
+    let keyspace = &context.cache.keyspace;
     let (served, members) = (ServedRoutes::new(keyspace, &redis), Members::new(keyspace, &redis));
     let (turn, own_id) = (keyspace.feed("upkeep"), format!("{:x}", fastrand::u64(..)));
     let (stored, due, seen) = Default::default();
     let mut upkeep =
-        RouteUpkeep { feed, database, redis: redis.clone(), served, members, stored, due, seen };
+        RouteUpkeep { context, database, redis: redis.clone(), served, members, stored, due, seen };
     let take_turn = async || {
         let holder =
             redis.call(&[b"SET", &turn, own_id.as_bytes(), b"NX", b"GET", b"PX", TURN_MS]).await?;
@@ -82,7 +83,7 @@ pub async fn keep_served_routes(feed: Arc<Feed>, database: Arc<Database>, redis:
 
 impl RouteUpkeep {
     async fn record_routes(&mut self) -> Result<(), Failure> {
-        let table = self.feed.cache.routes();
+        let table = self.context.cache.routes();
         let admitted = table.iter().filter(|it| it.is_admitted.load(SeqCst));
         let mut lacking: BTreeMap<_, _> = admitted.map(|it| (ServedRoute::field(it), it)).collect();
         self.stored.retain(|field| lacking.remove(field).is_some());
@@ -101,7 +102,7 @@ impl RouteUpkeep {
 
     async fn clear_up(&mut self) -> Result<(), LeaderError> {
         let earlier = std::mem::take(&mut self.due);
-        let ran = self.feed.cache.keyspace.feed("ran");
+        let ran = self.context.cache.keyspace.feed("ran");
         let last_run = [&b"SET"[..], &ran, b"", b"GET", b"PX", LATELY_MS];
         let has_run_lately = self.redis.call(&last_run).await? != Value::Nil;
         let members = self.members.list().await?;
@@ -110,7 +111,7 @@ impl RouteUpkeep {
         else {
             return Ok(());
         };
-        let table = self.feed.cache.routes();
+        let table = self.context.cache.routes();
         let own: BTreeMap<_, _> = table.iter().map(|it| (ServedRoute::field(it), it)).collect();
         // The records are long, so they are read only when something may have come due.
         let seen = (
@@ -128,10 +129,10 @@ impl RouteUpkeep {
             own.contains_key(field)
                 || configs.iter().any(|routes| routes.get(&it.name) == Some(&it.fingerprint))
         };
-        let has_leader = self.feed.view.lock().is_beating(Instant::now());
+        let has_leader = self.context.feed.view.lock().is_beating(Instant::now());
         for (field, record) in &records {
             let lost = own.get(field).filter(|it| {
-                it.expects_feed && it.standing() != Standing::Sound && !it.config.observe
+                it.expects_feed && it.standing() != Standing::Sound && !it.config.kind.is_observed()
             });
             if own.contains_key(field) && lost.is_none() && record.is_purged {
                 self.served.store(field, &record.with_purged(false)).await?;
@@ -174,7 +175,7 @@ impl RouteUpkeep {
         };
         let is_successor = |it: &&Arc<Route>| it.name == record.name;
         if let Some(successor) = table.iter().find(is_successor) {
-            if successor.expects_feed || successor.config.observe {
+            if successor.expects_feed || successor.config.kind.is_observed() {
                 return Ok(());
             }
             // The user may have changed these to say that some keys are not the route's.
@@ -197,7 +198,7 @@ impl RouteUpkeep {
     ) -> Result<(), Failure> {
         ensure_keys_are_known(route)?;
         tracing::info!(route = route.name, "purging the route, because {cause}");
-        let invalidator = Invalidator::new(&self.feed.cache, &self.redis);
+        let invalidator = Invalidator::new(&self.context.cache, &self.redis);
         KeyScanner { invalidator, table }.purge_by_scan(std::slice::from_ref(route)).await?;
         route.metrics.purges.add(1);
         Ok(())

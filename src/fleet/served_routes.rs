@@ -10,7 +10,7 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Route;
-use crate::config::{RouteConfig, Source, ValueType};
+use crate::config::{Loading, RouteConfig, RouteKind, Serving, Source, ValueType};
 use crate::key::{Except, Kind, Pattern, Rule, Template};
 use crate::redis::{Client, Failure, Keyspace, Script};
 
@@ -70,7 +70,7 @@ impl ServedRoute {
             fingerprint: route.fingerprint().into(),
             key: config.key.to_string(),
             db: config.db,
-            loads: config.is_loaded_by_sql().then(|| config.redis_type_name().into()),
+            loads: config.kind.is_sql().then(|| config.redis_type_name().into()),
             params: config.rules.iter().map(rule).collect(),
             except: config.except.globs().to_vec(),
             kinds: route.evidence.kinds()?,
@@ -93,8 +93,13 @@ impl ServedRoute {
                 &route.keys_fingerprint,
                 &route.ownership_fingerprint
             ],
-            [route.expects_feed, config.strict, config.lives_on_ttl, config.has_own_ttl],
-            config.ignore_tables,
+            [
+                route.expects_feed,
+                config.kind.serving().strict,
+                config.lives_on_ttl,
+                config.kind.loading().has_own_ttl
+            ],
+            config.kind.loading().ignore_tables,
         ]);
         sha1_smol::Sha1::from(settings.to_string()).hexdigest()[..16].to_owned()
     }
@@ -113,7 +118,8 @@ impl ServedRoute {
             Template::parse(&self.key).ok().filter(|it| it.placeholders().len() == rules.len())?;
         let source = Source::Query { query: String::new(), keys: None, depends_on: Vec::new() };
         let except = Except::new(self.except.clone()).ok()?;
-        Some(RouteConfig { value_type, except, ..RouteConfig::plain(key, self.db, source, rules) })
+        let kind = RouteKind::Sql(Loading { value_type, ..Loading::NONE }, Serving::NONE);
+        Some(RouteConfig { except, ..RouteConfig::plain(key, self.db, source, rules, kind) })
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Totals {
 }
 
 #[derive(Default)]
-pub struct Claim {
+pub struct ShareClaim {
     pub base: f64,
     pub excess: f64,
     pub wanted: f64,
@@ -85,7 +85,7 @@ impl Share {
         self.is_short || self.rate * HEADROOM > budget * self.equal() * FLOOR
     }
 
-    pub fn claim(&self, budget: f64) -> Claim {
+    pub fn claim(&self, budget: f64) -> ShareClaim {
         let (equal, others) = (self.equal(), self.others);
         let floor = equal * FLOOR;
         let demand = if self.is_short { 1.0 } else { (self.rate * HEADROOM / budget).min(1.0) };
@@ -98,7 +98,7 @@ impl Share {
         } else {
             excess + (spare - all_excess) / (others.sharing + 1.0)
         };
-        Claim { base, excess, wanted: base + extra, floor, room }
+        ShareClaim { base, excess, wanted: base + extra, floor, room }
     }
 }
 

@@ -17,9 +17,10 @@ const TOO_MANY_SPLITS: &str = "can be split in too many ways; give its placehold
 const MOST_READINGS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("invalid key: {{{placeholder}}} {reason}")]
+#[error("invalid key: {part} {reason}")]
 pub struct Invalid {
-    placeholder: String,
+    /// A placeholder in braces, or "it".
+    part: String,
     reason: &'static str,
 }
 
@@ -35,7 +36,7 @@ impl Invalid {
     }
 
     fn of_key(reason: &'static str) -> Self {
-        Self { placeholder: String::new(), reason }
+        Self { part: "it".into(), reason }
     }
 }
 
@@ -119,7 +120,7 @@ impl KeyCodec {
     }
 
     /// Whether spellings of a key differ in more than zeros, signs, dashes and hex digits.
-    pub fn has_free_spelling(&self) -> bool {
+    pub fn needs_normalizing(&self) -> bool {
         self.fold.is_some() || self.kinds().any(|kind| matches!(kind, Kind::Char | Kind::Numeric))
     }
 
@@ -151,7 +152,7 @@ impl KeyCodec {
         named
             .map(|((placeholder, part), text)| {
                 self.valid_value(part, text)
-                    .map_err(|reason| Invalid { placeholder: placeholder.name.clone(), reason })
+                    .map_err(|reason| Invalid { part: format!("{{{}}}", placeholder.name), reason })
             })
             .collect()
     }

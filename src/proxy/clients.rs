@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use tokio::sync::{Notify, mpsc, watch};
 
+use super::client::buffer_memory::{BufferMemory, BufferShare};
+use super::client::replies::Replies;
 use super::session::Session;
 use super::worker::Worker;
 use crate::config::Limits;
 use crate::net::Accepted;
-use crate::proxy::client::buffer_memory::{BufferMemory, BufferShare};
-use crate::proxy::client::replies::Replies;
 
 /// It is already counted among the clients.
 pub struct NewClient {

@@ -10,14 +10,14 @@ use parking_lot::Mutex;
 use tokio::runtime::LocalRuntime;
 use tokio::sync::{mpsc, watch};
 
+use super::client::buffer_memory::BufferMemory;
 use super::clients::{Clients, NewClient};
+use super::login::login_checker::HandshakeCache;
 use super::worker::Worker;
 use crate::config::{Config, Limits};
-use crate::feed::Feed;
+use crate::context::Context;
 use crate::metrics::Metrics;
 use crate::net::Listener;
-use crate::proxy::client::buffer_memory::BufferMemory;
-use crate::proxy::login::login_checker::HandshakeCache;
 
 const HANDOFF_QUEUE: usize = 1024;
 
@@ -53,24 +53,24 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(config: &Arc<Config>, feed: &Arc<Feed>) -> io::Result<Self> {
+    pub fn start(config: &Arc<Config>, context: &Arc<Context>) -> io::Result<Self> {
         let ((alive, ended), handshakes) = (mpsc::channel(1), Arc::new(HandshakeCache::default()));
         let heartbeats =
             WorkerHeartbeats((0..config.workers).map(|_| Mutex::new(Instant::now())).collect());
-        let (limits, metrics) = (watch::Sender::new(config.limits), feed.cache.metrics.clone());
+        let (limits, metrics) = (watch::Sender::new(config.limits), context.cache.metrics.clone());
         let memory = Arc::new(BufferMemory::new(config.limits.max_buffer_memory, metrics.clone()));
         let spawn = |number: usize| {
             let (limits, memory) = (limits.subscribe(), memory.clone());
             let heartbeat = heartbeats.clone().keep_beating(number);
             let (sender, incoming) = mpsc::channel(HANDOFF_QUEUE);
-            let (config, feed, handshakes, alive) =
-                (config.clone(), feed.clone(), handshakes.clone(), alive.clone());
+            let (config, context, handshakes, alive) =
+                (config.clone(), context.clone(), handshakes.clone(), alive.clone());
             std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 match LocalRuntime::new() {
                     Ok(runtime) => {
                         runtime.block_on(async {
                             tokio::task::spawn_local(heartbeat);
-                            let worker = Worker::new(config, feed, handshakes);
+                            let worker = Worker::new(config, &context, handshakes);
                             Clients::new(worker, limits, memory).run(incoming).await
                         });
                         runtime.shutdown_background();

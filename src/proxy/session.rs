@@ -13,21 +13,19 @@ use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::client::connection::{ClientConnection, Closed, Step};
+use super::client::replies::Replies;
+use super::client::requests::Requests;
+use super::command::{Command, ReadOp, TrackingMode, local_only_setting};
+use super::login::login::Login;
+use super::routed::fills::RoutedFills;
+use super::routed::reads::RoutedReads;
+use super::routed::tracking::invalidation;
+use super::routed::writes::RoutedWrites;
+use super::upstream::upstream::Upstream;
 use super::worker::Worker;
 use crate::cache::RouteTable;
 use crate::net::Reader;
-use crate::proxy::client::connection::{ClientConnection, Closed, Step};
-use crate::proxy::client::replies::Replies;
-use crate::proxy::client::requests::Requests;
-use crate::proxy::command::Command;
-use crate::proxy::command::{ReadOp, Tracking, local_only_setting};
-use crate::proxy::login::login::Login;
-use crate::proxy::routed::fills::RoutedFills;
-use crate::proxy::routed::reads::RoutedReads;
-use crate::proxy::routed::tracking::invalidation;
-use crate::proxy::routed::writes::RoutedWrites;
-use crate::proxy::upstream::upstream::Upstream;
-
 use crate::resp::{Protocol, Request, RequestLimits};
 
 /// A client that fills both directions and reads nothing for this long will not read until it
@@ -172,7 +170,7 @@ impl Session {
             // Redis tracks the stored spelling, which the client would not know for its own.
             if let Some(as_sent) = as_sent
                 && (client.in_flight.tracking.get(), upstream.profile().protocol)
-                    == (Tracking::Pushed, Protocol::Resp3)
+                    == (TrackingMode::Pushed, Protocol::Resp3)
             {
                 client.replies.push(None, &invalidation(&op.keys(&as_sent).collect::<Vec<_>>()));
             }

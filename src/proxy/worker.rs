@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::Mutex;
 
 use super::login::local_only::LocalOnly;
+use super::login::login_checker::{HandshakeCache, LoginChecker};
 use crate::cache::{Cache, Route, RoutedKey, WorkerCache};
 use crate::config::Config;
+use crate::context::Context;
 use crate::feed::{Announcer, Feed, ProbeWaiter};
-use crate::proxy::login::login_checker::{HandshakeCache, LoginChecker};
 use crate::redis::{Client, Commands, ConnectOrder, Failure, Pool, Profile, Topology};
 use crate::resp::{Protocol, Request};
 
@@ -24,7 +25,7 @@ pub struct Worker {
     pub feed: Arc<Feed>,
     pub cache: Arc<Cache>,
     pub topology: Arc<Topology>,
-    pub own: WorkerCache,
+    pub worker_cache: WorkerCache,
     pub announcer: Rc<Announcer>,
     pub probe_waiter: ProbeWaiter,
     /// For snowshed's own commands.
@@ -32,7 +33,7 @@ pub struct Worker {
     /// For the clients' commands.
     pub pool: Rc<Pool>,
     pub script_pool: Pool,
-    /// The clients' own connections that are being opened.
+    /// The clients' worker_cache connections that are being opened.
     pub connect_order: ConnectOrder,
     pub login_checker: LoginChecker,
     pub local_only: LocalOnly,
@@ -42,10 +43,15 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(config: Arc<Config>, feed: Arc<Feed>, handshakes: Arc<HandshakeCache>) -> Rc<Self> {
-        let (cache, topology) = (feed.cache.clone(), feed.topology.clone());
+    pub fn new(
+        config: Arc<Config>,
+        context: &Context,
+        handshakes: Arc<HandshakeCache>,
+    ) -> Rc<Self> {
+        let (cache, topology, feed) =
+            (context.cache.clone(), context.topology.clone(), context.feed.clone());
         let redis = Client::new(topology.clone());
-        let own = WorkerCache::new(&cache, &redis);
+        let worker_cache = WorkerCache::new(&cache, &redis);
         let (pool, script_pool, connect_order, draining, commands, learnt_at) = Default::default();
         let (announcer, login_checker) =
             (Announcer::new(&cache, &redis), LoginChecker::new(topology.clone(), handshakes));
@@ -54,7 +60,7 @@ impl Worker {
             feed,
             cache,
             topology,
-            own,
+            worker_cache,
             announcer,
             probe_waiter: ProbeWaiter::default(),
             local_only: LocalOnly::new(&redis),
@@ -73,7 +79,7 @@ impl Worker {
     #[inline]
     pub fn note_written(&self, route: &Arc<Route>, key: &[u8]) {
         self.cache.forget_written(route, key);
-        if Announcer::is_news(route) {
+        if Announcer::must_announce_writes(route) {
             self.announcer
                 .tell(&[RoutedKey { route: route.clone(), key: key.to_vec().into() }], &[]);
         }

@@ -8,22 +8,22 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::connection::link::Link;
+use super::connection::node::{Failure, Node};
+use super::connection::pool::Pool;
+use super::connection::profile::Profile;
+use super::connection::ticket::Reply;
 use super::keyspace::key_slot;
 use super::script::Script;
+use super::topology::outage::Outage;
+use super::topology::topology::Topology;
 use crate::net::Address;
-use crate::redis::connection::link::Link;
-use crate::redis::connection::node::{Failure, Node};
-use crate::redis::connection::pool::Pool;
-use crate::redis::connection::profile::Profile;
-use crate::redis::connection::ticket::Reply;
-use crate::redis::topology::outage::Outage;
-use crate::redis::topology::topology::Topology;
 use crate::resp::{self, Request, Value};
 
 /// How many calls one task should await together. Joining more than tokio lets it poll in one
 /// turn takes time that grows with their square.
 pub const CALLS_AT_ONCE: usize = 100;
-const SCAN_PAGE: &str = "1000";
+const SCAN_PAGE: usize = 1000;
 /// A slot can stay half moved for ever, so the caller soon hears of it and goes another way.
 const SPLIT_SLOT_TRIES: usize = 4;
 /// A scan rests this many times as long as each page took, to leave Redis to its other clients.
@@ -166,6 +166,27 @@ impl Client {
         decoded(Ok(reply))
     }
 
+    /// Moves the cursor on, to `0` after the last page.
+    pub(super) async fn scan_page(
+        &self,
+        node: &Arc<Node>,
+        cursor: &mut Bytes,
+        pattern: &[u8],
+        count: usize,
+    ) -> Result<Vec<Bytes>, Failure> {
+        let page = self
+            .call_node(
+                node,
+                &[b"SCAN", cursor, b"MATCH", pattern, b"COUNT", count.to_string().as_bytes()],
+            )
+            .await?;
+        let [Value::Text(next), keys] = page.items() else {
+            return Err(Failure::Error("an odd reply to SCAN".into()));
+        };
+        *cursor = next.clone();
+        Ok(keys.items().iter().map(|key| Bytes::copy_from_slice(key.text())).collect())
+    }
+
     /// Hands `visit` each page of the keys that match `pattern`, on every node outside `outage`.
     pub async fn scan<E: From<Failure>>(
         &self,
@@ -185,18 +206,11 @@ impl Client {
             }
             loop {
                 let asked_at = Instant::now();
-                let words =
-                    [b"SCAN", &cursor[..], b"MATCH", pattern, b"COUNT", SCAN_PAGE.as_bytes()];
-                let page = self.call_node(node, &words).await?;
+                let keys = self.scan_page(node, &mut cursor, pattern, SCAN_PAGE).await?;
                 let rest = (asked_at.elapsed().saturating_sub(round_trip) * SCAN_REST)
                     .min(LONGEST_SCAN_REST);
                 let rested_at = Instant::now() + rest;
-                let [Value::Text(next), keys] = page.items() else {
-                    return Err(Failure::Error("an odd reply to SCAN".into()).into());
-                };
-                visit(keys.items().iter().map(|key| Bytes::copy_from_slice(key.text())).collect())
-                    .await?;
-                cursor = next.clone();
+                visit(keys).await?;
                 if cursor == "0" {
                     break;
                 }

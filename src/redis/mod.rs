@@ -17,7 +17,7 @@ pub use connection::link::Link;
 pub use connection::node::{Failure, Node, Sender, is_unavailable};
 pub use connection::pool::{LARGEST_SHARED, Pool};
 pub use connection::profile::{Credentials, Profile};
-pub use connection::ticket::{Observer, Recipient, Reply, Ticket};
+pub use connection::ticket::{LinkOwner, Recipient, Reply, Ticket};
 pub use keyspace::{Companion, Keyspace, key_slot};
 pub use script::Script;
 pub use topology::address_watch::start_address_watch;

@@ -9,8 +9,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 
 use super::client::Client;
-use crate::redis::connection::node::Failure;
-use crate::resp::Value;
+use super::connection::node::Failure;
 
 /// About how many keys Redis looks at for one page.
 const PAGE: usize = 250;
@@ -32,22 +31,17 @@ impl Client {
         most: usize,
         mut visit: impl FnMut(Vec<Bytes>) -> bool,
     ) -> Result<(), Failure> {
-        let (map, count) = (self.topology.map(), PAGE.to_string());
+        let map = self.topology.map();
         map.node(None)?;
         for node in &map.nodes {
             let mut cursor = Bytes::from_static(b"0");
             for _ in 0..most.div_ceil(PAGE * map.nodes.len()) {
-                let words = [b"SCAN", &cursor[..], b"MATCH", pattern, b"COUNT", count.as_bytes()];
                 let began = Instant::now();
-                let page = self.call_node(node, &words).await?;
-                let [Value::Text(next), keys] = page.items() else { break };
+                let keys = self.scan_page(node, &mut cursor, pattern, PAGE).await?;
                 let took = began.elapsed();
-                if !visit(
-                    keys.items().iter().map(|key| Bytes::copy_from_slice(key.text())).collect(),
-                ) {
+                if !visit(keys) {
                     return Ok(());
                 }
-                cursor = next.clone();
                 if cursor == "0" {
                     break;
                 }

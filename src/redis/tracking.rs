@@ -10,11 +10,11 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use tokio::sync::Notify;
 
-use crate::redis::connection::link::Link;
-use crate::redis::connection::node::{Failure, Node, Sender};
-use crate::redis::connection::profile::Profile;
-use crate::redis::connection::ticket::{Observer, Ticket};
-use crate::redis::topology::topology::Topology;
+use super::connection::link::Link;
+use super::connection::node::{Failure, Node, Sender};
+use super::connection::profile::Profile;
+use super::connection::ticket::{LinkOwner, Ticket};
+use super::topology::topology::Topology;
 use crate::resp::{self, Protocol, Request};
 
 const PING_EVERY: Duration = Duration::from_millis(500);
@@ -96,7 +96,7 @@ impl Tracking {
     }
 }
 
-impl Observer for Listener {
+impl LinkOwner for Listener {
     fn claim(&self, frame: &Bytes, _: Option<&Ticket>) -> bool {
         let Some(mut parts) = resp::elements(frame).filter(|_| frame.starts_with(b">")) else {
             return false;

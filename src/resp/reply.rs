@@ -94,8 +94,9 @@ mod tests {
     use bytes::BytesMut;
     use proptest::collection::vec;
     use proptest::prelude::*;
+    use redis_protocol::resp3::decode::complete::decode;
+    use redis_protocol::resp3::encode::complete::extend_encode;
     use redis_protocol::resp3::types::{BytesFrame, VerbatimStringFormat};
-    use redis_protocol::resp3::{decode::complete::decode, encode::complete::extend_encode};
 
     use super::*;
 

@@ -198,7 +198,8 @@ fn bulk_length(header: &[u8], limits: RequestLimits) -> Result<usize, Violation>
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use redis_protocol::resp2::{decode::decode, types::OwnedFrame};
+    use redis_protocol::resp2::decode::decode;
+    use redis_protocol::resp2::types::OwnedFrame;
 
     use super::*;
 

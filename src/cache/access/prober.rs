@@ -37,7 +37,9 @@ impl AccessProber {
     pub fn probe_if_due(self: &Rc<Self>, access: &Arc<ReadAccess>, now: Instant) {
         if !access.probe_at.is_after(now) && !self.cache.routes().is_empty() {
             let has_shortcuts =
-                self.cache.routes().iter().any(|it| it.config.local || it.config.filter_first);
+                self.cache.routes().iter().any(|it| {
+                    it.config.kind.serving().local || it.config.kind.loading().filter_first
+                });
             access.probe_at.set(now + if has_shortcuts { FOR_SHORTCUTS } else { FOR_OUTAGES });
             tokio::task::spawn_local(self.clone().probe_all(access.clone(), now));
         }
@@ -67,7 +69,7 @@ impl AccessProber {
         let (client, proof) = (self.redis.with_profile(profile), access.proof(route.id));
         let word: String = std::iter::repeat_with(fastrand::alphanumeric).take(40).collect();
         let keys = ["*", &word].map(|filler| route.config.key.sample(filler));
-        let read = route.config.value_type.read_command().as_bytes();
+        let read = route.config.kind.loading().value_type.read_command().as_bytes();
         for reply in
             join_all(keys.iter().map(|key| client.raw(Some(key), Request::new(&[read, &key[..]]))))
                 .await
@@ -85,7 +87,7 @@ impl AccessProber {
             return true;
         }
         proof.grant(now);
-        if route.config.guards_fills() && !self.write_checker.is_own(&access.credentials) {
+        if route.config.kind.is_guarded() && !self.write_checker.is_own(&access.credentials) {
             let allows = |key| {
                 let fill = Request::new(&[&b"SET"[..], key, b""]);
                 self.write_checker.allows(client.profile(), key, fill)

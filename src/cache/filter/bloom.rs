@@ -114,7 +114,7 @@ fn sized(capacity: u64, false_positive_rate: f64, seed: u64) -> AtomicBloomFilte
         .expected_items(capacity as usize)
 }
 
-pub enum Verdict {
+pub enum FilterVerdict {
     MayExist,
     Absent,
     /// Absent, says a filter that may have missed something.
@@ -122,13 +122,13 @@ pub enum Verdict {
 }
 
 impl Filter {
-    pub fn judge(&self, key: &[u8]) -> Verdict {
+    pub fn judge(&self, key: &[u8]) -> FilterVerdict {
         let all = self.0.read();
         match &all.current {
-            Some(bloom) if bloom.contains(key) => Verdict::MayExist,
-            Some(bloom) if bloom.doubts_before == all.doubts => Verdict::Absent,
-            Some(_) => Verdict::ProbablyAbsent,
-            None => Verdict::MayExist,
+            Some(bloom) if bloom.contains(key) => FilterVerdict::MayExist,
+            Some(bloom) if bloom.doubts_before == all.doubts => FilterVerdict::Absent,
+            Some(_) => FilterVerdict::ProbablyAbsent,
+            None => FilterVerdict::MayExist,
         }
     }
 
@@ -231,15 +231,15 @@ mod tests {
         let filter = Filter::default();
         filter.begin(0, 1e-9);
         filter.add(b"born");
-        assert!(matches!(filter.judge(b"other"), Verdict::MayExist));
+        assert!(matches!(filter.judge(b"other"), FilterVerdict::MayExist));
         filter.finish(true);
         assert!(matches!(
             (filter.judge(b"born"), filter.judge(b"other")),
-            (Verdict::MayExist, Verdict::Absent)
+            (FilterVerdict::MayExist, FilterVerdict::Absent)
         ));
         filter.begin(0, 1e-9);
         filter.doubt();
         filter.finish(true);
-        assert!(matches!(filter.judge(b"other"), Verdict::ProbablyAbsent));
+        assert!(matches!(filter.judge(b"other"), FilterVerdict::ProbablyAbsent));
     }
 }

@@ -64,22 +64,27 @@ impl Refresher {
     ) -> bool {
         let (config, local) = (&route.config, &self.cache.local);
         self.verify_if_neglected(route, key);
-        let Some((hash, hits)) = self.count(route, key, Served::Redis, config.local) else {
+        let Some((hash, hits)) = self.count(route, key, Served::Redis, config.kind.serving().local)
+        else {
             return true;
         };
-        if !config.is_loaded_by_sql() && self.counter.borrow_mut().take_rebuild(hash) {
+        if !config.kind.is_sql() && self.counter.borrow_mut().take_rebuild(hash) {
             return !self.cache.loads.admit_at_once(route, Priority::Normal);
         }
         let is_worth_keeping = hits >= HITS_TO_COPY && size <= local.largest_value;
-        if config.local && is_worth_keeping && local.tracking().is_some() && proof.was_allowed() {
+        if config.kind.serving().local
+            && is_worth_keeping
+            && local.tracking().is_some()
+            && proof.was_allowed()
+        {
             // A mixed MGET, and a client with state, ask Redis even for a key that has a copy.
             if local.copy(route, key, proof.login, Instant::now()).is_none() {
                 self.spawn_task(route, key, hash, Some(proof.login));
                 return true;
             }
         }
-        if (config.refresh_ahead && hits.is_multiple_of(HITS_TO_REFRESH)
-            || config.stale_for.is_some() && is_worth_keeping)
+        if (config.kind.serving().refresh_ahead && hits.is_multiple_of(HITS_TO_REFRESH)
+            || config.kind.loading().stale_for.is_some() && is_worth_keeping)
             && !self.counter.borrow().is_quiet(hash)
         {
             self.spawn_task(route, key, hash, None);
@@ -91,7 +96,7 @@ impl Refresher {
     pub fn local_hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8]) {
         let Some((hash, hits)) = self.count(route, key, Served::Local, false) else { return };
         if hits.is_multiple_of(HITS_TO_REFRESH)
-            && route.config.refresh_ahead
+            && route.config.kind.serving().refresh_ahead
             && !self.counter.borrow().is_quiet(hash)
         {
             self.spawn_task(route, key, hash, None);
@@ -130,7 +135,7 @@ impl Refresher {
         let (this, route, key) = (self.clone(), route.clone(), Bytes::copy_from_slice(key));
         tokio::task::spawn_local(async move {
             let next = match this.copy(&route, &key, copy_for).await {
-                Some(left) if route.config.is_loaded_by_sql() => NextStep::QuietFor(
+                Some(left) if route.config.kind.is_sql() => NextStep::QuietFor(
                     this.refresh_if_due(&route, &key, left).await.min(LONGEST_QUIET),
                 ),
                 Some(left) => this.rebuild_if_due(&route, &key, left),
@@ -144,7 +149,7 @@ impl Refresher {
     async fn copy(&self, route: &Route, key: &[u8], login: Option<u64>) -> Option<Duration> {
         let (local, redis) = (&self.cache.local, self.redis.in_db(route.config.db));
         // An alias is never invalidated, so it is never copied or refreshed.
-        if route.config.is_loaded_by_sql() && !self.may_reload(route, key) {
+        if route.config.kind.is_sql() && !self.may_reload(route, key) {
             return None;
         }
         let (reservation, tracking) = (local.reserve(route, key, Instant::now()), local.tracking());
@@ -152,10 +157,11 @@ impl Refresher {
             Some(LocalValue::Copy { readers, .. }) => readers,
             _ => Default::default(),
         };
-        let wants_value = login.is_some() || route.config.stale_for.is_some() && readers.is_empty();
+        let wants_value = login.is_some()
+            || route.config.kind.loading().stale_for.is_some() && readers.is_empty();
         let get = async {
             if wants_value {
-                cached_value(&redis, route.config.value_type, key).await.ok()?
+                cached_value(&redis, route.config.kind.loading().value_type, key).await.ok()?
             } else {
                 None
             }
@@ -195,7 +201,7 @@ impl Refresher {
 
     fn rebuild_if_due(&self, route: &Route, key: &[u8], left: Duration) -> NextStep {
         let window = route.builds.refresh_window();
-        if !route.config.refresh_ahead || !self.may_reload(route, key) {
+        if !route.config.kind.serving().refresh_ahead || !self.may_reload(route, key) {
             return NextStep::QuietFor(LONGEST_QUIET);
         }
         if left > window {
@@ -208,7 +214,8 @@ impl Refresher {
 
     /// Gives how long the key can be left alone.
     async fn refresh_if_due(&self, route: &Arc<Route>, key: &Bytes, left: Duration) -> Duration {
-        let (Expiry::After { ttl, .. }, true) = (route.config.expiry, route.config.refresh_ahead)
+        let (Expiry::After { ttl, .. }, true) =
+            (route.config.kind.loading().expiry, route.config.kind.serving().refresh_ahead)
         else {
             return left;
         };

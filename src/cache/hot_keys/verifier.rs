@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::cache::build::recent_keys::RecentKeys;
+use crate::cache::client_loaded::recent_keys::RecentKeys;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::Priority;
 use crate::cache::read::cached_value::{cached_value, is_same_value};
@@ -63,12 +63,12 @@ impl Verifier {
             return Some(());
         }
         // Only the application can tell what the value should be.
-        if !route.config.is_loaded_by_sql() {
+        if !route.config.kind.is_sql() {
             cache.loads.admit_at_once(route, Priority::Low).then_some(())?;
             return self.invalidator.cut_short(routed).await.ok();
         }
         let (value_type, deadline) =
-            (route.config.value_type, Instant::now() + cache.loads.timeout);
+            (route.config.kind.loading().value_type, Instant::now() + cache.loads.timeout);
         let current = cache.loads.load(route, key, Priority::Low, deadline).await.ok()?;
         let cached = cached_value(&redis.in_db(route.config.db), value_type, key).await.ok()?;
         if cached.is_some_and(|it| {

@@ -14,9 +14,9 @@ use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 
 use super::script_batch::milliseconds;
-use crate::cache::build::observer::Observer;
-use crate::cache::build::record_store::RecordStore;
 use crate::cache::cache::Cache;
+use crate::cache::client_loaded::observer::Observer;
+use crate::cache::client_loaded::record_store::RecordStore;
 use crate::cache::routes::route::RoutedKey;
 use crate::cache::{CHANGE_IN_REDIS, ChangeStep, UNVOUCHED_LIFE};
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, Script};
@@ -70,7 +70,7 @@ impl Invalidator {
     /// What is being loaded or built for these keys will not be stored.
     pub async fn end_fills(&self, keys: Vec<RoutedKey>) -> Result<(), Failure> {
         let (built, loaded): (Vec<_>, Vec<_>) =
-            keys.into_iter().partition(|it| it.route.config.guards_fills());
+            keys.into_iter().partition(|it| it.route.config.kind.is_guarded());
         self.revoke_leases(&loaded).await?;
         for together in built.chunks(CALLS_AT_ONCE) {
             try_join_all(
@@ -84,11 +84,13 @@ impl Invalidator {
     }
 
     pub async fn invalidate(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
-        let is_built = |it: &RoutedKey| it.route.config.guards_fills() || it.route.config.observe;
+        let is_built = |it: &RoutedKey| {
+            it.route.config.kind.is_guarded() || it.route.config.kind.is_observed()
+        };
         let (built, loaded): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(is_built);
         self.revoke_leases(&loaded).await?;
         self.remove_values(&loaded).await?;
-        let change = async |it: &RoutedKey| match it.route.config.observe {
+        let change = async |it: &RoutedKey| match it.route.config.kind.is_observed() {
             true => self.observer.note_change(it).map(Ok).await,
             false => self.records.change(&it.route, &it.key, self.step_for(&it.key)).await,
         };
@@ -108,7 +110,7 @@ impl Invalidator {
 
     pub async fn keep_making_owed_deletes(self) {
         let (owed, topology) = (&self.cache.owed_deletes, &self.redis.topology);
-        self.cache.wait_for_route(|route| route.config.guards_fills()).await;
+        self.cache.wait_for_route(|route| route.config.kind.is_guarded()).await;
         loop {
             let outage = Outage::now(topology);
             let keys = owed.some(KEYS_PER_COMMAND, |it| !outage.has_key(&it.key));
@@ -136,7 +138,8 @@ impl Invalidator {
 
     /// For a value that may be stale: it lasts as long as a suspect fill would.
     pub async fn cut_short(&self, key: &RoutedKey) -> Result<(), Failure> {
-        let life = if key.route.config.strict { Duration::ZERO } else { UNVOUCHED_LIFE };
+        let life =
+            if key.route.config.kind.serving().strict { Duration::ZERO } else { UNVOUCHED_LIFE };
         self.limit_lives(std::slice::from_ref(key), life).await
     }
 
@@ -148,7 +151,7 @@ impl Invalidator {
             let left =
                 self.redis.in_db(route.config.db).eval(&self.remove, &keys, &arguments).await?;
             // On a route with SQL, snowshed knows that it stored no other type.
-            if left.integer() > Some(0) && !route.config.is_loaded_by_sql() {
+            if left.integer() > Some(0) && !route.config.kind.is_sql() {
                 route.evidence.note_key_left();
             }
             Ok(())
@@ -172,6 +175,6 @@ impl Invalidator {
             }
             Ok(())
         };
-        topology.minding_slots(send_all).await
+        topology.retry_on_crossslot(send_all).await
     }
 }

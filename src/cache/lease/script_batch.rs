@@ -81,7 +81,7 @@ impl ScriptBatcher {
         if bytes > MOST_BYTES {
             return Box::pin(self.call_alone(route, opening(), key, arguments, bytes)).await;
         }
-        // As `Topology::minding_slots`, whose future is too large to have one for each key.
+        // As `Topology::retry_on_crossslot`, whose future is too large to have one for each key.
         loop {
             let knew_slots = self.redis.topology.has_slots();
             let (batch, number) = self.join(route, &opening, key, arguments, bytes);

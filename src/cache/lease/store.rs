@@ -80,7 +80,7 @@ impl LeaseStore {
     }
 
     fn scripts(&self, route: &Route) -> &Scripts {
-        match route.config.value_type {
+        match route.config.kind.loading().value_type {
             ValueType::String => &self.strings,
             ValueType::Hash => &self.hashes,
         }

@@ -52,14 +52,14 @@ impl Loaders {
         let route = jobs[0].waiter.route.clone();
         let (config, had_one) = (&route.config, !self.idle.borrow().is_empty());
         jobs.iter().for_each(|job| job.waiter.cost.begin_query(began));
-        let mut outcome = self.query(&jobs, config.strict).await;
+        let mut outcome = self.query(&jobs, config.kind.serving().strict).await;
         let may_have_aged =
             |error: &Error| matches!(error, Error::Unreachable(_)) || error.is_outdated_statement();
         if had_one
             && outcome.as_ref().is_err_and(may_have_aged)
             && jobs.iter().any(|job| !job.waiter.reply.is_closed())
         {
-            outcome = self.query(&jobs, config.strict).await;
+            outcome = self.query(&jobs, config.kind.serving().strict).await;
         }
         let metrics = &route.metrics;
         metrics.queries.add(1);

@@ -138,7 +138,7 @@ impl<T> LoadScheduler<T> {
         let limits = config.postgres.as_ref().map_or(self.limits, |it| it.limits);
         let connections = limits.max_connections;
         let has_several_routes =
-            config.routes.iter().filter(|route| route.is_loaded_by_sql()).count() > 1;
+            config.routes.iter().filter(|route| route.kind.is_sql()).count() > 1;
         self.share = (connections - usize::from(has_several_routes)).max(1);
         self.failing_share = if has_several_routes { connections.div_ceil(2) } else { connections };
         let had_fleet_budget =

@@ -208,7 +208,8 @@ impl LocalCache {
         // A copy is timed from before Redis was asked, so that it cannot outlive the original.
         let asked_at =
             if matches!(value, LocalValue::Copy { .. }) { reservation.made_at } else { now };
-        let usable_until = asked_at + life + route.config.stale_for.unwrap_or_default();
+        let usable_until =
+            asked_at + life + route.config.kind.loading().stale_for.unwrap_or_default();
         let version = self.version(key).lock();
         if *version != reservation.version {
             return;

@@ -14,7 +14,7 @@ const RETRY: Duration = Duration::from_millis(100);
 
 pub async fn keep_tracking(cache: Arc<Cache>, topology: Arc<Topology>) {
     loop {
-        cache.wait_for_route(|route| route.config.local).await;
+        cache.wait_for_route(|route| route.config.kind.serving().local).await;
         let (routes, mut later) = (cache.routes(), cache.watch_routes());
         let outcome = tokio::select! {
             biased;
@@ -52,7 +52,11 @@ fn hear(cache: &Cache, tracked: Tracked<'_>) {
         Tracked::Flush => return cache.local.restart_tracking(cache.local.tracking().is_some()),
         Tracked::Closed => return cache.local.restart_tracking(false),
     };
-    for route in cache.routes().iter().filter(|it| it.config.local && it.config.key.matches(key)) {
+    for route in cache
+        .routes()
+        .iter()
+        .filter(|it| it.config.kind.serving().local && it.config.key.matches(key))
+    {
         // An expiry or our own fill is reported too, and is no reason to lose a last known value.
         cache.local.forget_if(route, key, |entry| {
             Instant::now() < entry.fresh_until && !matches!(entry.value, LocalValue::LastKnown(_))

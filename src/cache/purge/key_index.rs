@@ -100,7 +100,7 @@ impl KeyIndex {
             Ok::<_, Failure>((exists.integer() == Some(1)).then(|| it.clone()))
         };
         let (built, mut open): (Vec<_>, Vec<_>) =
-            keys.into_iter().partition(|it| it.route.config.guards_fills());
+            keys.into_iter().partition(|it| it.route.config.kind.is_guarded());
         for together in built.chunks(CALLS_AT_ONCE) {
             open.extend(try_join_all(together.iter().map(is_open)).await?.into_iter().flatten());
         }
@@ -138,7 +138,7 @@ impl KeyIndex {
             }
             Err(failure) if failure.is_outage() => {}
             // Nobody can mend that in a hosted Redis.
-            Err(failure) if failure.to_string().contains("ERR unknown") => {}
+            Err(failure) if failure.is_unknown_command() => {}
             Err(failure) => {
                 let text = format!(
                     "each purge scans all of Redis, because {failure}; allow CLIENT TRACKING for snowshed's user"

@@ -15,7 +15,7 @@ use crate::redis::{Companion, Failure, Outage};
 
 /// What is kept beside a route's key while a value for it is being made.
 pub fn companion_of(route: &Route) -> Companion {
-    if route.config.guards_fills() { Companion::BuildRecord } else { Companion::Lease }
+    if route.config.kind.is_guarded() { Companion::BuildRecord } else { Companion::Lease }
 }
 
 /// The application's own keys can be told from a route's only by their types.

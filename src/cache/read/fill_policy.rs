@@ -131,7 +131,7 @@ impl FillPolicy {
             Some(Claim::Absent) => {
                 // The other sidecar may have looked before the route was covered.
                 let longest = if self.route.expects_feed { UNVOUCHED_LIFE } else { Duration::MAX };
-                let life = self.route.config.negative_ttl.min(longest);
+                let life = self.route.config.kind.loading().negative_ttl.min(longest);
                 self.remember(LocalValue::Absent, life, local, now);
                 return found(Answer::Absent);
             }
@@ -169,7 +169,7 @@ impl FillPolicy {
         // A purge would pass over a key that is still in doubt.
         let is_beyond_purges =
             is_stored && self.route.expects_feed && !self.route.owns_stored(&self.key);
-        let life = match self.route.config.expiry.draw() {
+        let life = match self.route.config.kind.loading().expiry.draw() {
             life if self.reservation.coverage != Coverage::Uncovered && !is_beyond_purges => life,
             life => Some(life.map_or(UNVOUCHED_LIFE, |life| life.min(UNVOUCHED_LIFE))),
         };
@@ -197,14 +197,20 @@ impl FillPolicy {
         let remember = |value, life| self.remember(value, life, local, now);
         match (found.as_deref(), settled) {
             (_, Some((Settled::Refused, _))) => self.route.metrics.fills_refused.add(1),
-            (None, Some((Settled::Stored, _))) => remember(LocalValue::Absent, config.negative_ttl),
-            (Some(value), Some((Settled::Stored, life))) if config.stale_for.is_some() => {
+            (None, Some((Settled::Stored, _))) => {
+                remember(LocalValue::Absent, config.kind.loading().negative_ttl)
+            }
+            (Some(value), Some((Settled::Stored, life)))
+                if config.kind.loading().stale_for.is_some() =>
+            {
                 remember(LocalValue::LastKnown(value.into()), life.unwrap_or_default())
             }
             (Some(_), Some((Settled::Stored, _))) => {}
             // With no word from Redis, an invalidation might not reach us either.
-            _ if config.strict => {}
-            (None, _) => remember(LocalValue::Absent, config.negative_ttl.min(UNVOUCHED_LIFE)),
+            _ if config.kind.serving().strict => {}
+            (None, _) => {
+                remember(LocalValue::Absent, config.kind.loading().negative_ttl.min(UNVOUCHED_LIFE))
+            }
             (Some(value), _) => remember(LocalValue::Unfilled(value.into()), UNVOUCHED_LIFE),
         }
         let answer = found.map_or(Answer::Absent, |value| Answer::Value(StoredValue::new(value)));

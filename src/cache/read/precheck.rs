@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::answer::{Answer, StoredValue};
 use crate::cache::cache::Cache;
-use crate::cache::filter::bloom::Verdict;
+use crate::cache::filter::bloom::FilterVerdict;
 use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::local::local_cache::{LocalCache, LocalValue};
 use crate::cache::routes::route::Route;
@@ -52,7 +52,7 @@ pub enum Precheck {
 
 impl Precheck {
     pub fn of(cache: &Cache, route: &Route, key: &[u8], miss: Miss, now: Instant) -> Self {
-        if !route.config.is_loaded_by_sql() {
+        if !route.config.kind.is_sql() {
             return Self::of_built_key(cache, route, key, miss, now);
         }
         match cache.routes().spelling(route, key) {
@@ -68,7 +68,7 @@ impl Precheck {
     /// Only the route's `absent` keeps the application from looking for a row that is not there.
     fn of_built_key(cache: &Cache, route: &Route, key: &[u8], miss: Miss, now: Instant) -> Self {
         let config = &route.config;
-        if !config.guards_fills() || miss == Miss::Refresh {
+        if !config.kind.is_guarded() || miss == Miss::Refresh {
             return Self::Load(Priority::Normal);
         }
         if let Some(LocalValue::Unfilled(value)) = cache.local.fresh(route, key, now) {
@@ -102,11 +102,11 @@ impl Precheck {
         }
         let is_vouched_for = !route.coverage().is_doubtful();
         let priority = match route.filter.judge(key) {
-            Verdict::MayExist => Priority::Normal,
-            Verdict::Absent if is_vouched_for => {
+            FilterVerdict::MayExist => Priority::Normal,
+            FilterVerdict::Absent if is_vouched_for => {
                 return Self::Answered(Answer::Absent, Served::Filter);
             }
-            Verdict::Absent | Verdict::ProbablyAbsent => Priority::Low,
+            FilterVerdict::Absent | FilterVerdict::ProbablyAbsent => Priority::Low,
         };
         match local.fresh(route, key, now) {
             Some(LocalValue::Absent) => Self::Answered(Answer::Absent, Served::Negative),

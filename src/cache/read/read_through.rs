@@ -14,9 +14,9 @@ use super::filler::Filler;
 use super::precheck::{Heard, Miss, Precheck};
 use super::singleflight::LoadKey;
 use super::slow_reads::Waits;
-use crate::cache::build::build_waiter::{BuildWaiter, MissedRequest};
 use crate::cache::cache::Cache;
-use crate::cache::filter::bloom::Verdict;
+use crate::cache::client_loaded::build_waiter::{BuildWaiter, MissedRequest};
+use crate::cache::filter::bloom::FilterVerdict;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::{Priority, Refusal};
 use crate::cache::routes::route::{Route, RoutedKey};
@@ -37,6 +37,13 @@ pub enum Detour {
     Barrier,
 }
 
+/// What can be said of a miss with no I/O.
+pub enum AtOnce {
+    Reply(ReadReply),
+    Load(Priority),
+    Detour(Detour),
+}
+
 impl ReadThrough {
     pub fn new(cache: &Arc<Cache>, filler: &Rc<Filler>, invalidator: &Invalidator) -> Self {
         Self {
@@ -53,10 +60,10 @@ impl ReadThrough {
         key: &[u8],
         miss: Miss,
         heard: impl FnOnce() -> Heard,
-    ) -> Result<ReadReply, Result<Priority, Detour>> {
+    ) -> AtOnce {
         let now = Instant::now();
-        if route.config.observe {
-            return Ok(self.observe(route, key, now));
+        if route.config.kind.is_observed() {
+            return AtOnce::Reply(self.observe(route, key, now));
         }
         self.prechecked(
             route,
@@ -68,7 +75,7 @@ impl ReadThrough {
     fn observe(&self, route: &Route, key: &[u8], now: Instant) -> ReadReply {
         let precheck = Precheck::of_valid_key(&self.cache.local, route, key, Miss::Fill, now);
         let is_absent = precheck.rules_out() && self.cache.routes().is_loadable(route, key);
-        route.metrics.observe(Finding::AbsentMiss, key, u32::from(is_absent));
+        route.metrics.observe(Finding::AbsentMisses, key, u32::from(is_absent));
         route.builds.misses.open(key, None, now, now);
         route.metrics.served(Served::Client).add(1);
         ReadReply::Nil
@@ -78,7 +85,11 @@ impl ReadThrough {
     pub fn rule_out(&self, route: &Route, key: &[u8], now: Instant) -> Option<ReadReply> {
         let precheck = Some(Precheck::of(&self.cache, route, key, Miss::Fill, now))
             .filter(Precheck::rules_out)?;
-        self.prechecked(route, key, precheck).ok()
+        if let AtOnce::Reply(reply) = self.prechecked(route, key, precheck) {
+            Some(reply)
+        } else {
+            None
+        }
     }
 
     pub async fn read(
@@ -98,10 +109,11 @@ impl ReadThrough {
                 Precheck::of(&self.cache, route, key, miss, Instant::now())
                     .confirmed(route, &heard),
             ) {
-                Ok(reply) => return Ok(reply),
-                Err(next) => next?,
+                AtOnce::Reply(reply) => return Ok(reply),
+                AtOnce::Detour(detour) => return Err(detour),
+                AtOnce::Load(priority) => priority,
             };
-            if !route.config.is_loaded_by_sql() {
+            if !route.config.kind.is_sql() {
                 let reply =
                     Box::pin(self.wait_for_build(route, key, miss, priority, request)).await;
                 waits.lease += asked_at.elapsed();
@@ -130,7 +142,7 @@ impl ReadThrough {
                 }
             }
             if result.is_good_for(asked_at) {
-                let served = match route.config.value_type {
+                let served = match route.config.kind.loading().value_type {
                     _ if result.claim_work() => Served::Loaded,
                     // Redis's nil was for a field, and not for the row.
                     ValueType::Hash if result.was_cached => Served::Redis,
@@ -161,24 +173,23 @@ impl ReadThrough {
     }
 
     /// The reply, or else what comes next.
-    fn prechecked(
-        &self,
-        route: &Route,
-        key: &[u8],
-        precheck: Precheck,
-    ) -> Result<ReadReply, Result<Priority, Detour>> {
+    fn prechecked(&self, route: &Route, key: &[u8], precheck: Precheck) -> AtOnce {
         match precheck {
-            Precheck::Answered(answer, served) => Ok(self.reply(route, key, answer, served)),
+            Precheck::Answered(answer, served) => {
+                AtOnce::Reply(self.reply(route, key, answer, served))
+            }
             Precheck::Invalid(invalid)
                 if route.config.on_invalid == OnInvalid::Error || !invalid.has_no_row() =>
             {
                 route.metrics.served(Served::Invalid).add(1);
-                Ok(ReadReply::InvalidKey(invalid))
+                AtOnce::Reply(ReadReply::InvalidKey(invalid))
             }
-            Precheck::Invalid(_) => Ok(self.reply(route, key, Answer::Absent, Served::Invalid)),
-            Precheck::Alias(stored) => Err(Err(Detour::Alias(stored.into()))),
-            Precheck::Unconfirmed => Err(Err(Detour::Barrier)),
-            Precheck::Load(priority) => Err(Ok(priority)),
+            Precheck::Invalid(_) => {
+                AtOnce::Reply(self.reply(route, key, Answer::Absent, Served::Invalid))
+            }
+            Precheck::Alias(stored) => AtOnce::Detour(Detour::Alias(stored.into())),
+            Precheck::Unconfirmed => AtOnce::Detour(Detour::Barrier),
+            Precheck::Load(priority) => AtOnce::Load(priority),
         }
     }
 
@@ -187,14 +198,18 @@ impl ReadThrough {
         // Such a key is most likely the application's own, so Redis's nil stands.
         if matches!(answer, Answer::Failed(_))
             && !route.owns(key)
-            && !matches!(route.filter.judge(key), Verdict::MayExist)
+            && !matches!(route.filter.judge(key), FilterVerdict::MayExist)
         {
             route.metrics.served(Served::Filter).add(1);
             return ReadReply::Nil;
         }
         let (config, value) = (&route.config, |bytes| ReadReply::Value(StoredValue::new(bytes)));
         let last_known = || {
-            config.stale_for.and_then(|_| self.cache.local.last_known(route, key, Instant::now()))
+            config
+                .kind
+                .loading()
+                .stale_for
+                .and_then(|_| self.cache.local.last_known(route, key, Instant::now()))
         };
         let (reply, served) = match answer {
             Answer::Value(found) => (ReadReply::Value(found), served),

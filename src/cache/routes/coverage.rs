@@ -5,7 +5,8 @@ use std::time::Duration;
 /// How long anything is kept while the feed does not vouch for it.
 pub const UNVOUCHED_LIFE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Coverage {
     /// No feed is expected. The route lives on TTLs and deletes.
     Unfollowed,
@@ -17,27 +18,21 @@ pub enum Coverage {
 }
 
 impl Coverage {
-    pub const ALL: [Self; 4] = [Self::Unfollowed, Self::Uncovered, Self::Lagging, Self::Live];
-
     pub fn is_doubtful(self) -> bool {
         matches!(self, Self::Uncovered | Self::Lagging)
     }
 
     pub fn name(self) -> &'static str {
-        ["unfollowed", "uncovered", "lagging", "live"][self as usize]
+        self.into()
     }
 }
 
 /// What the last look at the catalog made of a route.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::VariantArray)]
 pub enum Standing {
     Sound,
     /// This sidecar could not follow its changes. Another may.
     NoFeed,
     /// No feed would keep it right.
     Unsound,
-}
-
-impl Standing {
-    pub const ALL: [Self; 3] = [Self::Sound, Self::NoFeed, Self::Unsound];
 }

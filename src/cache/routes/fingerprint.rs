@@ -32,9 +32,11 @@ pub fn fingerprint(route: &RouteConfig, database: Option<&Database>, is_in_utc: 
         Source::Query { query, .. } => serde_json::json!([query, tables]),
         Source::Client(_) if tables.is_empty() => serde_json::Value::Null,
         // A leader that only observes deletes nothing, and so must not vouch for one who does not.
-        Source::Client(_) => serde_json::json!({ "client": tables, "observe": route.observe }),
+        Source::Client(_) => {
+            serde_json::json!({ "client": tables, "observe": route.kind.is_observed() })
+        }
     };
-    if route.value_type == ValueType::Hash {
+    if route.kind.loading().value_type == ValueType::Hash {
         sql = serde_json::json!({ "hash": sql });
     }
     // A leader without these would not delete every key that a change touches.
@@ -43,11 +45,11 @@ pub fn fingerprint(route: &RouteConfig, database: Option<&Database>, is_in_utc: 
         sql = serde_json::json!({ "values": sql, "reach": reach });
     }
     // An eventual sidecar lets a suspect fill stay for a second.
-    if route.strict && route.guards_fills() {
+    if route.kind.serving().strict && route.kind.is_guarded() {
         sql = serde_json::json!({ "strict": sql });
     }
     if let Some(session) = database.map(|it| &it.session) {
-        let is_as_utc = !session.has_chosen_time_zone && (is_in_utc || !route.is_loaded_by_sql());
+        let is_as_utc = !session.has_chosen_time_zone && (is_in_utc || !route.kind.is_sql());
         let time_zone = if is_as_utc { Some(UTC) } else { session.time_zone.as_deref() };
         if time_zone != Some(UTC) || session.date_style != DATE_STYLE {
             sql = serde_json::json!([sql, time_zone, session.date_style]);

@@ -10,12 +10,13 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::RwLock;
+use strum::VariantArray;
 
 use super::coverage::{Coverage, Standing};
 use super::fingerprint::{fingerprint, keys_fingerprint, ownership_fingerprint};
 use super::ownership::{KeyEvidence, Ownership};
-use crate::cache::build::route_builds::RouteBuilds;
-use crate::cache::build::write::KeyHistory;
+use crate::cache::client_loaded::route_builds::RouteBuilds;
+use crate::cache::client_loaded::write::KeyHistory;
 use crate::cache::filter::bloom::Filter;
 use crate::config::{Changes, RouteConfig, RouteId};
 use crate::metrics::RouteMetrics;
@@ -139,7 +140,7 @@ impl Route {
 
     #[inline]
     pub fn coverage(&self) -> Coverage {
-        Coverage::ALL[usize::from(self.coverage.load(SeqCst))]
+        Coverage::VARIANTS[usize::from(self.coverage.load(SeqCst))]
     }
 
     pub fn is_followable(&self) -> bool {
@@ -147,7 +148,7 @@ impl Route {
     }
 
     pub fn standing(&self) -> Standing {
-        Standing::ALL[usize::from(self.standing.load(SeqCst))]
+        Standing::VARIANTS[usize::from(self.standing.load(SeqCst))]
     }
 
     pub fn set_standing(&self, standing: Standing) {
@@ -242,9 +243,9 @@ impl Route {
     }
 
     /// Whether its keys have so many spellings, as by case, that applications must be using several.
-    pub fn has_free_spelling(&self) -> bool {
-        !self.config.observe
-            && self.with_plan(|plan| plan.codec.has_free_spelling()).unwrap_or(false)
+    pub fn needs_normalizing(&self) -> bool {
+        !self.config.kind.is_observed()
+            && self.with_plan(|plan| plan.codec.needs_normalizing()).unwrap_or(false)
     }
 
     /// Whether a placeholder that ignores case has a capital letter in this key.
@@ -257,7 +258,7 @@ impl Route {
 
     /// Whether "no such row" must allow for every commit made before the read.
     pub fn confirms_absence(&self) -> bool {
-        self.coverage() != Coverage::Unfollowed && !self.config.filter_first
+        self.coverage() != Coverage::Unfollowed && !self.config.kind.loading().filter_first
     }
 
     pub fn wants_filter(&self) -> bool {

@@ -25,7 +25,7 @@ pub struct RouteTable {
     /// These spare the requests of other configs a closer look.
     has_guarded_routes: bool,
     pub has_strict_routes: bool,
-    has_free_spelling: AtomicBool,
+    needs_normalizing: AtomicBool,
 }
 
 /// How a key that matches a route stands with the one that is stored for its row.
@@ -66,9 +66,9 @@ impl RouteTable {
         let by_id = routes.iter().map(|route| (route.id, route.clone())).collect();
 
         Self {
-            has_free_spelling: AtomicBool::new(routes.iter().any(|it| it.has_free_spelling())),
-            has_guarded_routes: routes.iter().any(|it| it.config.guards_fills()),
-            has_strict_routes: routes.iter().any(|it| it.config.strict),
+            needs_normalizing: AtomicBool::new(routes.iter().any(|it| it.needs_normalizing())),
+            has_guarded_routes: routes.iter().any(|it| it.config.kind.is_guarded()),
+            has_strict_routes: routes.iter().any(|it| it.config.kind.serving().strict),
             reserved_prefix,
             next_id,
             routes,
@@ -84,13 +84,13 @@ impl RouteTable {
 
     /// Whether any route has, or has had, a free spelling.
     #[inline]
-    pub fn has_free_spelling(&self) -> bool {
-        self.has_free_spelling.load(Relaxed)
+    pub fn needs_normalizing(&self) -> bool {
+        self.needs_normalizing.load(Relaxed)
     }
 
     pub fn set_plan(&self, route: &Route, plan: Result<Plan, Arc<str>>) {
-        let is_free = plan.as_ref().is_ok_and(|plan| plan.codec.has_free_spelling());
-        self.has_free_spelling.fetch_or(is_free, Relaxed);
+        let is_free = plan.as_ref().is_ok_and(|plan| plan.codec.needs_normalizing());
+        self.needs_normalizing.fetch_or(is_free, Relaxed);
         route.set_plan(plan);
     }
 
@@ -106,12 +106,15 @@ impl RouteTable {
 
     /// Those whose fills are guarded.
     pub fn guarded(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.iter().filter(|route| route.config.guards_fills())
+        self.iter().filter(|route| route.config.kind.is_guarded())
     }
 
     /// What Redis must report writes to.
     pub fn local_prefixes(&self) -> Vec<&[u8]> {
-        self.iter().filter(|it| it.config.local).map(|it| it.config.key.prefix()).collect()
+        self.iter()
+            .filter(|it| it.config.kind.serving().local)
+            .map(|it| it.config.key.prefix())
+            .collect()
     }
 
     pub fn configs(&self) -> impl Iterator<Item = (RouteId, &RouteConfig)> {
@@ -153,7 +156,7 @@ impl RouteTable {
 
     /// The key that is stored in place of `key`, if that is another.
     pub fn canonical_spelling(&self, route: &Route, key: &[u8]) -> Option<Vec<u8>> {
-        match (route.config.is_loaded_by_sql() || route.has_free_spelling())
+        match (route.config.kind.is_sql() || route.needs_normalizing())
             .then(|| self.spelling(route, key))?
         {
             Spelling::Alias(stored) if route.owns(key) => Some(stored),

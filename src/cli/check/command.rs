@@ -8,11 +8,10 @@ use super::encodings::check_encodings;
 use super::postgres::check_postgres;
 use super::redis::check_redis;
 use super::report::Report;
+use crate::app::{Parts, inspect};
 use crate::cli::options::Options;
 use crate::cli::terminal::say;
-use crate::cli::wiring::Parts;
 use crate::config::{Config, RouteConfig};
-use crate::feed::inspect;
 use crate::postgres::{Database, Error};
 use crate::redis::start_discovery;
 
@@ -26,9 +25,9 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
             }
             check_overlaps(&config.routes, &mut report);
             let parts = Parts::new(&config)?;
-            start_discovery(&parts.feed.topology).await;
+            start_discovery(&parts.context.topology).await;
             check_redis(&config, &parts, &mut report).await;
-            if let Some(database) = &parts.feed.database
+            if let Some(database) = &parts.context.database
                 && let Err(error) = check_database(&config, &parts, database, &mut report).await
             {
                 let remedy = if matches!(error, Error::Unfit(_)) {
@@ -53,7 +52,7 @@ async fn check_database(
     database: &Database,
     report: &mut Report,
 ) -> Result<(), Error> {
-    let findings = inspect(&parts.feed, &parts.table, database).await?;
+    let findings = inspect(&parts.context, &parts.table, database).await?;
     findings.faults.iter().for_each(|fault| report.fault(parts.placed(config, fault)));
     findings.warnings.iter().for_each(|warning| report.warning(warning));
     check_postgres(config, parts, &findings, parts.table.iter(), report).await?;

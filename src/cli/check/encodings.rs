@@ -9,9 +9,9 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::report::Report;
+use crate::app::Parts;
 use crate::cache::{Ownership, Priority, Route};
 use crate::cli::encoding::Encoding;
-use crate::cli::wiring::Parts;
 use crate::config::{Config, Source, ValueType};
 use crate::key::glob_of_any;
 use crate::redis::{Client, Failure};
@@ -60,13 +60,12 @@ pub async fn check_encodings(
         for (route, keys) in in_db {
             let held = Encoding::commonest(&redis, keys).await?;
             let place = parts.place(config, route, "key");
-            if has_another_type(&redis, route, keys).await? && !route.config.observe {
+            if has_another_type(&redis, route, keys).await? && !route.config.kind.is_observed() {
                 report.fault(format_args!("{place}route {:?}: most of its keys in Redis hold another type than a {}; set `type`, or if they are not the route's, list them in `except`", route.name, route.config.redis_type_name()));
                 continue;
             }
             let is_counter = held == Some(Encoding::Number);
-            if !route.config.is_loaded_by_sql() && (is_counter || !redis.mostly_expire(keys).await)
-            {
+            if !route.config.kind.is_sql() && (is_counter || !redis.mostly_expire(keys).await) {
                 report.warning(format_args!(
                     "route {:?}: its keys have no TTL, or hold numbers; unless it only observes it deletes them, so be sure that the application can rebuild them",
                     route.name
@@ -92,12 +91,12 @@ async fn check_route(
     // Small values are often left uncompressed, and PHP reads either of its forms.
     let is_mixed = matches!(held, Encoding::Compressed | Encoding::Igbinary);
     let differs = |value: &[u8]| Encoding::of(value).name() != held_name && !is_mixed;
-    if route.config.absent.as_deref().is_some_and(differs) && !route.config.observe {
+    if route.config.absent.as_deref().is_some_and(differs) && !route.config.kind.is_observed() {
         report.fault(format_args!(
             "{place}route {name:?}: Redis holds {held_name}, and `absent` is not in that encoding; set it to what the application stores for none"
         ));
     }
-    if route.config.is_loaded_by_sql()
+    if route.config.kind.is_sql()
         && loaded_encoding(parts, route, keys).await.is_some_and(|it| it.name() != held_name)
     {
         report.fault(format_args!(
@@ -110,7 +109,7 @@ async fn loaded_encoding(parts: &Parts, route: &Arc<Route>, keys: &[Bytes]) -> O
     if matches!(route.config.source, Source::Table { value: None, .. }) {
         return Some(Encoding::Json);
     }
-    let loads = &parts.feed.cache.loads;
+    let loads = &parts.context.cache.loads;
     for key in keys {
         let loaded = loads.load(route, key, Priority::Normal, Instant::now() + loads.timeout).await;
         if let Some(value) = loaded.ok()? {

@@ -7,10 +7,9 @@ use futures_util::future::OptionFuture;
 
 use super::query_plans::{check_comparisons, check_lookups};
 use super::report::Report;
+use crate::app::{Findings, Parts};
 use crate::cache::{Route, Standing};
-use crate::cli::wiring::Parts;
 use crate::config::{Config, RouteConfig, Source};
-use crate::feed::Findings;
 use crate::postgres::{Connection, DATE_STYLE, Database, Error, Method, Purpose, ServerFacts};
 
 struct Check<'a> {
@@ -28,7 +27,7 @@ pub async fn check_postgres(
     routes: impl Iterator<Item = &Arc<Route>>,
     report: &mut Report,
 ) -> Result<(), Error> {
-    let Some(database) = &parts.feed.database else { return Ok(()) };
+    let Some(database) = &parts.context.database else { return Ok(()) };
     let mut control = database.connect(Purpose::Control).await?;
     let server = control.server(&database.names).await?;
     match server.version / 10_000 {
@@ -109,7 +108,7 @@ impl Check<'_> {
             } else {
                 "lives on TTLs and deletes"
             };
-            let source = match (route.is_loaded_by_sql(), route.observe) {
+            let source = match (route.kind.is_sql(), route.kind.is_observed()) {
                 (true, _) => "loads",
                 (false, true) => "only observes",
                 (false, false) => "is built by the application",
@@ -189,7 +188,7 @@ impl Check<'_> {
                 .passing_fault(format_args!("a replication connection failed: {error}; {remedy}")),
             Ok(()) => {}
         }
-        let has_strict_routes = config.routes.iter().any(|route| route.strict);
+        let has_strict_routes = config.routes.iter().any(|route| route.kind.serving().strict);
         for function in self.control.forbidden_functions(has_strict_routes).await? {
             report.fault(format_args!("the feed needs a function that the role may not call; run GRANT EXECUTE ON FUNCTION {function} TO {}", server.role));
         }

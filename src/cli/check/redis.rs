@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::redis_acl::check_access;
 use super::report::Report;
-use crate::cli::wiring::Parts;
-use crate::config::{Config, Expiry, Pooling, RouteConfig};
+use crate::app::Parts;
+use crate::config::{Config, Expiry, Pooling};
 use crate::redis::{Failure, Link, Node, Script, Sender};
 
 const MAY_EVICT: &str = "; if it holds no sessions, locks or queues that must not be lost, run CONFIG SET maxmemory-policy volatile-lru, which may evict any key with a TTL";
 
 pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
-    let (map, faults_before) = (parts.feed.topology.map(), report.failures());
+    let (map, faults_before) = (parts.context.topology.map(), report.failures());
     if let Err(failure) = map.node(None) {
         report.passing_fault(format_args!("{failure}; check `url` in [redis]"));
     }
@@ -30,7 +30,7 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
             Err(failure) if failure.to_string().contains("certificate required") => {
                 report.fault("Redis wants a client certificate; set `tls_cert_file` and `tls_key_file` in [redis]");
             }
-            Err(Failure::Error(said)) if said.starts_with("ERR unknown command") => {
+            Err(failure) if failure.is_unknown_command() => {
                 report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
             }
             Err(failure) => report.passing_fault(format_args!("{failure}; check `url` in [redis]")),
@@ -99,12 +99,14 @@ async fn check_node(
     let field = |name: &str| {
         info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default()
     };
-    let has_lasting_keys =
-        config.routes.iter().any(|route| route.is_loaded_by_sql() && route.expiry == Expiry::Never);
+    let has_lasting_keys = config
+        .routes
+        .iter()
+        .any(|route| route.kind.is_sql() && route.kind.loading().expiry == Expiry::Never);
     match (field("maxmemory"), field("maxmemory_policy")) {
         ("0", _) => report.warning(format_args!("Redis at {address} has no memory limit; run CONFIG SET maxmemory 1gb, with your size{MAY_EVICT}")),
         (_, "noeviction") => report.warning(format_args!("Redis at {address} evicts nothing, so once full every miss is a query{MAY_EVICT}")),
-        (_, "volatile-ttl") if config.routes.iter().any(RouteConfig::guards_fills) => report.warning(format_args!("Redis at {address} evicts short-lived keys first, and without its build record a fill does not stay{MAY_EVICT}")),
+        (_, "volatile-ttl") if config.routes.iter().any(|it| it.kind.is_guarded()) => report.warning(format_args!("Redis at {address} evicts short-lived keys first, and without its build record a fill does not stay{MAY_EVICT}")),
         (_, "allkeys-random") => report.warning(format_args!("Redis at {address} may evict the feed's own keys, which costs a purge; run CONFIG SET maxmemory-policy allkeys-lru")),
         (_, policy) if policy.starts_with("volatile") && has_lasting_keys => {
             report.warning(format_args!("Redis at {address} cannot evict keys with ttl = \"never\"; give them a `ttl`, or if it holds nothing but a cache, run CONFIG SET maxmemory-policy allkeys-lru"));
@@ -129,11 +131,11 @@ async fn check_scripts(parts: &Parts, report: &mut Report) {
         "#!lua flags=allow-oom\nreturn 1"
     };
     let trial = async {
-        parts.own.filler.leases.try_leases().await?;
+        parts.worker_cache.filler.leases.try_leases().await?;
         if !parts.table.is_empty() {
             parts
                 .redis
-                .eval(&Script::new(source), &[&parts.feed.cache.keyspace.feed("trial")], &[])
+                .eval(&Script::new(source), &[&parts.context.cache.keyspace.feed("trial")], &[])
                 .await?;
         }
         Ok::<_, Failure>(())

@@ -4,7 +4,7 @@
 //! none of ours behind.
 
 use super::report::Report;
-use crate::config::{Config, Deployment, RouteConfig, ValueType};
+use crate::config::{Config, Deployment, ValueType};
 use crate::key::glob_escaped;
 use crate::redis::{Failure, Link};
 use crate::resp::{self, Request};
@@ -64,19 +64,21 @@ const NO_TRACKING: &str = "Redis lacks or forbids CLIENT TRACKING, so each purge
 
 fn is_used(config: &Config, command: &str) -> bool {
     let routes = || config.routes.iter();
-    let has_hashes = routes().any(|route| route.value_type == ValueType::Hash);
+    let has_hashes = routes().any(|route| route.kind.loading().value_type == ValueType::Hash);
     match command {
         "asking" | "cluster" => matches!(config.redis.url.deployment, Deployment::Cluster { .. }),
-        "client" => routes().any(|route| route.local || route.is_purged_by_writes()),
+        "client" => routes().any(|route| route.kind.serving().local || route.is_purged_by_writes()),
         "select" => routes().any(|route| route.db != 0),
         "hmset" | "hsetnx" | "hincrby" | "hincrbyfloat" => has_hashes,
         "pexpire" if has_hashes => true,
         "setex" | "psetex" | "setnx" | "mset" | "getex" | "expire" | "pexpire" | "expireat"
-        | "pexpireat" | "persist" => routes().any(RouteConfig::guards_fills),
-        "pexpiretime" => routes().any(|route| route.observe && route.has_tables()),
-        "time" => routes().any(|route| route.guards_fills() || route.delete_again_after.is_some()),
+        | "pexpireat" | "persist" => routes().any(|it| it.kind.is_guarded()),
+        "pexpiretime" => routes().any(|route| route.kind.is_observed() && route.has_tables()),
+        "time" => routes().any(|route| {
+            route.kind.is_guarded() || route.kind.serving().delete_again_after.is_some()
+        }),
         "zadd" | "zcard" | "zrangebyscore" | "zscore" | "zrem" => {
-            routes().any(|route| route.delete_again_after.is_some())
+            routes().any(|route| route.kind.serving().delete_again_after.is_some())
         }
         _ => !config.routes.is_empty(),
     }
@@ -113,7 +115,7 @@ pub async fn check_access(
             grants.push(format!("~{}", String::from_utf8_lossy(&pattern)));
         }
     }
-    let has_local_routes = config.routes.iter().any(|it| it.local);
+    let has_local_routes = config.routes.iter().any(|it| it.kind.serving().local);
     let own_key = format!("{}:1:check", config.namespace);
     for line in NEEDED {
         let words: Vec<_> =

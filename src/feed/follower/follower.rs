@@ -119,7 +119,9 @@ impl Follower {
         }
         for (db, key) in keys {
             match routes.find(db, &key) {
-                Some(route) if head.outlived => route.metrics.observe(Finding::StaleValue, &key, 1),
+                Some(route) if head.outlived => {
+                    route.metrics.observe(Finding::StaleValues, &key, 1)
+                }
                 Some(route) if head.announced => cache.forget_written(route, &key),
                 Some(route) => cache.forget(route, &key, now),
                 None => {}

@@ -40,7 +40,7 @@ fn note_gap(routes: &RouteTable, age: Duration) {
 fn note_entry(routes: &RouteTable, StreamEntry { head, keys, .. }: &StreamEntry, age: Duration) {
     let now = Instant::now();
     for (db, key) in keys.iter().filter(|_| !head.announced) {
-        if let Some(route) = routes.find(*db, key).filter(|route| route.config.guards_fills()) {
+        if let Some(route) = routes.find(*db, key).filter(|route| route.config.kind.is_guarded()) {
             route.builds.changes.note(key, age, now);
         }
     }

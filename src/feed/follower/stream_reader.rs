@@ -43,7 +43,7 @@ async fn keep_reading(mut follower: Follower, stream: ChangeStream, feed: Arc<Fe
         event = match outcome {
             Ok(event) => event,
             Err(failure) => {
-                if !failure.is_outage() && !failure.to_string().contains("LOADING") {
+                if !failure.is_unavailable() {
                     let text = format!(
                         "cannot read the stream of changes: {failure}; run `snowshed check`"
                     );

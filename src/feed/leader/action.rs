@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::LeaderError;
-use super::purge_tracker::PurgeStart;
+use super::purges::tracker::PurgeStart;
 use crate::cache::{Route, RoutedKey};
 use crate::feed::stream::format::{Appended, Author, Head, Mark, StoredMark};
 use crate::postgres::{Batch, Health};

@@ -14,7 +14,7 @@ use super::error::LeaderError;
 use super::history::History;
 use super::lookup_fence::LookupFence;
 use super::position_pace::PositionPace;
-use super::purge_tracker::{PurgeTracker, RouteFacts};
+use super::purges::tracker::{PurgeTracker, RouteFacts};
 use super::takeover::Takeover;
 use crate::cache::{RouteTable, RoutedKey};
 use crate::config::RouteId;

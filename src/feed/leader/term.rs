@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::action::{LeaderAction, LeaderEvent};
-use super::bid::is_outbid;
-use super::candidate::{Candidate, Leadership};
 use super::catalog_poller::keep_polling_catalog;
 use super::changed_keys::{ChangedKeys, Found};
+use super::election::bid::is_outbid;
+use super::election::candidate::{Candidate, Leadership};
 use super::error::LeaderError;
 use super::leader::Leader;
-use super::purge::RunningPurges;
-use super::purge_tracker::RouteFacts;
+use super::purges::running::RunningPurges;
+use super::purges::tracker::RouteFacts;
 use super::takeover::Takeover;
 use crate::cache::{Route, RouteTable, Standing};
 use crate::feed::namespace::ensure_same_database;
@@ -163,8 +163,10 @@ impl Term<'_> {
             LeaderAction::Invalidate(keys) => {
                 self.keeping_source(invalidator.invalidate(&keys)).await??;
                 // The application may build from a replica, whereas loads go to the primary.
-                let built = keys.iter().filter(|it| it.route.config.guards_fills()).cloned();
-                let owed = self.keeping_source(announcer.owe(&built.collect::<Vec<_>>())).await?;
+                let built = keys.iter().filter(|it| it.route.config.kind.is_guarded()).cloned();
+                let owed = self
+                    .keeping_source(announcer.schedule_second_deletes(&built.collect::<Vec<_>>()))
+                    .await?;
                 owed.inspect_err(|failure| invalidator.cache.report_refusal(failure)).ok();
             }
             LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),

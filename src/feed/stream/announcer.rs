@@ -56,14 +56,14 @@ impl Announcer {
     }
 
     /// Whether other sidecars must hear of a write to one of the route's keys.
-    pub fn is_news(route: &Route) -> bool {
-        let remembers_more_than_rows =
-            route.config.filter_first || route.config.stale_for.is_some();
+    pub fn must_announce_writes(route: &Route) -> bool {
+        let remembers_more_than_rows = route.config.kind.loading().filter_first
+            || route.config.kind.loading().stale_for.is_some();
         match route.coverage() {
-            coverage if route.config.is_loaded_by_sql() => {
+            coverage if route.config.kind.is_sql() => {
                 coverage != Coverage::Live || remembers_more_than_rows
             }
-            Coverage::Unfollowed => route.config.guards_fills() && route.wants_filter(),
+            Coverage::Unfollowed => route.config.kind.is_guarded() && route.wants_filter(),
             _ => false,
         }
     }
@@ -74,9 +74,9 @@ impl Announcer {
         written: &[RoutedKey],
         deleted: &[RoutedKey],
     ) -> Option<Rc<SetOnce<()>>> {
-        let is_news = |it: &&RoutedKey| Self::is_news(&it.route);
+        let is_news = |it: &&RoutedKey| Self::must_announce_writes(&it.route);
         let is_deleted_again = |it: &&RoutedKey| {
-            it.route.config.delete_again_after.is_some() && it.route.owns(&it.key)
+            it.route.config.kind.serving().delete_again_after.is_some() && it.route.owns(&it.key)
         };
         // The stream may pass Redis's memory limit, so keys that nobody could hold stay out of it.
         let could_be_held = |it: &&RoutedKey| match it.route.plan() {
@@ -96,9 +96,9 @@ impl Announcer {
     /// The same for a command that empties or swaps whole databases.
     pub fn tell_of_flush(self: &Rc<Self>, swapped: &BTreeSet<u32>) -> Option<Rc<SetOnce<()>>> {
         self.cache.routes().iter().find(|route| {
-            route.config.is_loaded_by_sql()
-                || route.config.guards_fills()
-                || route.config.local && !swapped.is_empty()
+            route.config.kind.is_sql()
+                || route.config.kind.is_guarded()
+                || route.config.kind.serving().local && !swapped.is_empty()
         })?;
         Some(self.join_round(|round| {
             round.flushed = true;
@@ -122,7 +122,8 @@ impl Announcer {
             return;
         };
         let head = Head { announced: true, flushed, swapped, ..Head::default() };
-        let (announced, owed) = tokio::join!(self.append(&news, &head), self.owe(&second_deletes));
+        let (announced, owed) =
+            tokio::join!(self.append(&news, &head), self.schedule_second_deletes(&second_deletes));
         if let Err(failure) = announced.and(owed) {
             self.cache.report_refusal(&failure);
         }
@@ -141,10 +142,11 @@ impl Announcer {
     }
 
     /// Has these keys deleted a second time, where their routes ask for that.
-    pub async fn owe(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
+    pub async fn schedule_second_deletes(&self, keys: &[RoutedKey]) -> Result<(), Failure> {
         let member = |it: &RoutedKey| {
             let route = &it.route.config;
-            let delay = route.delete_again_after?.as_millis().to_string().into_bytes();
+            let delay =
+                route.kind.serving().delete_again_after?.as_millis().to_string().into_bytes();
             Some([delay, [format!("{}:", route.db).as_bytes(), &it.key].concat()])
         };
         for second_deletes in
@@ -157,7 +159,9 @@ impl Announcer {
 
     pub async fn keep_deleting_again(self: Rc<Self>) {
         loop {
-            self.cache.wait_for_route(|route| route.config.delete_again_after.is_some()).await;
+            self.cache
+                .wait_for_route(|route| route.config.kind.serving().delete_again_after.is_some())
+                .await;
             if !matches!(self.delete_again().await, Ok(true)) {
                 tokio::time::sleep(POLL).await;
             }
@@ -168,7 +172,7 @@ impl Announcer {
     pub async fn keep_announcing_stale_values(self: Rc<Self>) {
         let head = Head { announced: true, outlived: true, ..Head::default() };
         loop {
-            self.cache.wait_for_route(|route| route.config.observe).await;
+            self.cache.wait_for_route(|route| route.config.kind.is_observed()).await;
             tokio::time::sleep(POLL).await;
             self.append(&self.invalidator.observer.take_outlived().await, &head).await.ok();
         }

@@ -242,7 +242,7 @@ impl RouteSurvey {
             });
             route_survey.families.push(family);
         }
-        if route.strict && method == Method::Outbox {
+        if route.kind.serving().strict && method == Method::Outbox {
             route_survey.obstacles.push("\"strict\" needs logical replication, and the outbox is in use; with wal_level = logical and a role that can replicate, run `snowshed setup` again".into());
         }
         route_survey.obstacles.extend(spelling_conflict(route, &route_survey.families));

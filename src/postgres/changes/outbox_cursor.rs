@@ -23,7 +23,7 @@ pub struct Cursor {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Reach {
+enum PollRange {
     New,
     Unsettled,
     /// In case someone has restarted the ids.
@@ -32,13 +32,13 @@ enum Reach {
 
 pub struct Poll {
     pub after: i64,
-    reach: Reach,
+    range: PollRange,
 }
 
 impl Poll {
     /// Whether it sees every row that has committed.
     pub fn is_complete(&self) -> bool {
-        self.reach != Reach::New
+        self.range != PollRange::New
     }
 }
 
@@ -74,11 +74,11 @@ impl Cursor {
     pub fn begin(&mut self) -> Poll {
         self.polled_at = Instant::now();
         match self.polled_at {
-            now if now >= self.everything_due => Poll { after: 0, reach: Reach::Everything },
+            now if now >= self.everything_due => Poll { after: 0, range: PollRange::Everything },
             now if now >= self.unsettled_due => {
-                Poll { after: self.settled, reach: Reach::Unsettled }
+                Poll { after: self.settled, range: PollRange::Unsettled }
             }
-            _ => Poll { after: self.highest, reach: Reach::New },
+            _ => Poll { after: self.highest, range: PollRange::New },
         }
     }
 
@@ -91,14 +91,14 @@ impl Cursor {
             }
             self.highest = self.highest.max(*found.end());
         }
-        if poll.reach == Reach::Everything {
+        if poll.range == PollRange::Everything {
             self.everything_due = self.polled_at + SETTLE_EVERY.max(took * 100);
         }
         if poll.is_complete() && !was_full {
             if let Some((id, _)) = self.settling.take_if(|(_, open)| open.is_empty()) {
                 self.settled = id;
             }
-            if poll.reach == Reach::Unsettled {
+            if poll.range == PollRange::Unsettled {
                 self.unsettled_due = self.polled_at + (took * 10).min(took + SETTLE_EVERY);
             }
         }
@@ -110,7 +110,7 @@ mod tests {
     use super::*;
 
     fn poll(cursor: &mut Cursor, found: Option<RangeInclusive<i64>>) -> i64 {
-        cursor.finish(Poll { after: cursor.settled, reach: Reach::Unsettled }, found, false);
+        cursor.finish(Poll { after: cursor.settled, range: PollRange::Unsettled }, found, false);
         cursor.settled
     }
 

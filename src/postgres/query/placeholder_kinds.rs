@@ -3,13 +3,13 @@
 //! Invariant: it is the type by which Postgres compares the key, so that the spellings which find
 //! one row meet in one key.
 
+use super::generic_plan::Comparison;
+use super::key_rows::KeyColumns;
 use crate::config::RouteConfig;
 use crate::key::Kind;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
-use crate::postgres::query::generic_plan::Comparison;
-use crate::postgres::query::key_rows::KeyColumns;
 
 impl Connection {
     /// For each placeholder, the kinds of the columns that hold it.

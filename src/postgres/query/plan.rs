@@ -71,7 +71,12 @@ impl LoadQuery {
         // types.
         let sql = if batches || kinds.is_empty() { sql } else { format!("{sql} -- {kinds:?}") };
         let sql = AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str();
-        Arc::new(Self { sql, kinds: kinds.to_vec(), batches, value_type: route.value_type })
+        Arc::new(Self {
+            sql,
+            kinds: kinds.to_vec(),
+            batches,
+            value_type: route.kind.loading().value_type,
+        })
     }
 }
 
@@ -186,7 +191,7 @@ impl Connection {
         };
         let matches = list(&equals, " and ");
         let row = format!("select {value} from {table} where {matches} and {condition} limit 2");
-        let value = select_value(route.value_type, &row, &trial)?;
+        let value = select_value(route.kind.loading().value_type, &row, &trial)?;
         let load = format!(
             "select snowshed.key_number, found.value\n\
              from unnest({arrays}) with ordinality as snowshed ({aliases}, key_number)\n\
@@ -239,7 +244,7 @@ impl Connection {
             let parameter = found.parameters.get(at).filter(|it| !it.is_sent_as_itself())?;
             Some(parameter.cast(&format!("${}::text", at + 1)))
         });
-        let value = select_value(route.value_type, &query, &found)?;
+        let value = select_value(route.kind.loading().value_type, &query, &found)?;
         let load = format!("select 1::int8, value from ({value}) as loaded limit 2");
         self.describe(&load).await?;
         Ok(LoadQuery::new(route, load, &kinds, false))

@@ -7,11 +7,25 @@ use std::rc::Rc;
 use super::in_flight_keys::InFlightKeys;
 use super::replies::Replies;
 use super::requests::Requests;
+use crate::redis::Failure;
 
 /// The session is over.
 pub struct Closed;
 
 pub type Step = Result<(), Closed>;
+
+/// Why a request cannot go to Redis.
+pub enum Halt {
+    Closed,
+    /// The client is to be told, and may go on.
+    Failed(Failure),
+}
+
+impl From<Closed> for Halt {
+    fn from(_: Closed) -> Self {
+        Self::Closed
+    }
+}
 
 pub struct ClientConnection {
     pub requests: Requests,

@@ -59,7 +59,7 @@ impl Traffic {
 }
 
 /// One node's share of a request.
-pub struct Part {
+pub struct NodeRequest {
     pub node: Result<Arc<Node>, Failure>,
     pub slot: Option<u16>,
     pub request: Request,
@@ -109,7 +109,7 @@ impl Dispatcher {
     pub fn send(
         self: &Rc<Self>,
         ticket: Ticket,
-        parts: Vec<Part>,
+        parts: Vec<NodeRequest>,
         merge: Merge,
         is_dedicated: bool,
         goes_alone: bool,
@@ -134,7 +134,7 @@ impl Dispatcher {
             merge,
             is_dedicated,
         });
-        for (index, Part { node, request, .. }) in parts.into_iter().enumerate() {
+        for (index, NodeRequest { node, request, .. }) in parts.into_iter().enumerate() {
             split.send(index as u64, request, node, false);
         }
     }

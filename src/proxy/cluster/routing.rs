@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::dispatcher::Part;
+use super::dispatcher::NodeRequest;
 use super::merge::{Merge, ScanPlace};
 use super::standalone::NO_CLUSTER;
 use crate::proxy::command::{ClusterRule, Command};
@@ -53,11 +53,17 @@ pub fn split_by_node(
     spec: Option<&Spec>,
     slots: &[u16],
     request: &Request,
-) -> (Vec<Part>, Merge) {
-    let at_slot =
-        |slot: Option<u16>, request: Request| Part { node: map.node(slot).cloned(), slot, request };
-    let at_node =
-        |node: &Arc<Node>, request: Request| Part { node: Ok(node.clone()), slot: None, request };
+) -> (Vec<NodeRequest>, Merge) {
+    let at_slot = |slot: Option<u16>, request: Request| NodeRequest {
+        node: map.node(slot).cloned(),
+        slot,
+        request,
+    };
+    let at_node = |node: &Arc<Node>, request: Request| NodeRequest {
+        node: Ok(node.clone()),
+        slot: None,
+        request,
+    };
     let whole = |merge: Merge| (vec![at_slot(slots.first().copied(), request.clone())], merge);
     let everywhere = |merge: Merge| {
         (map.nodes.iter().map(|node| at_node(node, request.clone())).collect(), merge)

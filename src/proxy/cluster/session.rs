@@ -11,8 +11,7 @@ use bytes::Bytes;
 use super::dispatcher::Dispatcher;
 use super::routing::{cluster_refusal, request_slots, spans_nodes};
 use super::standalone::without_redirect;
-use crate::proxy::command::ClusterRule;
-use crate::proxy::command::Command;
+use crate::proxy::command::{ClusterRule, Command};
 use crate::proxy::transaction::{Keeper, Queued, Transaction};
 use crate::proxy::worker::Worker;
 use crate::redis::{Failure, Link, Profile, Redirect, Reply, Spec};
@@ -170,7 +169,11 @@ async fn execute(
     if link.is_closed() || *link.profile() != *dispatcher.profile.borrow() {
         return Ok(broken);
     }
-    Ok(attempt(dispatcher, link, &requests).await?.unwrap_or(broken))
+    Ok(if let Attempt::Answered(reply) = attempt(dispatcher, link, &requests).await? {
+        reply
+    } else {
+        broken
+    })
 }
 
 /// Sends `requests` together on the client's own connection to `slot`, wherever that has gone.
@@ -195,11 +198,16 @@ async fn run(
             }
         };
         match attempt(dispatcher, &link, requests).await? {
-            Ok(reply) => return Ok((link, reply)),
-            Err(next) => redirect = Some(next),
+            Attempt::Answered(reply) => return Ok((link, reply)),
+            Attempt::Redirected(next) => redirect = Some(next),
         }
     }
     Err(Redirect::exhausted())
+}
+
+enum Attempt {
+    Answered(Bytes),
+    Redirected(Redirect),
 }
 
 /// The last reply, or the first redirect.
@@ -207,14 +215,14 @@ async fn attempt(
     dispatcher: &Dispatcher,
     link: &Link,
     requests: &[Request],
-) -> Result<Result<Bytes, Redirect>, Failure> {
+) -> Result<Attempt, Failure> {
     let mut requests = requests.iter().cloned().peekable();
     // Behind a refused MULTI, each command would run by itself.
     if let Some(multi) = requests.next_if(|request| Command::parse(request) == Command::Multi) {
         let reply = link.call(multi).await?;
         if resp::is_error(&reply) {
             let why = format!("the transaction was discarded: {}", resp::error_text(&reply));
-            return Ok(Ok(resp::error("EXECABORT", why)));
+            return Ok(Attempt::Answered(resp::error("EXECABORT", why)));
         }
     }
     let calls: Vec<_> = requests.map(|request| link.call(request)).collect();
@@ -223,7 +231,7 @@ async fn attempt(
         replies.push(call.await?);
     }
     Ok(match replies.iter().find_map(|reply| Redirect::parse(reply, &dispatcher.topology)) {
-        Some(redirect) => Err(redirect),
-        None => Ok(replies.pop().unwrap_or_default()),
+        Some(redirect) => Attempt::Redirected(redirect),
+        None => Attempt::Answered(replies.pop().unwrap_or_default()),
     })
 }

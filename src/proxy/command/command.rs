@@ -40,7 +40,7 @@ pub enum Command {
     StreamRead {
         blocks: bool,
     },
-    Track(Tracking),
+    Track(TrackingMode),
     /// Loads or runs a script.
     Script,
     /// Meant for a Redis that is stuck in a script.
@@ -76,7 +76,7 @@ pub enum Channels {
 
 /// How Redis tells a client that a key which it has read has changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Tracking {
+pub enum TrackingMode {
     #[default]
     Off,
     Pushed,
@@ -178,9 +178,11 @@ impl Command {
             b"list" | b"info" | b"kill" | b"pause" | b"unpause" | b"unblock" | b"help" | b"" => {
                 Self::Unshared
             }
-            b"tracking" if is_option(request.word(2), b"off") => Self::Track(Tracking::Off),
-            b"tracking" if has_option(request, b"redirect") => Self::Track(Tracking::Redirected),
-            b"tracking" => Self::Track(Tracking::Pushed),
+            b"tracking" if is_option(request.word(2), b"off") => Self::Track(TrackingMode::Off),
+            b"tracking" if has_option(request, b"redirect") => {
+                Self::Track(TrackingMode::Redirected)
+            }
+            b"tracking" => Self::Track(TrackingMode::Pushed),
             _ => Self::Stateful,
         }
     }

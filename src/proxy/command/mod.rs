@@ -11,7 +11,7 @@ mod words;
 mod write_op;
 
 pub use cluster_rule::ClusterRule;
-pub use command::{Channels, Command, LoginCommand, Tracking, local_only_setting};
+pub use command::{Channels, Command, LoginCommand, TrackingMode, local_only_setting};
 pub use profile_change::ProfileChange;
 pub use read_op::ReadOp;
 pub use reply_mode::ReplyMode;

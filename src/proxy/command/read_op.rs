@@ -5,7 +5,6 @@
 use bytes::Bytes;
 
 use super::hash_read::HashRead;
-
 use crate::cache::ReadReply;
 use crate::config::{RouteConfig, ValueType};
 use crate::resp::{self, Protocol, Request};
@@ -31,10 +30,10 @@ impl ReadOp {
     #[inline]
     pub fn loads(self, route: &RouteConfig) -> bool {
         match self {
-            Self::Get | Self::Mget => route.value_type == ValueType::String,
-            Self::Hash(_) => route.value_type == ValueType::Hash,
-            Self::Exists => route.also_load.exists,
-            Self::Getex => route.also_load.getex,
+            Self::Get | Self::Mget => route.kind.loading().value_type == ValueType::String,
+            Self::Hash(_) => route.kind.loading().value_type == ValueType::Hash,
+            Self::Exists => route.kind.loading().also_load.exists,
+            Self::Getex => route.kind.loading().also_load.getex,
         }
     }
 

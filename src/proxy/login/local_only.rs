@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::login_checker::LoginChecker;
-
 use crate::redis::{Client, Failure};
 use crate::resp::{self, Request};
 

@@ -11,12 +11,10 @@ use bytes::Bytes;
 
 use super::login_checker::LoginChecker;
 use crate::cache::ReadAccess;
-use crate::proxy::client::connection::{ClientConnection, Closed, Step};
+use crate::proxy::client::connection::{ClientConnection, Closed, Halt, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::cluster::standalone::as_standalone_hello;
-use crate::proxy::command::ProfileChange;
-use crate::proxy::command::ReplyMode;
-use crate::proxy::command::{Command, LoginCommand};
+use crate::proxy::command::{Command, LoginCommand, ProfileChange, ReplyMode};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
 use crate::redis::{Profile, Reply};
@@ -43,9 +41,10 @@ impl Login {
     ) -> Result<Option<Bytes>, Closed> {
         let (ping, logins) = (Request::new(&["PING"]), &self.worker.cache.logins);
         let reply = if upstream.dedicated().is_some() && upstream.cluster.is_none() {
-            match upstream.connect_dedicated(client, None).await? {
+            match upstream.connect_dedicated(client, None).await {
                 Ok(dedicated) => dedicated.link().ok_or(Closed)?.call(ping).await,
-                Err(failure) => Err(failure),
+                Err(Halt::Failed(failure)) => Err(failure),
+                Err(Halt::Closed) => return Err(Closed),
             }
         } else {
             self.worker
@@ -308,7 +307,7 @@ impl Login {
     fn set_profile(&self, upstream: &mut Upstream, profile: Profile) {
         upstream.set_profile(profile);
         if let Some(access) = &self.access {
-            self.worker.own.prober.probe_if_due(access, Instant::now());
+            self.worker.worker_cache.prober.probe_if_due(access, Instant::now());
         }
     }
 }

@@ -63,7 +63,7 @@ impl Amendments {
                     true => decoded(Ok(frame)),
                     false => Ok(Value::of_script(&frame)),
                 });
-                return match client.worker.own.fill_guard.finish(*sent, answer).await {
+                return match client.worker.worker_cache.fill_guard.finish(*sent, answer).await {
                     Ok(replies) => Ok(op.reply(&replies, client.redis.profile().protocol)),
                     Err(failure) if failure.is_unavailable() => reply,
                     Err(failure) => repeat_fill(client, op, request, &access).await.ok_or(failure),

@@ -60,8 +60,8 @@ impl BatchedRead {
             let (is_hit, is_trusted) =
                 (self.op.is_hit(part), preloads.trusts_redis(client, routed));
             // Its reply can look like a miss though the row is there.
-            let is_written_row =
-                route.config.value_type == ValueType::Hash && *earlier == Earlier::Write;
+            let is_written_row = route.config.kind.loading().value_type == ValueType::Hash
+                && *earlier == Earlier::Write;
             let is_repeated = is_written_row && preloads.has_repeat.get();
             if is_hit && !route.owns(key)
                 || is_trusted && (is_hit || is_written_row && !is_repeated)
@@ -70,7 +70,9 @@ impl BatchedRead {
             }
             // A string that has gone since was removed on purpose. A hash may only lack the field.
             let still_holds = |it: &Preload| match is_trusted {
-                true => !it.is_in_redis || route.config.value_type == ValueType::Hash,
+                true => {
+                    !it.is_in_redis || route.config.kind.loading().value_type == ValueType::Hash
+                }
                 false => !it.was_trusted,
             };
             let found = match preloads.get(routed) {

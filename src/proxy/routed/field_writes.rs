@@ -70,7 +70,8 @@ impl RowWrite {
 
     /// Whether Redis lets the client make this request about the row.
     pub async fn is_allowed(&self, client: &ClientContext, request: Request) -> bool {
-        let (checker, profile) = (&client.worker.own.write_checker, client.redis.profile());
+        let (checker, profile) =
+            (&client.worker.worker_cache.write_checker, client.redis.profile());
         checker.is_own(&profile.credentials)
             || checker.allows(profile, &self.row.key, request).await.unwrap_or(false)
     }
@@ -117,7 +118,7 @@ impl RowWrite {
                 if !reply.as_ref().is_ok_and(|frame| resp::is_error(frame)) {
                     client
                         .worker
-                        .own
+                        .worker_cache
                         .invalidator
                         .invalidate(std::slice::from_ref(&self.row))
                         .await

@@ -13,12 +13,11 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use crate::proxy::command::{Command, WriteOp};
-use crate::proxy::upstream::upstream::Upstream;
-
 use crate::cache::{
     Effect, LocalValue, OwedBuilds, ReadAccess, RouteTable, RoutedKey, UNVOUCHED_LIFE, Write,
 };
+use crate::proxy::command::{Command, WriteOp};
+use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
 use crate::redis::{CALLS_AT_ONCE, Failure, LARGEST_SHARED, Profile};
 use crate::resp::{self, Protocol, Request, Value};
@@ -80,9 +79,9 @@ impl<'a> FillBatch<'a> {
         // `GETEX` is a read too, and a strict one must pass the barrier.
         let is_guarded = |key| {
             routes.find(db, key).is_some_and(|route| {
-                route.config.guards_fills()
+                route.config.kind.is_guarded()
                     && route.owns(key)
-                    && !(route.config.strict && matches!(command, Command::Read(_)))
+                    && !(route.config.kind.serving().strict && matches!(command, Command::Read(_)))
             })
         };
         op.keys(request).all(is_guarded).then_some(op)
@@ -95,7 +94,7 @@ impl<'a> FillBatch<'a> {
         op: WriteOp,
         request: &Request,
     ) -> bool {
-        worker.own.write_checker.is_own(&upstream.profile().credentials)
+        worker.worker_cache.write_checker.is_own(&upstream.profile().credentials)
             && upstream.cluster.is_none()
             && upstream.can_read_through()
             && op.keys(request).nth(1).is_none()
@@ -105,7 +104,10 @@ impl<'a> FillBatch<'a> {
 
     pub fn add(&mut self, command: WriteOp, mut request: Request) {
         let find = |key: &[u8]| self.routes.find(self.profile.db, key);
-        let jitter = command.keys(&request).next().and_then(|key| find(key)?.config.jitter_writes);
+        let jitter = command
+            .keys(&request)
+            .next()
+            .and_then(|key| find(key)?.config.kind.serving().jitter_writes);
         jitter.inspect(|jitter| command.add_jitter(&mut request, *jitter));
         self.spans.push(command.span(&request));
         for write in command.writes(&request) {
@@ -167,7 +169,7 @@ impl<'a> FillBatch<'a> {
     }
 
     async fn check(&self, of_key: &KeyWrites) -> Result<(), Obstacle> {
-        let checker = &self.worker.own.write_checker;
+        let checker = &self.worker.worker_cache.write_checker;
         if checker.is_own(&self.profile.credentials) {
             return Ok(());
         }
@@ -195,8 +197,9 @@ impl<'a> FillBatch<'a> {
         if !is_checked {
             return self.store_in_memory(of_key);
         }
-        let (Worker { own, cache, .. }, routed) = (self.worker, &of_key.key);
-        let stored = own.fill_guard.store(routed, &of_key.writes, builds.has_reread(&routed.key));
+        let (Worker { worker_cache, cache, .. }, routed) = (self.worker, &of_key.key);
+        let stored =
+            worker_cache.fill_guard.store(routed, &of_key.writes, builds.has_reread(&routed.key));
         let replies = match stored.await {
             Ok(replies) => replies,
             Err(failure) if failure.is_unavailable() => {
@@ -228,13 +231,13 @@ impl<'a> FillBatch<'a> {
             }
             replies.push(reply.unwrap_or_else(|failure| error(&failure)));
         }
-        self.worker.own.fill_guard.follow_up(&made).await;
+        self.worker.worker_cache.fill_guard.follow_up(&made).await;
         replies
     }
 
     fn may_do_without_redis(&self, of_key: &KeyWrites) -> bool {
         let proof = self.access.proof(of_key.key.route.id);
-        let is_own = self.worker.own.write_checker.is_own(&self.profile.credentials);
+        let is_own = self.worker.worker_cache.write_checker.is_own(&self.profile.credentials);
         of_key.needs_no_redis && proof.was_allowed() && (is_own || proof.may_write.load(SeqCst))
     }
 
@@ -259,7 +262,9 @@ impl<'a> FillBatch<'a> {
             }
             cache.local.forget(route, key);
             has_value = true;
-            if let Some(value) = command.value(write).filter(|_| !route.config.strict) {
+            if let Some(value) =
+                command.value(write).filter(|_| !route.config.kind.serving().strict)
+            {
                 let life =
                     self.spans[*request].map_or(UNVOUCHED_LIFE, |ttl| ttl.min(UNVOUCHED_LIFE));
                 let (reservation, value) = (cache.local.reserve(route, key, now), value[..].into());

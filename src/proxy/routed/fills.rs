@@ -112,7 +112,7 @@ impl RoutedFills {
             (FillBatch::command(&self.worker, &self.routes, db, command, request)?, &self.routes);
 
         let stored =
-            routes.has_free_spelling().then(|| respelt(routes, db, request, op.keys(request)));
+            routes.needs_normalizing().then(|| respelt(routes, db, request, op.keys(request)));
         Some((op, stored.flatten().unwrap_or_else(|| request.clone())))
     }
 
@@ -132,7 +132,7 @@ impl RoutedFills {
         };
         let is_unchanged = |key| {
             self.routes.find(db, key).is_some_and(|it| {
-                !it.config.strict && it.history(key, now) == KeyHistory::Unchanged
+                !it.config.kind.serving().strict && it.history(key, now) == KeyHistory::Unchanged
             })
         };
         client.requests.look_ahead().iter().take(LONG_RUN).take_while(is_fill).count() < LONG_RUN

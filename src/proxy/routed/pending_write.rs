@@ -40,7 +40,7 @@ impl PendingWrite {
 
     /// Gives what the reply must wait for, if anything.
     fn complete(&self, reply: &Reply) -> Option<impl Future<Output = ()> + use<>> {
-        let Worker { cache, announcer, own, .. } = &*self.client.worker;
+        let Worker { cache, announcer, worker_cache, .. } = &*self.client.worker;
         let WritePlan { written, deleted, partial, built, flushes, swapped, .. } = &self.plan;
         let refusal = reply.as_ref().ok().filter(|frame| resp::is_error(frame));
         // A script can fail after it has written, so only these mean that nothing happened.
@@ -84,10 +84,13 @@ impl PendingWrite {
         };
         let partial = if refusal.is_some_and(has_not_run) { &[][..] } else { partial };
         let is_awaited =
-            built.iter().any(|(it, _)| it.route.config.guards_fills()) || !partial.is_empty();
+            built.iter().any(|(it, _)| it.route.config.kind.is_guarded()) || !partial.is_empty();
         let follow_up = (is_awaited || !built.is_empty()).then(|| {
-            let (guard, invalidator, partial) =
-                (own.fill_guard.clone(), own.invalidator.clone(), partial.to_vec());
+            let (guard, invalidator, partial) = (
+                worker_cache.fill_guard.clone(),
+                worker_cache.invalidator.clone(),
+                partial.to_vec(),
+            );
             tokio::task::spawn_local(async move {
                 guard.follow_up(&built).await;
                 let remove = async || invalidator.invalidate(&partial).await;

@@ -11,7 +11,6 @@ use crate::config::ValueType;
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
-
 use crate::proxy::worker::Worker;
 use crate::redis::{Recipient, Reply};
 use crate::resp::{self, Request};
@@ -35,9 +34,9 @@ impl PlainSet {
     pub fn route_of<'a>(routes: &'a RouteTable, db: u32, key: &[u8]) -> Option<&'a Arc<Route>> {
         let route = routes.find(db, key)?;
         let config = &route.config;
-        let is_plain = config.is_loaded_by_sql()
-            && config.value_type == ValueType::String
-            && config.jitter_writes.is_none()
+        let is_plain = config.kind.is_sql()
+            && config.kind.loading().value_type == ValueType::String
+            && config.kind.serving().jitter_writes.is_none()
             && route.coverage() == Coverage::Live
             && routes.canonical_spelling(route, key).is_none();
         is_plain.then_some(route)

@@ -80,12 +80,14 @@ impl Preloads {
         request: &MissedRequest<'_>,
     ) -> Result<Preload, Failure> {
         let (RoutedKey { route, key }, config) = (routed, &routed.route.config);
-        let cached = cached_value(&client.redis.in_db(config.db), config.value_type, key).await?;
+        let cached =
+            cached_value(&client.redis.in_db(config.db), config.kind.loading().value_type, key)
+                .await?;
         let was_trusted = self.trusts_redis(client, routed) || cached.is_some() && !route.owns(key);
         let miss = match (cached.as_ref(), was_trusted) {
             (Some(value), true) => {
                 route.metrics.served(Served::Redis).add(1);
-                client.worker.own.refresher.verify_if_neglected(route, key);
+                client.worker.worker_cache.refresher.verify_if_neglected(route, key);
                 let reply = ReadReply::Value(StoredValue::new(value.clone()));
                 return Ok(Preload { reply, was_trusted, is_in_redis: true });
             }
@@ -115,7 +117,7 @@ impl Preloads {
         client: &ClientContext,
         RoutedKey { route, key }: &RoutedKey,
     ) -> bool {
-        (!route.config.strict
+        (!route.config.kind.serving().strict
             || client.worker.feed.is_trusted(route, self.barrier.and_then(|it| it.era)))
             && !client.worker.cache.owed_deletes.includes(route, key)
     }
@@ -133,7 +135,7 @@ impl Preloads {
         loop {
             let heard = || worker.feed.heard(route, barrier);
             match worker
-                .own
+                .worker_cache
                 .read_through
                 .read(route, &key, miss, heard, request, &mut Waits::default())
                 .await

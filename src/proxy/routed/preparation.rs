@@ -8,9 +8,9 @@ use std::rc::Rc;
 
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
-use super::window::{Turn, Window};
+use super::window::{Prepared, Window};
 use crate::cache::{RouteTable, RoutedKey};
-use crate::proxy::client::connection::{ClientConnection, Closed};
+use crate::proxy::client::connection::{ClientConnection, Halt};
 use crate::proxy::command::Command;
 use crate::proxy::transaction::Queued;
 use crate::proxy::upstream::upstream::Upstream;
@@ -21,7 +21,7 @@ use crate::resp::Request;
 #[derive(Default)]
 pub struct Preparation {
     /// For the current request and those behind it.
-    turns: VecDeque<Turn>,
+    turns: VecDeque<Prepared>,
     pub preloads: Option<Rc<Preloads>>,
     /// Whether no read from before those can still be out.
     has_no_older_reads: bool,
@@ -37,7 +37,7 @@ impl Preparation {
         upstream: &Upstream,
         command: Command,
         current: &[Queued],
-    ) -> Result<Result<Self, Failure>, Closed> {
+    ) -> Result<Self, Halt> {
         let (specs, in_flight, is_exec) =
             (context.worker.commands(), &context.in_flight, command == Command::Exec);
         let plan = |behind: &VecDeque<Request>| {
@@ -66,16 +66,16 @@ impl Preparation {
                     window = plan(&VecDeque::new());
                     continue;
                 }
-                (Err(failure), _) => return Ok(Err(failure)),
+                (Err(failure), _) => return Err(Halt::Failed(failure)),
                 // Each read then takes its own way round the outage.
                 (Ok(()), None) => window.turns.truncate(1),
             }
-            return Ok(Ok(Self {
+            return Ok(Self {
                 turns: window.turns,
                 preloads: preloads.map(Rc::new),
                 has_no_older_reads: !in_flight.has_reads(),
                 has_sent_fill_script: false,
-            }));
+            });
         }
     }
 
@@ -103,16 +103,19 @@ impl Preparation {
         self.has_no_older_reads
     }
 
-    pub fn take_turn(&mut self) -> Turn {
+    pub fn take_turn(&mut self) -> Prepared {
         self.turns.front_mut().map(std::mem::take).unwrap_or_default()
     }
 }
 
 pub async fn revoke_leases(
-    Worker { cache, own, redis, .. }: &Worker,
+    Worker { cache, worker_cache, redis, .. }: &Worker,
     keys: &[RoutedKey],
 ) -> Result<(), Failure> {
-    match redis.topology.outlasting_stalls(async || own.invalidator.revoke_leases(keys).await).await
+    match redis
+        .topology
+        .outlasting_stalls(async || worker_cache.invalidator.revoke_leases(keys).await)
+        .await
     {
         // If Redis never lets us touch a lease, no load can have one either.
         Err(failure) if is_forbidden(&failure) => cache.report_refusal(&failure),

@@ -16,8 +16,7 @@ use crate::cache::{ReadAccess, Route, RouteTable};
 use crate::config::RouteId;
 use crate::feed::BarrierResult;
 use crate::proxy::client::connection::{ClientConnection, Step};
-use crate::proxy::command::Command;
-use crate::proxy::command::ReadOp;
+use crate::proxy::command::{Command, ReadOp};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
 use crate::redis::Link;
@@ -61,8 +60,8 @@ impl RoutedReads {
         upstream: &Upstream,
     ) -> Option<Request> {
         let (routes, db) =
-            (Some(&self.routes).filter(|it| it.has_free_spelling())?, upstream.profile().db);
-        let is_free = |key: &&[u8]| routes.find(db, key).is_some_and(|it| it.has_free_spelling());
+            (Some(&self.routes).filter(|it| it.needs_normalizing())?, upstream.profile().db);
+        let is_free = |key: &&[u8]| routes.find(db, key).is_some_and(|it| it.needs_normalizing());
         let stored = respelt(routes, db, request, op.keys(request).filter(is_free))?;
         Some(std::mem::replace(request, stored))
     }
@@ -147,7 +146,7 @@ impl RoutedReads {
         }
         let unproven =
             read.routes.iter().flatten().filter(|pinned| !pinned.proof.allows(now)).count();
-        self.worker.own.prober.probe_if_due(access, now);
+        self.worker.worker_cache.prober.probe_if_due(access, now);
         if unproven == 0 && self.answer_without_redis(&read, &request, client, upstream) {
             return Ok(());
         }
@@ -156,8 +155,7 @@ impl RoutedReads {
         client.in_flight.last_read.set(Some((now, at_barrier)));
 
         if !read.op.is_for_one_key() && read.routes.iter().any(Option::is_none) {
-            let may_wait =
-                read.routes.iter().flatten().any(|it| !it.route.config.is_loaded_by_sql());
+            let may_wait = read.routes.iter().flatten().any(|it| !it.route.config.kind.is_sql());
             client
                 .in_flight
                 .may_reread_unrouted
@@ -176,9 +174,11 @@ impl RoutedReads {
         upstream: &Upstream,
     ) -> bool {
         let [Some(pinned)] = &read.routes[..] else { return false };
-        let (route, own, now) = (&pinned.route, &self.worker.own, client.requests.arrived_at);
+        let (route, own, now) =
+            (&pinned.route, &self.worker.worker_cache, client.requests.arrived_at);
         // Behind a blocked command, an answer from here would be old by the time that it was due.
-        let may_skip_redis = (route.config.local || route.config.filter_first)
+        let may_skip_redis = (route.config.kind.serving().local
+            || route.config.kind.loading().filter_first)
             && matches!(read.op, ReadOp::Get | ReadOp::Mget | ReadOp::Hash(_))
             && read.may_run(now)
             && read.trusts_redis(route)
@@ -188,7 +188,7 @@ impl RoutedReads {
         if !may_skip_redis {
             return false;
         }
-        if route.config.local
+        if route.config.kind.serving().local
             && let Some(behind) = client.requests.look_ahead_once(PREFETCHED_REQUESTS)
         {
             // A guess, since a pipeline's requests tend to be alike. A wrong one costs a lookup.
@@ -197,10 +197,11 @@ impl RoutedReads {
             self.worker.cache.local.prefetch(route, alike.flat_map(|it| read.op.keys(it)));
         }
         if read.op == ReadOp::Mget {
-            return route.config.local && self.answer_from_copies(pinned, request, client);
+            return route.config.kind.serving().local
+                && self.answer_from_copies(pinned, request, client);
         }
         let (key, protocol) = (request.word(1), upstream.profile().protocol);
-        if route.config.local
+        if route.config.kind.serving().local
             && let Some(frame) = self.worker.cache.local.copy(route, key, pinned.proof.login, now)
         {
             own.refresher.local_hit(route, key);
@@ -213,8 +214,13 @@ impl RoutedReads {
             }
             return true;
         }
-        let absence =
-            route.config.filter_first.then(|| own.read_through.rule_out(route, key, now)).flatten();
+        let absence = route
+            .config
+            .kind
+            .loading()
+            .filter_first
+            .then(|| own.read_through.rule_out(route, key, now))
+            .flatten();
         absence
             .map(|reply| client.replies.say_remembered(read.op.encode(request, reply, protocol)))
             .is_some()
@@ -242,7 +248,9 @@ impl RoutedReads {
         let Some(frames) = keys.map(copy).collect::<Option<SmallVec<[_; 8]>>>() else {
             return false;
         };
-        ReadOp::Mget.keys(request).for_each(|key| self.worker.own.refresher.local_hit(route, key));
+        ReadOp::Mget
+            .keys(request)
+            .for_each(|key| self.worker.worker_cache.refresher.local_hit(route, key));
         client.replies.say_remembered(resp::array(&frames));
         true
     }
@@ -254,8 +262,13 @@ impl RoutedReads {
         client: &ClientConnection,
     ) -> Rc<PendingRead> {
         let (feed, arrived_at) = (&self.worker.feed, client.requests.arrived_at);
-        let strict =
-            || read.routes.iter().flatten().map(|it| &*it.route).filter(|it| it.config.strict);
+        let strict = || {
+            read.routes
+                .iter()
+                .flatten()
+                .map(|it| &*it.route)
+                .filter(|it| it.config.kind.serving().strict)
+        };
         let covers_request = |result: &BarrierResult| result.covers(arrived_at);
         if strict().all(|route| feed.vouched_era(route).is_some())
             && !self.last_barrier.as_ref().is_some_and(covers_request)

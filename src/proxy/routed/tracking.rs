@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::pending_read::ClientContext;
 use crate::cache::RoutedKey;
-use crate::proxy::command::Tracking;
+use crate::proxy::command::TrackingMode;
 use crate::resp::{self, Protocol};
 
 pub fn invalidation<K: AsRef<[u8]>>(keys: &[K]) -> Bytes {
@@ -16,21 +16,21 @@ pub fn invalidation<K: AsRef<[u8]>>(keys: &[K]) -> Bytes {
 impl ClientContext {
     #[inline]
     pub fn is_tracking(&self) -> bool {
-        self.in_flight.tracking.get() != Tracking::Off
+        self.in_flight.tracking.get() != TrackingMode::Off
     }
 
     /// `keys` are those whose parts of `reply` snowshed has made.
     pub fn with_invalidation(&self, reply: Bytes, mut keys: Vec<RoutedKey>) -> Bytes {
         match (self.in_flight.tracking.get(), self.redis.profile().protocol) {
             _ if keys.is_empty() => {}
-            (Tracking::Pushed, Protocol::Resp3) => {
+            (TrackingMode::Pushed, Protocol::Resp3) => {
                 let names: Vec<_> = keys.iter().map(|it| &it.key).collect();
                 return [reply, invalidation(&names)].concat().into();
             }
             // Only Redis can reach that connection. It tells of a fill or a delete by itself.
-            (Tracking::Redirected, _) => {
+            (TrackingMode::Redirected, _) => {
                 keys.retain(|it| !self.in_flight.may_be_watching(&it.key));
-                let invalidator = self.worker.own.invalidator.clone();
+                let invalidator = self.worker.worker_cache.invalidator.clone();
                 tokio::task::spawn_local(
                     async move { invalidator.touch_missing(&keys).await.ok() },
                 );

@@ -21,7 +21,7 @@ use crate::resp::Request;
 #[derive(Default)]
 pub struct Window {
     /// One for each request, the current one first.
-    pub turns: VecDeque<Turn>,
+    pub turns: VecDeque<Prepared>,
     /// Whose loads must end before the writes are sent.
     pub leased: Vec<RoutedKey>,
     pub to_preload: Vec<RoutedKey>,
@@ -31,7 +31,7 @@ pub struct Window {
 }
 
 #[derive(Default)]
-pub struct Turn {
+pub struct Prepared {
     /// Its own, or for `EXEC` its transaction's, each with its place there.
     pub reads: Vec<(usize, BatchedRead)>,
     /// The rows whose fields it writes, unless an earlier command deletes them.
@@ -44,7 +44,7 @@ struct Group {
     is_transaction: bool,
 }
 
-impl Turn {
+impl Prepared {
     /// Why one of its keys could not be loaded.
     pub fn failure(&self, preloads: &Preloads) -> Option<String> {
         self.keys().find_map(|key| match &preloads.get(key)?.reply {
@@ -75,7 +75,7 @@ impl Window {
             (Self::default(), HashMap::new(), HashSet::new());
         let name = |it: &RoutedKey| (it.route.id, it.key.clone());
         for (Group { commands, is_transaction }, is_overtaken) in groups.iter().zip(overtaken) {
-            let mut turn = Turn::default();
+            let mut turn = Prepared::default();
             for queued in commands {
                 let mut preload = |it: &RoutedKey| {
                     window.to_preload.extend(wanted.insert(name(it)).then(|| it.clone()));
@@ -112,9 +112,9 @@ impl Window {
                     .leased
                     .extend(plan.leased.into_iter().filter(|it| !writes_field || !is_row(it)));
             }
-            window
-                .strict
-                .extend(turn.keys().map(|it| it.route.clone()).filter(|it| it.config.strict));
+            window.strict.extend(
+                turn.keys().map(|it| it.route.clone()).filter(|it| it.config.kind.serving().strict),
+            );
             window.turns.push_back(turn);
         }
         window
@@ -133,7 +133,7 @@ fn groups_behind<'a>(
         // Preparing for another spelling deletes a key, which must wait its turn.
         let has_alias = |key: &[u8]| {
             routes.find(db, key).is_some_and(|it| {
-                !it.has_free_spelling() && routes.canonical_spelling(it, key).is_some()
+                !it.needs_normalizing() && routes.canonical_spelling(it, key).is_some()
             })
         };
         match (queued.command, &mut open) {
@@ -200,12 +200,12 @@ fn batched_read(
 ) -> Option<BatchedRead> {
     let Command::Read(op) = *command else { return None };
     let key = |(place, name): (usize, &[u8])| {
-        let route = routes.find(*db, name).filter(|it| !it.config.observe)?;
-        let loads = match route.config.is_loaded_by_sql() {
+        let route = routes.find(*db, name).filter(|it| !it.config.kind.is_observed())?;
+        let loads = match route.config.kind.is_sql() {
             true => op.loads(&route.config),
             // Otherwise it is taken for a fill, whose script counts its miss.
             false if op == ReadOp::Getex => {
-                (is_in_transaction || route.config.strict) && route.owns(name)
+                (is_in_transaction || route.config.kind.serving().strict) && route.owns(name)
             }
             false => matches!(op, ReadOp::Get | ReadOp::Mget) && route.owns(name),
         };

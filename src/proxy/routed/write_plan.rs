@@ -77,7 +77,7 @@ impl WritePlan {
             let (stored, alias) =
                 (routes.canonical_spelling(route, key.name), Bytes::copy_from_slice(key.name));
             // Under a free spelling it is never read.
-            if stored.is_some() && !route.has_free_spelling() {
+            if stored.is_some() && !route.needs_normalizing() {
                 plan.aliases.push(routed(alias.clone()));
             }
             plan.written.push(routed(stored.map_or(alias, Bytes::from)));
@@ -100,10 +100,10 @@ impl WritePlan {
         // A script lands on a stored row, so it ends no load: writers would undo each other's. A
         // client-loaded key keeps its lease until it has a value, or a second client would build it.
         plan.leased =
-            written().filter(|it| it.route.config.is_loaded_by_sql() && !is_scripted).collect();
+            written().filter(|it| it.route.config.kind.is_sql() && !is_scripted).collect();
         plan.deleted = written().filter(|_| effect == Effect::Delete).collect();
         let is_built =
-            |it: &RoutedKey| !it.route.config.is_loaded_by_sql() && it.route.owns_stored(&it.key);
+            |it: &RoutedKey| !it.route.config.kind.is_sql() && it.route.owns_stored(&it.key);
         plan.built = written().filter(is_built).map(|it| (it, effect, queued.place)).collect();
         plan
     }
@@ -122,5 +122,5 @@ impl WritePlan {
 
 /// Whether it holds a row as a hash.
 pub fn is_row(RoutedKey { route, key }: &RoutedKey) -> bool {
-    route.config.value_type == ValueType::Hash && route.owns_stored(key)
+    route.config.kind.loading().value_type == ValueType::Hash && route.owns_stored(key)
 }

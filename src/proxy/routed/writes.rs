@@ -17,7 +17,6 @@ use super::pending_read::ClientContext;
 use super::pending_write::PendingWrite;
 use super::plain_set::PlainSet;
 use super::preparation::{Preparation, revoke_leases};
-
 use super::write_plan::{WritePlan, as_stored, keys, touches_routes};
 use crate::cache::{ReadAccess, RouteTable, RoutedKey};
 use crate::config::RouteId;
@@ -62,7 +61,7 @@ impl RoutedWrites {
         request: &Request,
     ) -> Option<Rc<dyn Recipient>> {
         op.life_of_plain_set(request)
-            .filter(|life| *life > self.worker.own.filler.life_beyond_leases())?;
+            .filter(|life| *life > self.worker.worker_cache.filler.life_beyond_leases())?;
         let (key, in_flight) = (request.word(1), &client.in_flight);
         let route = PlainSet::route_of(&self.routes, upstream.db(), key)?;
         if !upstream.can_read_through() || in_flight.has_reads() && in_flight.may_be_reading(key) {
@@ -170,10 +169,10 @@ impl RoutedWrites {
         let needs_nothing = commands.is_empty() || field.is_some() && !upstream.holds_state();
         if self.preparation.is_over() && (is_followed || !needs_nothing) {
             match Preparation::new(&context, &self.routes, client, upstream, command, &commands)
-                .await?
+                .await
             {
                 Ok(preparation) => self.preparation = preparation,
-                Err(failure) => return upstream.refuse(command, &failure),
+                Err(halt) => return upstream.halt(command, halt),
             }
         }
         let mut plan = self.plan(&commands);
@@ -249,8 +248,12 @@ impl RoutedWrites {
         let (routed, ..) = plan.built.pop()?;
         let has_reread = client.in_flight.builds.has_reread(&routed.key);
         let is_first = !std::mem::replace(&mut self.preparation.has_sent_fill_script, true);
-        let (script, fill) =
-            self.worker.own.fill_guard.request(routed, op.writes(&own.sent), has_reread, is_first);
+        let (script, fill) = self.worker.worker_cache.fill_guard.request(
+            routed,
+            op.writes(&own.sent),
+            has_reread,
+            is_first,
+        );
         Some(Amendments::Fill(
             Box::new(fill),
             op,
@@ -311,7 +314,7 @@ impl RoutedWrites {
             && let Some(jitter) = op
                 .keys(request)
                 .next()
-                .and_then(|key| self.routes.find(*db, key)?.config.jitter_writes)
+                .and_then(|key| self.routes.find(*db, key)?.config.kind.serving().jitter_writes)
         {
             op.add_jitter(sent, jitter);
         }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use crate::proxy::client::replies::Replies;
 use crate::proxy::command::{Channels, Command};
-use crate::redis::{ConnectOrder, Failure, Link, Node, Observer, Profile, Sender, Ticket};
+use crate::redis::{ConnectOrder, Failure, Link, LinkOwner, Node, Profile, Sender, Ticket};
 use crate::resp::{self, Protocol, Request};
 
 /// What Redis sends on the connection.
@@ -238,7 +238,7 @@ fn count(frame: &[u8]) -> Option<i64> {
     resp::integer(frame.get(1..)?.trim_ascii_end())
 }
 
-impl Observer for DedicatedState {
+impl LinkOwner for DedicatedState {
     #[inline]
     fn claim(&self, frame: &Bytes, next: Option<&Ticket>) -> bool {
         let confirms = next

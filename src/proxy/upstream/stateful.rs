@@ -7,20 +7,20 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::dedicated::{DedicatedState, Mode, TransactionState};
 use super::needs::Needs;
 use super::upstream::Upstream;
 use crate::config::Pooling;
-use crate::proxy::client::connection::{ClientConnection, Closed, Step};
+use crate::proxy::client::connection::{ClientConnection, Closed, Halt, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::cluster::session::ClusterSession;
 use crate::proxy::cluster::standalone::without_redirect;
 use crate::proxy::command::{Command, LoginCommand};
 use crate::proxy::transaction::{Keeper, Queued, Transaction};
-use crate::redis::Spec;
-use crate::redis::{Failure, Link, Profile, Recipient, Reply, Ticket};
+use crate::redis::{Failure, Link, Profile, Recipient, Reply, Spec, Ticket};
 use crate::resp::{self, Protocol, Request};
-use bytes::Bytes;
 
 const TUNNEL_HIGH_WATER: usize = 1 << 20;
 const TUNNEL_POLL: Duration = Duration::from_millis(2);
@@ -189,16 +189,16 @@ impl Upstream {
     async fn open_dedicated(
         &mut self,
         client: &mut ClientConnection,
-    ) -> Result<Result<Rc<DedicatedState>, Failure>, Closed> {
+    ) -> Result<Rc<DedicatedState>, Halt> {
         if let Some(dedicated) = self.dedicated().filter(|it| it.is_connected()) {
-            return Ok(Ok(dedicated.state.clone()));
+            return Ok(dedicated.state.clone());
         }
-        Ok(self.connect_dedicated(client, None).await?.map(|dedicated| dedicated.state.clone()))
+        Ok(self.connect_dedicated(client, None).await?.state.clone())
     }
 
     /// Opens the dedicated connection, and waits until its replayed state has been answered.
     pub async fn wait_for_replay(&mut self, client: &mut ClientConnection) -> Step {
-        if self.open_dedicated(client).await?.is_ok()
+        if self.open_dedicated(client).await.is_ok()
             && let Some(link) = self.dedicated_link().filter(|link| !link.is_idle())
         {
             link.call(Request::new(&["PING"])).await.ok();
@@ -217,9 +217,9 @@ impl Upstream {
         if needs == Needs::Nothing && self.dedicated().is_none() {
             return self.send(client, needs, to, request).await;
         }
-        let state = match self.open_dedicated(client).await? {
+        let state = match self.open_dedicated(client).await {
             Ok(state) => state,
-            Err(failure) => return self.refuse(command, &failure),
+            Err(halt) => return self.halt(command, halt),
         };
         let was_in_transaction = state.is_in_transaction();
         match command {
@@ -315,9 +315,9 @@ impl Upstream {
         {
             return Ok(());
         }
-        let state = match self.open_dedicated(client).await? {
+        let state = match self.open_dedicated(client).await {
             Ok(state) => state,
-            Err(failure) => return self.refuse(command, &failure),
+            Err(halt) => return self.halt(command, halt),
         };
         let earlier = state.mode.get();
         if command == Command::Monitor
@@ -343,9 +343,9 @@ impl Upstream {
         command: Command,
         request: Request,
     ) -> Step {
-        let state = match self.open_dedicated(client).await? {
+        let state = match self.open_dedicated(client).await {
             Ok(state) => state,
-            Err(failure) => return self.refuse(command, &failure),
+            Err(halt) => return self.halt(command, halt),
         };
         let must_wait =
             |link: &Link| !self.is_tunnel() && !link.is_idle() || link.unsent() > TUNNEL_HIGH_WATER;

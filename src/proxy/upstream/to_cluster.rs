@@ -13,8 +13,7 @@ use super::upstream::Upstream;
 use crate::proxy::client::connection::{ClientConnection, Closed, Step};
 use crate::proxy::cluster::routing::{cluster_refusal, request_slots, spans_nodes, split_by_node};
 use crate::proxy::cluster::session::CROSSSLOT;
-use crate::proxy::command::ClusterRule;
-use crate::proxy::command::{Channels, Command};
+use crate::proxy::command::{Channels, ClusterRule, Command};
 use crate::redis::{LARGEST_SHARED, Recipient, Spec, Ticket, key_slot};
 use crate::resp::{self, Request};
 
@@ -105,9 +104,9 @@ impl Upstream {
             ));
             return Ok(false);
         }
-        match self.connect_dedicated(client, Some(node)).await? {
+        match self.connect_dedicated(client, Some(node)).await {
             Ok(_) => Ok(true),
-            Err(failure) => self.refuse(command, &failure).map(|()| false),
+            Err(halt) => self.halt(command, halt).map(|()| false),
         }
     }
 }

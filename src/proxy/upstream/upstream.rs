@@ -13,7 +13,7 @@ use super::client_info::ClientInfo;
 use super::dedicated::DedicatedConnection;
 use super::needs::Needs;
 use crate::config::Pooling;
-use crate::proxy::client::connection::{ClientConnection, Closed, Step};
+use crate::proxy::client::connection::{ClientConnection, Closed, Halt, Step};
 use crate::proxy::client::replies::Replies;
 use crate::proxy::cluster::session::ClusterSession;
 use crate::proxy::command::Command;
@@ -206,11 +206,12 @@ impl Upstream {
         request: Request,
     ) -> Step {
         let replies = self.replies.clone();
-        let connected = self.connect_dedicated(client, None).await?;
+        let connected = self.connect_dedicated(client, None).await;
         let ticket = needs.ticket(&replies, to, request);
         match connected {
             Ok(dedicated) => dedicated.send(ticket),
-            Err(failure) => ticket.answer(Err(failure)),
+            Err(Halt::Failed(failure)) => ticket.answer(Err(failure)),
+            Err(Halt::Closed) => return Err(Closed),
         }
         Ok(())
     }
@@ -235,7 +236,14 @@ impl Upstream {
         self.drain(client).await
     }
 
-    /// Fails a command without sending it. Part of a transaction must not fail alone.
+    pub fn halt(&self, command: Command, halt: Halt) -> Step {
+        match halt {
+            Halt::Closed => Err(Closed),
+            Halt::Failed(failure) => self.refuse(command, &failure),
+        }
+    }
+
+    /// Fails a command without sending it. NodeRequest of a transaction must not fail alone.
     pub fn refuse(&self, command: Command, failure: &Failure) -> Step {
         self.replies.settle(self.replies.reserve(0), Err(failure.clone()));
         if matches!(command, Command::Multi | Command::Watch) || self.is_in_transaction() {
@@ -249,7 +257,7 @@ impl Upstream {
         &mut self,
         client: &mut ClientConnection,
         node: Option<&Arc<Node>>,
-    ) -> Result<Result<&DedicatedConnection, Failure>, Closed> {
+    ) -> Result<&DedicatedConnection, Halt> {
         if self.dedicated_link().is_none() {
             self.drain(client).await?;
             self.wait_until(client, || !self.replies.is_held()).await?;
@@ -260,13 +268,13 @@ impl Upstream {
             .and_then(|node| node.check_for(Sender::Clients).map(|()| node))
         {
             Ok(node) => node,
-            Err(failure) => return Ok(Err(failure)),
+            Err(failure) => return Err(Halt::Failed(failure)),
         };
         if self.dedicated().is_none() {
             self.connection = RedisConnection::Dedicated(DedicatedConnection::new(&self.replies));
         }
         let RedisConnection::Dedicated(dedicated) = &mut self.connection else {
-            return Err(Closed);
+            return Err(Halt::Closed);
         };
         if dedicated.link().is_none_or(|link| !Arc::ptr_eq(link.node(), node)) {
             dedicated.connect(
@@ -276,7 +284,7 @@ impl Upstream {
                 self.client_info.replay(),
             );
         }
-        Ok(Ok(dedicated))
+        Ok(dedicated)
     }
 
     /// Reads ahead meanwhile, which is how a blocked client is seen to leave.

@@ -13,7 +13,7 @@ use super::connect_order::ConnectOrder;
 use super::node::{Node, Sender};
 use super::profile::Profile;
 use super::pump::{LinkState, run_pump};
-use super::ticket::{Observer, Reply, Ticket};
+use super::ticket::{LinkOwner, Reply, Ticket};
 use crate::resp::{Request, WriteQueue};
 
 /// Dropping the handle closes the connection.
@@ -25,15 +25,15 @@ impl Link {
         node: Arc<Node>,
         sender: Sender,
         profile: &Profile,
-        observer: Option<Rc<dyn Observer>>,
+        owner: Option<Rc<dyn LinkOwner>>,
     ) -> Self {
-        let output = RefCell::new(WriteQueue::new(observer.is_none()));
+        let output = RefCell::new(WriteQueue::new(owner.is_none()));
         let (turn, tickets, waker, progress, finishing, abandoned, closed) = Default::default();
         let state = Rc::new(LinkState {
             node,
             sender,
             profile: profile.clone(),
-            observer,
+            owner,
             turn,
             output,
             tickets,
@@ -66,7 +66,7 @@ impl Link {
         self.0.tickets.borrow_mut().push_back(ticket);
     }
 
-    /// Sends a request whose reply, if any, the observer will claim.
+    /// Sends a request whose reply, if any, the owner will claim.
     #[inline]
     pub fn send_unticketed(&self, frame: &Bytes) {
         self.0.output.borrow_mut().push(frame);

@@ -54,6 +54,11 @@ impl Failure {
         self.is_outage() || is_unavailable(&self.reply())
     }
 
+    /// Whether Redis lacks the command, or its subcommand.
+    pub fn is_unknown_command(&self) -> bool {
+        self.reply().starts_with(b"-ERR unknown ")
+    }
+
     /// Whether no node would take the command.
     pub fn is_unserved(&self) -> bool {
         matches!(self, Self::Down(_)) || self.reply().starts_with(b"-CLUSTERDOWN Hash slot")

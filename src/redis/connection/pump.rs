@@ -19,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::connect_order::Turn;
 use super::node::{Failure, Node, Sender, is_unavailable};
 use super::profile::Profile;
-use super::ticket::{Observer, Recipient, Ticket};
+use super::ticket::{LinkOwner, Recipient, Ticket};
 use crate::net::Stream;
 use crate::resp::{self, ReplyScanner, Request, WriteQueue};
 
@@ -35,7 +35,7 @@ pub struct LinkState {
     pub node: Arc<Node>,
     pub sender: Sender,
     pub profile: Profile,
-    pub observer: Option<Rc<dyn Observer>>,
+    pub owner: Option<Rc<dyn LinkOwner>>,
     pub turn: Cell<Option<Turn>>,
     pub output: RefCell<WriteQueue>,
     pub tickets: RefCell<VecDeque<Ticket>>,
@@ -69,9 +69,9 @@ pub async fn run_pump(state: Rc<LinkState>) {
 fn close(state: &LinkState, failure: &Failure) {
     *state.closed.borrow_mut() = Some(failure.clone());
     state.output.take();
-    match &state.observer {
+    match &state.owner {
         _ if state.abandoned.get() => {}
-        Some(observer) => observer.closed(failure),
+        Some(owner) => owner.closed(failure),
         None if matches!(failure, Failure::Lost(_)) => state.node.lose_continuity(),
         None => {}
     }
@@ -240,7 +240,7 @@ impl<'a> Pump<'a> {
                 // Redis may have said why before it hung up, so the read side has the last word.
                 state.output.take();
             }
-            let ready = state.observer.as_ref().is_none_or(|observer| observer.poll_ready(context));
+            let ready = state.owner.as_ref().is_none_or(|owner| owner.poll_ready(context));
             if !ready && state.tickets.borrow().is_empty() {
                 break;
             }
@@ -304,10 +304,8 @@ impl<'a> Pump<'a> {
 
     fn deliver(&mut self) -> io::Result<()> {
         let state = self.state;
-        if let Some(observer) =
-            state.observer.as_ref().filter(|observer| observer.wants_raw_bytes())
-        {
-            observer.claim(&self.input.split().freeze(), None);
+        if let Some(owner) = state.owner.as_ref().filter(|owner| owner.wants_raw_bytes()) {
+            owner.claim(&self.input.split().freeze(), None);
             return Ok(());
         }
         let outcome = loop {
@@ -315,8 +313,8 @@ impl<'a> Pump<'a> {
                 Ok(Some(frame)) => frame,
                 end => break end.map(drop),
             };
-            let claimed = match &state.observer {
-                Some(observer) => observer.claim(&frame, state.tickets.borrow().front()),
+            let claimed = match &state.owner {
+                Some(owner) => owner.claim(&frame, state.tickets.borrow().front()),
                 None => frame.starts_with(b">"),
             };
             if claimed {

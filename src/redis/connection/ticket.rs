@@ -45,7 +45,7 @@ impl Ticket {
 }
 
 /// The single owner of a connection on which Redis may speak unasked.
-pub trait Observer {
+pub trait LinkOwner {
     /// Takes `frame` if it is not the reply to `next`, the oldest unanswered ticket.
     fn claim(&self, frame: &Bytes, next: Option<&Ticket>) -> bool;
 

@@ -129,7 +129,7 @@ impl Topology {
     }
 
     /// Runs `attempt` again if it is what shows that there are slots.
-    pub async fn minding_slots<T>(
+    pub async fn retry_on_crossslot<T>(
         &self,
         mut attempt: impl AsyncFnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {

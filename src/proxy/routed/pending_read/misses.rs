@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::{PendingRead, PinnedRoute};
 use crate::cache::{
-    Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, RoutedKey, Waits,
+    AtOnce, Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, RoutedKey, Waits,
 };
 use crate::config::OnInvalid;
 use crate::feed::BarrierResult;
@@ -60,10 +60,11 @@ impl PendingRead {
         is_hit: bool,
     ) -> Option<MissedKey> {
         let config = &pinned.route.config;
-        if !config.is_loaded_by_sql() {
+        if !config.kind.is_sql() {
             match pinned.route.ownership(key) {
                 Ownership::Owned => {}
-                Ownership::Foreign if config.on_invalid != OnInvalid::Build && !config.observe => {}
+                Ownership::Foreign
+                    if config.on_invalid != OnInvalid::Build && !config.kind.is_observed() => {}
                 Ownership::Foreign | Ownership::Doubtful => return None,
             }
         }
@@ -138,15 +139,16 @@ impl PendingRead {
         let Unanswered { request, parts, misses, arrived_at, waits, barrier, .. } = &mut read;
         let mut needs_barrier = false;
         misses.retain(|it| {
-            let (route, read_through) = (&it.route.route, &self.client.worker.own.read_through);
+            let (route, read_through) =
+                (&it.route.route, &self.client.worker.worker_cache.read_through);
             match read_through.at_once(route, &it.key, it.miss, || self.heard(route, *barrier)) {
-                Ok(reply) => {
+                AtOnce::Reply(reply) => {
                     self.note_miss(it, *arrived_at, *waits);
                     parts[it.place] = self.encode(request, reply);
                     false
                 }
-                Err(next) => {
-                    needs_barrier |= matches!(next, Err(Detour::Barrier));
+                next => {
+                    needs_barrier |= matches!(next, AtOnce::Detour(Detour::Barrier));
                     true
                 }
             }
@@ -202,7 +204,7 @@ impl PendingRead {
                 replies.share.remove_gathered(gathered);
             }
             let has_waited = |it: &MissedKey| {
-                !it.route.route.config.is_loaded_by_sql()
+                !it.route.route.config.kind.is_sql()
                     && parts.get(it.place).is_some_and(|it| self.op.is_hit(it))
             };
             if parts.len() > misses.len() && misses.iter().any(has_waited) {
@@ -282,35 +284,38 @@ impl PendingRead {
         let (mut key, mut miss) = (Bytes::copy_from_slice(key), *miss);
         loop {
             let heard = || self.heard(route, barrier);
-            let part =
-                match worker.own.read_through.read(route, &key, miss, heard, missed, waits).await {
-                    Ok(reply @ ReadReply::Value(_))
-                        if self.op == ReadOp::Getex && miss != Miss::Bypass =>
-                    {
-                        // Now that there is a key, it takes the TTL.
-                        let again = self.op.request_for(request, &key);
-                        match Box::pin(self.client.redis.raw(Some(&key), again)).await {
-                            Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
-                            _ => self.encode(request, reply),
-                        }
+            let part = match worker
+                .worker_cache
+                .read_through
+                .read(route, &key, miss, heard, missed, waits)
+                .await
+            {
+                Ok(reply @ ReadReply::Value(_))
+                    if self.op == ReadOp::Getex && miss != Miss::Bypass =>
+                {
+                    // Now that there is a key, it takes the TTL.
+                    let again = self.op.request_for(request, &key);
+                    match Box::pin(self.client.redis.raw(Some(&key), again)).await {
+                        Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
+                        _ => self.encode(request, reply),
                     }
-                    Ok(reply) => self.encode(request, reply),
-                    Err(Detour::Barrier) => {
-                        barrier = Some(worker.probe_waiter.pass(&worker.feed.strict_reads).await);
+                }
+                Ok(reply) => self.encode(request, reply),
+                Err(Detour::Barrier) => {
+                    barrier = Some(worker.probe_waiter.pass(&worker.feed.strict_reads).await);
+                    continue;
+                }
+                Err(Detour::Alias(stored)) => {
+                    key = stored;
+                    let Some(part) = Box::pin(self.ask_again(pinned, request, &key, miss)).await
+                    else {
                         continue;
-                    }
-                    Err(Detour::Alias(stored)) => {
-                        key = stored;
-                        let Some(part) =
-                            Box::pin(self.ask_again(pinned, request, &key, miss)).await
-                        else {
-                            continue;
-                        };
-                        part
-                    }
-                };
+                    };
+                    part
+                }
+            };
             // The answer may have come from Redis, which may have gone back in time meanwhile.
-            let is_for_building = !route.config.is_loaded_by_sql() && resp::is_nil(&part);
+            let is_for_building = !route.config.kind.is_sql() && resp::is_nil(&part);
             if miss == Miss::Bypass
                 || is_for_building
                 || resp::is_error(&part)
@@ -346,7 +351,7 @@ impl PendingRead {
     }
 
     fn heard(&self, route: &Route, barrier: Option<BarrierResult>) -> Heard {
-        match route.config.strict {
+        match route.config.kind.serving().strict {
             false => self.client.worker.feed.heard(route, barrier),
             true if self.trusts_redis(route) => Heard::Everything,
             true => Heard::Unknown,

@@ -80,7 +80,7 @@ impl Recipient for PendingRead {
             let is_hit = has_value
                 && self.trusts_redis(&pinned.route)
                 && !self.is_owed_a_delete(&pinned.route, key);
-            let refresher = &self.client.worker.own.refresher;
+            let refresher = &self.client.worker.worker_cache.refresher;
             if !(is_hit && refresher.hit(&pinned.route, key, part.len(), &pinned.proof)) {
                 // Whatever is wrong with the feed, the application's own values stand.
                 let is_the_applications = has_value && !pinned.route.owns(key);
@@ -115,7 +115,8 @@ impl Recipient for PendingRead {
 
 impl PendingRead {
     pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
-        let has_strict_route = routes.iter().flatten().any(|it| it.route.config.strict);
+        let has_strict_route =
+            routes.iter().flatten().any(|it| it.route.config.kind.serving().strict);
         Self {
             client: client.clone(),
             op,
@@ -138,7 +139,8 @@ impl PendingRead {
     /// It is asked again at each step, since Redis may go back in time while the read is out.
     #[inline]
     pub fn trusts_redis(&self, route: &Route) -> bool {
-        !route.config.strict || self.client.worker.feed.is_trusted(route, self.trusted_era)
+        !route.config.kind.serving().strict
+            || self.client.worker.feed.is_trusted(route, self.trusted_era)
     }
 
     #[inline]
@@ -171,7 +173,7 @@ impl PendingRead {
         self.op.keys(request).enumerate().all(|(place, key)| {
             self.route(place).is_some_and(|pinned| {
                 let PinnedRoute { route, proof } = &**pinned;
-                (route.config.is_loaded_by_sql() || route.config.guards_fills())
+                (route.config.kind.is_sql() || route.config.kind.is_guarded())
                     && route.owns(key)
                     && proof.was_allowed()
             })

@@ -1,0 +1,119 @@
+//! `snowshed report`: what a running sidecar has observed, in plain words.
+//!
+//! Invariant: it says only what was counted, and names each count that could not be made.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::client::fetch_status;
+use crate::admin::{ObservedStatus, RouteStatus};
+use crate::cli::terminal::say;
+use crate::config::Config;
+
+pub async fn report(config: &Config) -> Result<()> {
+    let (admin, status) = (&config.admin, fetch_status(config).await?);
+    let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds));
+    say(format_args!("The sidecar at {admin} has run for {uptime}."));
+    let routes = status.routes.iter().filter(|it| it.observed.is_some() || it.fills.is_some());
+    if routes.clone().next().is_none() {
+        say("No route observes. `snowshed init --from-redis` proposes some, with observe = true.");
+    }
+    let (mut routes, idle): (Vec<_>, Vec<_>) =
+        routes.partition(|it| reads(it) + findings(it) > 0 || it.fills.is_some());
+    routes.sort_by_key(|it| std::cmp::Reverse(findings(it)));
+    for route in routes {
+        let db = if route.db == 0 { String::new() } else { format!(" (db {})", route.db) };
+        let reads = counted(reads(route), "read", "reads");
+        let misses = route.served.get("client").unwrap_or(&0);
+        say("");
+        say(format_args!("{}{db}: {reads}, of which {misses} got nil", route.key));
+        match &route.observed {
+            Some(observed) => report_observed(route, observed, *misses),
+            None => report_fills(route),
+        }
+    }
+    if !idle.is_empty() {
+        let keys: Vec<_> = idle.iter().map(|it| &*it.key).collect();
+        say("");
+        say(format_args!("Not read yet: {}", keys.join(", ")));
+    }
+    if !status.problems.is_empty() {
+        say("");
+    }
+    status.problems.iter().for_each(|it| say(format_args!("Problem: {}", it.message)));
+    Ok(())
+}
+
+fn reads(route: &RouteStatus) -> u64 {
+    route.served.values().sum()
+}
+
+fn findings(route: &RouteStatus) -> u64 {
+    route.observed.iter().map(|it| it.stale_values + it.duplicate_misses + it.absent_misses).sum()
+}
+
+fn report_observed(route: &RouteStatus, observed: &ObservedStatus, nils: u64) {
+    let ObservedStatus { stale_values, duplicate_misses, absent_misses, .. } = *observed;
+    let finding = |name: &str, text: String| match observed.examples.get(name).map(Vec::as_slice) {
+        Some(keys @ [_, ..]) => say(format_args!("  {text}, such as {}", keys.join(" and "))),
+        _ => say(format_args!("  {text}")),
+    };
+    if route.coverage == "unfollowed" && stale_values == 0 {
+        say(
+            "  Stale values are not counted, as no table's changes are followed; see `snowshed check`",
+        );
+    } else {
+        let values = counted(
+            stale_values,
+            "cached value outlived a change of its row",
+            "cached values outlived changes of their rows",
+        );
+        finding("stale_values", values);
+    }
+    let misses = counted(duplicate_misses, "miss", "misses");
+    finding("duplicate_misses", format!("{misses} repeated a build that was already under way"));
+    if route.filter == "off" {
+        say("  Misses for rows that do not exist are not counted, as the route has no filter");
+    } else {
+        let misses = counted(
+            absent_misses,
+            "miss was for a row that does not exist",
+            "misses were for rows that do not exist",
+        );
+        finding("absent_misses", misses);
+    }
+    if findings(route) == 0 {
+        return say("  Of what is counted, there has been nothing to cure so far.");
+    }
+    if nils == 0 {
+        say(
+            "  No read has missed here, so these keys may not be a cache. Make sure that they are.",
+        );
+    }
+    say("  To cure this, restart with the route's line `observe = true` changed to:");
+    say("      observe = false");
+    if absent_misses > 0 && !observed.has_absent {
+        say("  For the missing rows, also set `absent` to what the application stores for none.");
+    }
+    if route.coverage != "unfollowed" {
+        say("  That deletes ALL of the route's keys once, for the application to build again.");
+    }
+}
+
+fn report_fills(route: &RouteStatus) {
+    let count = |verdict| route.fills.iter().filter_map(|fills| fills.get(verdict)).sum::<u64>();
+    say(format_args!(
+        "  It no longer only observes. Of its fills, {} were stored as sent,",
+        count("stored")
+    ));
+    say(format_args!("  {} got a short TTL because their key had just changed,", count("capped")));
+    say(format_args!(
+        "  and {} did not stay, as they may have been built before a change.",
+        count("suspect")
+    ));
+}
+
+fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
