@@ -334,7 +334,7 @@ fn only_a_fill_of_a_counted_miss_closes_a_stale_one() {
     client.call("HELLO 3; WATCH other; SET other x; MULTI; SET product:2 v; EXEC");
     assert_eq!([1, 2].map(open), [1, 1]);
     client.call("SET product:3 unasked");
-    assert_has(sidecar.problems("fills"), "has not missed");
+    assert_has(sidecar.problems("fills"), "with no GET miss first");
 }
 
 #[test]

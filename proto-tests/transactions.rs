@@ -28,11 +28,19 @@ fn every_read_loads_and_sees_only_the_commands_before_it() {
             "HGET row:1 name; HGET row:1 note; HSET row:1 note n; HDEL row:1 name; HGETALL row:1",
             "[p1, (nil), 1, 1, [id, 1, note, n]]",
         ),
+        ("DEL row:2; HSET row:2 name mine; EXPIRE row:2 5; HGET row:2 name", "[0, 1, 0, p2]"),
+        (
+            "HDEL row:3 none; HGETALL row:3; EXPIRE row:3 0; HLEN row:3",
+            "[0, [id, 3, name, p3], 1, 2]",
+        ),
+        ("SET product:11 v IFNOTHING; EXISTS product:11 product:12", "[-ERR syntax error, 2]"),
+        ("DEL product:1; EXISTS product:1 product:1 product:2", "[1, 3]"),
+        ("STRLEN product:13; GETDEL product:14; GET product:1", "[3, p14, p1]"),
         ("SELECT 1; GET product:10; SELECT 0; GET product:010", "[OK, (nil), OK, p10]"),
     ] {
         assert_eq!(exec(client, commands), replies);
     }
-    assert_eq!(world.redis.call("GET product:1"), "p1");
+    assert_eq!(world.redis.call("MGET product:2 product:14 row:2"), "[p2, (nil), (nil)]");
 }
 
 #[test]
@@ -181,4 +189,44 @@ fn two_workers_share_the_barrier_the_builds_and_a_reload() {
     assert_eq!([first.call("SET page:2 built"), second.read()], ["OK", "built"]);
     sidecar.reload(&settings(&format!("{routes}{ROWS}")));
     assert_eq!([first.call("HGET row:3 name"), second.call("HGET row:4 name")], ["p3", "p4"]);
+}
+
+#[test]
+fn of_two_who_watch_a_row_that_redis_lacks_only_one_writes_to_it() {
+    let world = World::new();
+    let sidecar = world.sidecar(ROWS);
+    let mut clients = [(); 2].map(|()| sidecar.client());
+    clients.iter_mut().for_each(|it| assert_eq!(it.call("WATCH row:7; HGET row:7 id"), "OK; 7"));
+    assert_eq!(clients.each_mut().map(|it| exec(it, "HINCRBY row:7 id -7")), ["[0]", NIL]);
+}
+
+#[test]
+fn a_write_to_a_field_on_a_strict_route_starts_from_the_last_commit() {
+    let world = World::new();
+    world.pg.sql("alter table products add stock int default 10");
+    let sidecar = world.sidecar(&format!("{SLOW}{ROWS}consistency = 'strict'"));
+    eventually(
+        || sidecar.call("HGET row:1 stock") == "10" && world.redis.life("row:1") > 1000,
+        true,
+    );
+    let got = world.pg.holding_the_feed(|| {
+        world.pg.sql("update products set stock = 1 where id = 1");
+        sidecar.call("HINCRBY row:1 stock -1")
+    });
+    assert_eq!(got, "0");
+}
+
+#[test]
+fn a_transaction_of_reads_is_answered_while_redis_is_down() {
+    let mut world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    let mut client = sidecar.client();
+    assert_eq!(exec(&mut client, "GET product:1"), "[p1]");
+    world.redis.kill();
+    eventually(|| sidecar.metric("redis_up"), 0.0);
+    assert_eq!(
+        exec(&mut sidecar.client(), "GET product:2; MGET product:3 product:5000"),
+        "[p2, [p3, (nil)]]"
+    );
+    assert_has(sidecar.client().call("MULTI; GET other"), "-LOADING");
 }

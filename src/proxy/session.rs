@@ -26,6 +26,7 @@ use super::upstream::upstream::Upstream;
 use super::worker::Worker;
 use crate::cache::RouteTable;
 use crate::net::Reader;
+use crate::proxy::routed::outage_transaction::{OutageTransaction, outage};
 use crate::resp::{Protocol, Request, RequestLimits};
 
 /// A client that fills both directions and reads nothing for this long will not read until it
@@ -135,7 +136,7 @@ impl Session {
         if self.later_routes.has_changed().unwrap_or(false) {
             self.adopt_routes();
         }
-        let Self { client, upstream, login, reads, writes, fills, .. } = self;
+        let Self { worker, client, upstream, login, reads, writes, fills, .. } = self;
         client.replies.muted.set(login.reply_mode.next());
         writes.preparation.advance();
         client.in_flight.builds.wake();
@@ -145,6 +146,12 @@ impl Session {
             && !Box::pin(login.admit(client, upstream, &request)).await?
         {
             return Ok(());
+        }
+        if let Some((failure, access)) =
+            outage(worker, upstream, command).zip(login.access.as_deref())
+        {
+            let transaction = OutageTransaction { worker, fills, access, failure };
+            return Box::pin(transaction.take(client, upstream, command, request)).await;
         }
         if fills.may_take(command, &request, upstream)
             && let Some(access) = &login.access
@@ -169,7 +176,7 @@ impl Session {
             }
             // Redis tracks the stored spelling, which the client would not know for its own.
             if let Some(as_sent) = as_sent
-                && (client.in_flight.tracking.get(), upstream.profile().protocol)
+                && (client.replies.tracking.get(), upstream.profile().protocol)
                     == (TrackingMode::Pushed, Protocol::Resp3)
             {
                 client.replies.push(None, &invalidation(&op.keys(&as_sent).collect::<Vec<_>>()));
@@ -244,8 +251,9 @@ impl Session {
             {
                 return upstream.send_command(client, command, spec, to, request).await;
             }
-            Command::Track(tracking) => client.in_flight.tracking.set(tracking),
+
             Command::Watch if !is_in_transaction => {
+                Box::pin(writes.prepare_watch(client, upstream, &request)).await?;
                 request.words().skip(1).for_each(|key| client.in_flight.watch(key))
             }
             Command::Unwatch if !is_in_transaction => client.in_flight.unwatch(),

@@ -3,6 +3,8 @@
 //! Invariant: nothing is done for a queued command until `EXEC`, so the routes of that moment
 //! apply. A queued `SELECT` or name counts only if `EXEC`'s reply shows that it was carried out.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 
 use super::command::Command;
@@ -21,6 +23,8 @@ pub struct Transaction {
     count: usize,
     has_left_out: bool,
     pub has_seen_reload: bool,
+    /// The routed keys that it deletes.
+    pub deleted: HashSet<Bytes>,
     /// Each with its place among the commands.
     selects: Vec<(usize, u32)>,
     name: Option<(usize, Bytes)>,
@@ -32,7 +36,7 @@ pub enum Keeper {
     Redis,
     /// snowshed, because the node is not known at `MULTI`.
     Cluster { slot: Option<u16> },
-    /// snowshed, because Redis is down. It may have nothing but fills.
+    /// snowshed, because Redis is down. It may have only fills, or only routed reads.
     Outage(Failure),
     /// Nobody: snowshed has refused one of them.
     Aborted,
@@ -61,7 +65,17 @@ impl Transaction {
     pub fn new(keeper: Keeper) -> Self {
         let (queued, bytes, count, has_left_out, has_seen_reload, selects, name) =
             Default::default();
-        Self { keeper, queued, bytes, count, has_left_out, has_seen_reload, selects, name }
+        Self {
+            keeper,
+            queued,
+            bytes,
+            count,
+            has_left_out,
+            has_seen_reload,
+            selects,
+            name,
+            deleted: HashSet::new(),
+        }
     }
 
     pub fn push(&mut self, queued: Queued, is_routed: bool) {
@@ -92,8 +106,9 @@ impl Transaction {
     }
 
     /// Whether a command that was not kept may touch a route by now, or a script may have none.
-    pub fn is_outdated(&self) -> bool {
-        self.has_seen_reload && (self.has_left_out || self.queued.iter().any(|it| it.is_scripted))
+    pub fn is_outdated(&self, has_route: impl Fn(&Queued) -> bool) -> bool {
+        self.has_seen_reload
+            && (self.has_left_out || self.queued.iter().any(|it| it.is_scripted && !has_route(it)))
     }
 
     pub fn select(&mut self, db: u32) {

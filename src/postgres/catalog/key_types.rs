@@ -4,7 +4,6 @@
 
 use serde::Deserialize;
 
-use super::relations::Column;
 use crate::key::{CaseFold, Kind};
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::error::Error;
@@ -62,51 +61,6 @@ impl BaseType {
         match self.kind() {
             Some(Kind::Date) => format!("to_json({value}) #>> '{{}}'"),
             _ => format!("{value}::text"),
-        }
-    }
-}
-
-impl Column {
-    pub fn quoted(&self) -> String {
-        identifier(&self.name)
-    }
-
-    /// Its kind as a placeholder, which may be one that ignores case.
-    pub fn key_kind(&self, ignores_case: bool) -> Result<Kind, Error> {
-        let Self { name, declared, .. } = self;
-        let kind = self.base.kind().filter(|_| self.deterministic).ok_or_else(|| {
-            let collation = if self.deterministic { "" } else { " with a nondeterministic collation" };
-            Error::unfit(format!(
-                "the column {name:?} is {declared}{collation}, but a placeholder must be {KEY_TYPES}; \
-                 key on another column, or use a query route with a cast, and leave `columns` out of its `depends_on`"
-            ))
-        })?;
-        if ignores_case && self.has_own_collation && kind != Kind::Citext {
-            return Err(Error::unfit(format!(
-                "the column {name:?} has a collation of its own, which may lower letters otherwise than the database does; remove case = \"insensitive\", or make it citext"
-            )));
-        }
-        Ok(kind)
-    }
-
-    /// What a placeholder is compared with, and so what an index must start with.
-    pub fn compared(&self, ignores_case: bool) -> String {
-        match ignores_case && self.base.kind() != Some(Kind::Citext) {
-            true => format!("lower({})", self.quoted()),
-            false => self.quoted(),
-        }
-    }
-
-    /// The condition that it holds `text`, a placeholder's value.
-    pub fn equals(&self, text: &str, ignores_case: bool) -> String {
-        let (column, value) = (self.compared(ignores_case), self.base.cast(text));
-        match self.base.kind() {
-            // Off the search path, `=` would be that of text.
-            Some(Kind::Citext) => {
-                format!("{column} operator({}.=) {value}", identifier(&self.base.schema))
-            }
-            _ if ignores_case => format!("{column} = lower({text})"),
-            _ => format!("{column} = {value}"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Reading the catalog, and keeping the publication.
 
+pub mod column;
 pub mod definitions;
 pub mod foreign_keys;
 pub mod key_types;

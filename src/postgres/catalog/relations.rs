@@ -3,8 +3,7 @@
 
 use serde::Deserialize;
 
-use super::key_types::BaseType;
-use super::secret_columns::LOOKS_SECRET;
+use super::column::{Column, LOOKS_SECRET};
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
@@ -80,25 +79,6 @@ pub struct Relation {
     pub trigger: Option<(String, String)>,
     /// Whether that trigger fires under `session_replication_role = replica` too.
     pub trigger_always_fires: bool,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Column {
-    pub name: String,
-    pub number: i16,
-    pub declared: String,
-    /// The type under any domains.
-    pub base: BaseType,
-    pub generated: bool,
-    /// Generated as it is read, so neither the log nor a trigger sees it.
-    pub is_virtual: bool,
-    /// Whether its collation is not the database's.
-    pub has_own_collation: bool,
-    /// False under a collation by which different texts can be equal.
-    pub deterministic: bool,
-    /// Whether the outbox trigger records it.
-    pub in_trigger: bool,
-    pub looks_secret: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]

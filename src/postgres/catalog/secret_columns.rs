@@ -3,17 +3,8 @@
 //! Invariant: a row that the user has not shaped leaves them out, even those that were added after
 //! its query was planned.
 
+use super::column::LOOKS_SECRET;
 use super::relations::Relation;
-
-/// SQL that judges a row of `pg_attribute`. A flag or a time is no secret, whatever it is about,
-/// and nor is a count of tokens.
-pub const LOOKS_SECRET: &str = "(translate(attname, '_- ', '') ~* \
-    'passw(or)?d|pwd|passphrase|passcode|secret(?!ar)|credential|cardnumber|encrypted|(salt|ssn|cvv|cvc|tokens?)$\
-    |(pw|pass|pin|key|token|reset|remember|activation)(hash|digest)|(api|private|access|auth|session|signing|encryption)key\
-    |otp(seed|key)|(recovery|backup)code' \
-    and not (attname ~* 'tokens?$' and atttypid = any ('{int2,int4,int8,numeric}'::regtype[])) \
-    and atttypid <> all ('{bool,date,timestamp,timestamptz}'::regtype[]) \
-    and not exists (select from pg_index where indrelid = attrelid and indisprimary and attnum = any (indkey)))";
 
 impl Relation {
     /// Its primary key is never among them.

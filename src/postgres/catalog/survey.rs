@@ -8,7 +8,8 @@ use std::collections::hash_map::{Entry, HashMap};
 
 use serde_json::json;
 
-use super::relations::{Column, Relation, ServerFacts};
+use super::column::Column;
+use super::relations::{Relation, ServerFacts};
 use super::slots::Slot;
 use super::spelling_conflict::spelling_conflict;
 use crate::config::{Changes, Dependency, Reach, RouteConfig, RouteId};

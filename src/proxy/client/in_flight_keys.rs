@@ -7,7 +7,6 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::cache::OwedBuilds;
-use crate::proxy::command::TrackingMode;
 
 #[derive(Default)]
 pub struct InFlightKeys {
@@ -24,7 +23,6 @@ pub struct InFlightKeys {
     pub may_reread_unrouted: Cell<bool>,
     /// Held by a write that is being made again, and by a read that must follow it.
     pub repeats: tokio::sync::Mutex<()>,
-    pub tracking: Cell<TrackingMode>,
 }
 
 impl InFlightKeys {

@@ -17,6 +17,7 @@ use super::buffer_memory::BufferShare;
 use crate::config::Limits;
 use crate::metrics::Metrics;
 use crate::net::Writer;
+use crate::proxy::command::TrackingMode;
 use crate::redis::{Failure, Recipient, Reply};
 use crate::resp::{Request, WriteQueue};
 
@@ -71,6 +72,7 @@ pub struct Replies {
     /// Set while the client writes without reading; cleared when it reads.
     pub stalled: Cell<bool>,
     pub written: Cell<usize>,
+    pub tracking: Cell<TrackingMode>,
     awaiting_socket: Cell<bool>,
     session: RefCell<Waker>,
     session_wants_progress: Cell<bool>,
@@ -99,6 +101,7 @@ impl Replies {
             metrics,
             queue,
             phase,
+            tracking: Cell::default(),
             muted,
             stalled,
             written,

@@ -13,6 +13,8 @@ use crate::resp::Request;
 pub enum Command {
     /// Is read through, if its keys have routes.
     Read(ReadOp),
+    /// Reads a part of a string, or a fact about it. Only Redis can answer it.
+    Peek,
     /// A write that does more to a routed key than to end its load.
     Write(WriteOp),
     Ping,
@@ -95,6 +97,8 @@ impl Command {
             (b"mget", 2..) => Self::Read(ReadOp::Mget),
             (b"exists", 2..) => Self::Read(ReadOp::Exists),
             (b"getex", 2..) => Self::Read(ReadOp::Getex),
+            (b"strlen" | b"getrange" | b"substr" | b"getbit" | b"digest", 2..) => Self::Peek,
+            (b"getdel", 2) => Self::Write(WriteOp::GETDEL),
             (b"setex", 4) => Self::Write(WriteOp::setex(1000)),
             (b"psetex", 4) => Self::Write(WriteOp::setex(1)),
             (b"setnx", 3) => Self::Write(WriteOp::SETNX),
@@ -105,9 +109,7 @@ impl Command {
             (b"expireat" | b"pexpireat", 3..) | (b"persist", 2) => {
                 Self::Write(WriteOp::expire(request, None))
             }
-            (b"del" | b"unlink" | b"getdel" | b"delex" | b"delifeq", 2..) => {
-                Self::Write(WriteOp::DELETE)
-            }
+            (b"del" | b"unlink" | b"delex" | b"delifeq", 2..) => Self::Write(WriteOp::DELETE),
             (b"hset" | b"hmset" | b"hsetnx" | b"hincrbyfloat" | b"hgetdel", _) => {
                 field(FieldWrite::Plain)
             }
@@ -189,7 +191,15 @@ impl Command {
 
     #[inline]
     pub fn is_stateless(self) -> bool {
-        matches!(self, Self::Read(_) | Self::Write(_) | Self::Other | Self::Ping | Self::Script)
+        matches!(
+            self,
+            Self::Read(_) | Self::Peek | Self::Write(_) | Self::Other | Self::Ping | Self::Script
+        )
+    }
+
+    /// Whether its reply depends on a string that must be in Redis first.
+    pub fn needs_stored_string(self) -> bool {
+        self == Self::Peek || self == Self::Write(WriteOp::GETDEL)
     }
 
     /// Whether Redis would queue it inside a transaction.

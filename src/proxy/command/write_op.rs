@@ -70,6 +70,8 @@ impl WriteOp {
     pub(super) const MSET: Self = Self::new(Effect::Set, Form::Mset);
     pub(super) const DELETE: Self = Self::new(Effect::Delete, Form::Delete);
 
+    pub(super) const GETDEL: Self = Self { gives_value: true, ..Self::DELETE };
+
     const fn new(effect: Effect, form: Form) -> Self {
         Self { effect, form, ttl: Ttl::None, gives_value: false, is_plain: true }
     }
@@ -143,6 +145,12 @@ impl WriteOp {
 
     fn set_ttl(&mut self, ttl: Ttl) {
         self.is_plain &= std::mem::replace(&mut self.ttl, ttl) == Ttl::None;
+    }
+
+    /// Whether it is sure to leave no key.
+    pub fn deletes(self, request: &Request) -> bool {
+        let has_no_time = || resp::integer(request.word(2)).is_some_and(|it| it <= 0);
+        self.effect == Effect::Delete || self.form == Form::Expire && has_no_time()
     }
 
     pub fn field_write(self) -> Option<FieldWrite> {

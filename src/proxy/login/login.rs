@@ -260,7 +260,7 @@ impl Login {
             LoginCommand::Reset => {
                 (self.reply_mode, self.access) = (ReplyMode::On, None);
                 client.in_flight.unwatch();
-                client.in_flight.tracking.take();
+                client.replies.tracking.take();
                 upstream.reset();
             }
             _ => {}

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
-use super::write_plan::is_row;
+use super::write_plan::{is_row, stored_key};
 use crate::cache::{Miss, MissedRequest, ReadReply, RouteTable, RoutedKey};
 use crate::proxy::command::FieldWrite;
 use crate::proxy::transaction::Queued;
@@ -30,19 +30,16 @@ impl RowWrite {
         let (kind, name) = (command.write(request)?.field_write()?, request.word(1));
         let route =
             routes.find(*db, name).filter(|_| (3..=MOST_WORDS).contains(&request.word_count()))?;
-        let key = routes.canonical_spelling(route, name).unwrap_or_else(|| name.to_vec()).into();
-        let row = Some(RoutedKey { route: route.clone(), key }).filter(is_row)?;
+        let row = Some(stored_key(routes, route, name)).filter(is_row)?;
         let mut words: Vec<_> = request.words().collect();
         words[1] = &row.key;
         Some(Self { request: Request::new(&words), row, kind })
     }
 
-    /// Stands for the write, and does nothing if the row is missing.
-    pub fn script(&self) -> Request {
-        self.script_for("if there")
-    }
-
-    fn script_for(&self, when: &str) -> Request {
+    /// Stands for the write. If the row is missing it leaves nothing, and if that `expects_row` it
+    /// gives nil.
+    pub fn script(&self, expects_row: bool) -> Request {
+        let when = if expects_row { "if there" } else { "even if missing" };
         let kind = match self.kind {
             FieldWrite::Plain => "plain",
             FieldWrite::Sum => "sum",
@@ -79,11 +76,11 @@ impl RowWrite {
     /// Loads the row if need be, and writes to it. None if the client must send it itself.
     pub async fn run(&self, client: &ClientContext) -> Option<Reply> {
         self.is_allowed(client, self.request.clone()).await.then_some(())?;
-        let (own, mut when) = (&client.worker.redis, "if there");
+        let (own, mut expects_row) = (&client.worker.redis, true);
         let (db, protocol) = (self.row.route.config.db, client.redis.profile().protocol);
         let redis = own.with_profile(Profile { db, protocol, ..own.profile().clone() });
         for _ in 0..=MOST_LOADS {
-            match redis.raw(Some(&self.row.key), self.script_for(when)).await {
+            match redis.raw(Some(&self.row.key), self.script(expects_row)).await {
                 Ok(frame) if resp::is_nil(&frame) => {}
                 // After an error nothing was written, and Redis has its own words for why.
                 Ok(frame) if !is_unavailable(&frame) => return self.reply(&frame).map(Ok),
@@ -96,7 +93,7 @@ impl RowWrite {
                 ReadReply::Value(_) => {
                     client.worker.cache.local.forget(&self.row.route, &self.row.key)
                 }
-                _ => when = "even if missing",
+                _ => expects_row = false,
             }
         }
         Some(Ok(resp::error(

@@ -16,13 +16,11 @@ use super::respelling::respelt;
 use crate::cache::{KeyHistory, ReadAccess, RouteTable};
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::command::{Command, WriteOp};
-use crate::proxy::transaction::{Keeper, Queued, Transaction};
+use crate::proxy::transaction::Queued;
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
-use crate::redis::Sender;
 use crate::resp::{self, Request};
 
-const OK: Bytes = Bytes::from_static(b"+OK\r\n");
 /// So many fills in a row are worth a wait, since they then share one script.
 const LONG_RUN: usize = 32;
 
@@ -46,15 +44,15 @@ impl RoutedFills {
     #[inline]
     pub fn may_take(&self, command: Command, request: &Request, upstream: &Upstream) -> bool {
         !self.replies.is_empty()
-            || match &upstream.transaction {
-                Some(Transaction { keeper: Keeper::Outage(_), .. }) => true,
-                _ if !self.routes.has_guarded_routes() => false,
-                _ if upstream.can_read_through() => {
-                    command == Command::Multi
-                        || self.fill(upstream.db(), command, request).is_some()
+            || self.routes.has_guarded_routes()
+                && match upstream.can_read_through() {
+                    true => self.fill(upstream.db(), command, request).is_some(),
+                    false => {
+                        command == Command::Exec
+                            && request.word_count() == 1
+                            && !upstream.is_tunnel()
+                    }
                 }
-                _ => command == Command::Exec && request.word_count() == 1 && !upstream.is_tunnel(),
-            }
     }
 
     /// Gives whether the request has been answered.
@@ -66,29 +64,8 @@ impl RoutedFills {
         command: Command,
         request: &Request,
     ) -> Result<bool, Closed> {
-        let reply = match (&upstream.transaction, command) {
-            (Some(Transaction { keeper: Keeper::Outage(failure), .. }), _) => {
-                let (failure, db) = (failure.clone(), upstream.db());
-                let reply = match command {
-                    _ if self.fill(db, command, request).is_some() => {
-                        let (queued, to) =
-                            (Queued::new(command, db, request.clone()), client.replies.clone());
-                        return upstream.queue(client, queued, None, true, to).await.map(|()| true);
-                    }
-                    Command::Exec if request.word_count() == 1 => {
-                        self.run_transaction(client, upstream, access).await
-                    }
-                    Command::Discard => Some(OK),
-                    _ => None,
-                };
-                upstream.transaction = None;
-                if reply.is_none() {
-                    return upstream.refuse(Command::Multi, &failure).map(|()| true);
-                }
-                reply
-            }
-            (_, Command::Multi) => self.begin_without_redis(upstream),
-            (_, Command::Exec) => self.execute(client, upstream, access).await?,
+        let reply = match command {
+            Command::Exec => self.execute(client, upstream, access).await?,
             _ if !self.replies.is_empty() => self.replies.pop_front().flatten(),
             _ if !client.replies.is_answered()
                 && self.need_not_wait(client, upstream, command, request) =>
@@ -105,6 +82,10 @@ impl RoutedFills {
             }
         };
         Ok(reply.map(|reply| client.replies.say(reply)).is_some())
+    }
+
+    pub fn is_fill(&self, queued: &Queued) -> bool {
+        self.fill(queued.db, queued.command, &queued.request).is_some()
     }
 
     fn fill(&self, db: u32, command: Command, request: &Request) -> Option<(WriteOp, Request)> {
@@ -155,19 +136,6 @@ impl RoutedFills {
         batch.run(&client.in_flight.builds).await
     }
 
-    fn begin_without_redis(&self, upstream: &mut Upstream) -> Option<Bytes> {
-        let outage = self
-            .worker
-            .topology
-            .map()
-            .node(None)
-            .and_then(|node| node.check_for(Sender::Clients))
-            .err();
-        let outage = outage.filter(|_| upstream.cluster.is_none() && !upstream.holds_state())?;
-        upstream.transaction = Some(Transaction::new(Keeper::Outage(outage)));
-        Some(OK)
-    }
-
     /// Runs a transaction of nothing but fills, and discards Redis's copy. None if Redis must run its own.
     async fn execute(
         &self,
@@ -188,7 +156,7 @@ impl RoutedFills {
         upstream.discard_unseen(client).await.map(|()| Some(reply))
     }
 
-    async fn run_transaction(
+    pub async fn run_transaction(
         &self,
         client: &ClientConnection,
         upstream: &Upstream,

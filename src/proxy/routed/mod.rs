@@ -5,6 +5,7 @@ mod batched_read;
 mod field_writes;
 mod fill_batch;
 pub mod fills;
+pub mod outage_transaction;
 mod pending_read;
 mod pending_write;
 mod plain_set;

@@ -30,8 +30,16 @@ pub struct Preloads {
     pub has_repeat: Cell<bool>,
 }
 
+pub struct Wanted {
+    pub routed: RoutedKey,
+    /// Whether Redis itself must have it, even if that ends a `WATCH`.
+    pub must_be_stored: bool,
+}
+
 pub struct Preload {
-    pub reply: ReadReply,
+    /// None if it was too large to keep.
+    pub reply: Option<ReadReply>,
+    pub has_value: bool,
     pub was_trusted: bool,
     /// As far as snowshed can tell.
     pub is_in_redis: bool,
@@ -41,7 +49,7 @@ impl Preloads {
     /// Nothing if Redis is down.
     pub async fn load(
         client: &ClientContext,
-        keys: &[RoutedKey],
+        keys: impl ExactSizeIterator<Item = &Wanted>,
         strict: &[Arc<Route>],
         may_hold: bool,
     ) -> Option<Self> {
@@ -52,22 +60,24 @@ impl Preloads {
         let _no_waiting = (!may_hold).then(|| client.in_flight.builds.forbid_waiting());
         let request = MissedRequest::new(&client.in_flight.builds, &|| true, keys.len());
         let (mut found, mut bytes) = (HashMap::new(), 0);
-        let load = async |it: &RoutedKey| {
-            ((it.route.id, it.key.clone()), this.load_one(client, it, &request).await)
+        let load = async |it: &Wanted| {
+            ((it.routed.route.id, it.routed.key.clone()), this.load_one(client, it, &request).await)
         };
         let mut loads = futures_util::stream::iter(keys).map(load).buffer_unordered(LOADS_AT_ONCE);
         while let Some((key, outcome)) = loads.next().await {
-            let preload = match outcome {
+            let mut preload = match outcome {
                 Err(failure) if failure.is_unavailable() => return None,
                 Err(_) => continue,
                 Ok(preload) => preload,
             };
-            let size =
-                if let ReadReply::Value(value) = &preload.reply { value.bytes().len() } else { 0 };
-            if bytes + size <= MOST_BYTES {
-                bytes += size;
-                found.insert(key, preload);
-            }
+            let size = if let Some(ReadReply::Value(value)) = &preload.reply {
+                value.bytes().len()
+            } else {
+                0
+            };
+            bytes += size;
+            preload.reply.take_if(|_| size > 0 && bytes > MOST_BYTES);
+            found.insert(key, preload);
         }
         drop(loads);
         Some(Self { found, ..this })
@@ -76,7 +86,7 @@ impl Preloads {
     async fn load_one(
         &self,
         client: &ClientContext,
-        routed: &RoutedKey,
+        Wanted { routed, must_be_stored }: &Wanted,
         request: &MissedRequest<'_>,
     ) -> Result<Preload, Failure> {
         let (RoutedKey { route, key }, config) = (routed, &routed.route.config);
@@ -89,7 +99,27 @@ impl Preloads {
                 route.metrics.served(Served::Redis).add(1);
                 client.worker.worker_cache.refresher.verify_if_neglected(route, key);
                 let reply = ReadReply::Value(StoredValue::new(value.clone()));
-                return Ok(Preload { reply, was_trusted, is_in_redis: true });
+                return Ok(Preload {
+                    reply: Some(reply),
+                    has_value: true,
+                    was_trusted,
+                    is_in_redis: true,
+                });
+            }
+            (cached, _) if *must_be_stored => {
+                // What Redis has may be stale, and what this process remembers would not be stored.
+                if cached.is_some() {
+                    client
+                        .worker
+                        .worker_cache
+                        .invalidator
+                        .invalidate(std::slice::from_ref(routed))
+                        .await?;
+                }
+                if !was_trusted {
+                    client.worker.cache.local.forget(route, key);
+                }
+                Miss::Fill
             }
             (_, false) => {
                 client.worker.cache.metrics.strict_bypasses.add(1);
@@ -104,7 +134,11 @@ impl Preloads {
         };
         let is_filled = miss == Miss::Fill
             && matches!(&reply, ReadReply::Value(it) if !is_stand_in(it.bytes()));
-        Ok(Preload { reply, was_trusted, is_in_redis: is_filled || cached.is_some() })
+        let (has_value, is_in_redis) = (
+            matches!(reply, ReadReply::Value(_)),
+            is_filled || cached.is_some() && !must_be_stored,
+        );
+        Ok(Preload { reply: Some(reply), has_value, was_trusted, is_in_redis })
     }
 
     pub fn get(&self, RoutedKey { route, key }: &RoutedKey) -> Option<&Preload> {

@@ -57,7 +57,7 @@ impl Preparation {
             let (revoked, preloads) = tokio::join!(
                 biased;
                 revoke_leases(&context.worker, &window.leased),
-                Preloads::load(context, &window.to_preload, &window.strict, may_hold)
+                Preloads::load(context, window.to_preload.values(), &window.strict, may_hold)
             );
             match (revoked, &preloads) {
                 (Ok(()), Some(_)) => {}

@@ -16,12 +16,12 @@ pub fn invalidation<K: AsRef<[u8]>>(keys: &[K]) -> Bytes {
 impl ClientContext {
     #[inline]
     pub fn is_tracking(&self) -> bool {
-        self.in_flight.tracking.get() != TrackingMode::Off
+        self.replies.tracking.get() != TrackingMode::Off
     }
 
     /// `keys` are those whose parts of `reply` snowshed has made.
     pub fn with_invalidation(&self, reply: Bytes, mut keys: Vec<RoutedKey>) -> Bytes {
-        match (self.in_flight.tracking.get(), self.redis.profile().protocol) {
+        match (self.replies.tracking.get(), self.redis.profile().protocol) {
             _ if keys.is_empty() => {}
             (TrackingMode::Pushed, Protocol::Resp3) => {
                 let names: Vec<_> = keys.iter().map(|it| &it.key).collect();

@@ -9,10 +9,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::batched_read::{BatchedRead, Earlier, ReadKey};
-use super::preloads::Preloads;
-use super::write_plan::{WritePlan, is_row, keys};
+use super::field_writes::RowWrite;
+use super::preloads::{Preloads, Wanted};
+use super::write_plan::{WritePlan, is_row, keys, stored_key};
 use crate::cache::{Effect, ReadReply, Route, RouteTable, RoutedKey};
 use crate::config::RouteId;
+use crate::config::ValueType;
 use crate::proxy::command::{Command, ReadOp};
 use crate::proxy::transaction::Queued;
 use crate::redis::Commands;
@@ -24,7 +26,7 @@ pub struct Window {
     pub turns: VecDeque<Prepared>,
     /// Whose loads must end before the writes are sent.
     pub leased: Vec<RoutedKey>,
-    pub to_preload: Vec<RoutedKey>,
+    pub to_preload: HashMap<(RouteId, Bytes), Wanted>,
     /// The routes among them that need the barrier.
     pub strict: Vec<Arc<Route>>,
     pub has_writes: bool,
@@ -34,8 +36,8 @@ pub struct Window {
 pub struct Prepared {
     /// Its own, or for `EXEC` its transaction's, each with its place there.
     pub reads: Vec<(usize, BatchedRead)>,
-    /// The rows whose fields it writes, unless an earlier command deletes them.
-    pub rows: Vec<RoutedKey>,
+    /// The keys that must be in Redis for it, unless an earlier command deletes them.
+    pub stored: Vec<RoutedKey>,
 }
 
 /// A request's commands: itself, a whole transaction for `EXEC`, and none for the rest of that.
@@ -44,17 +46,54 @@ struct Group {
     is_transaction: bool,
 }
 
+/// What the commands so far do to their keys.
+#[derive(Default)]
+struct History {
+    keys: HashMap<(RouteId, Bytes), Earlier>,
+    has_flush: bool,
+}
+
+impl History {
+    fn of(&self, RoutedKey { route, key }: &RoutedKey) -> Earlier {
+        let otherwise = if self.has_flush { Earlier::Delete } else { Earlier::Nothing };
+        self.keys.get(&(route.id, key.clone())).copied().unwrap_or(otherwise)
+    }
+
+    fn note(
+        &mut self,
+        Queued { command, request, .. }: &Queued,
+        plan: &WritePlan,
+        is_in_transaction: bool,
+    ) {
+        if plan.flushes {
+            *self = Self { keys: HashMap::new(), has_flush: true };
+        }
+        for routed in &plan.written {
+            let after = match (command.write(request), self.of(routed)) {
+                (Some(op), _) if op.deletes(request) => Earlier::Delete,
+                (Some(op), before) if op.effect == Effect::Expire => before,
+                // There is no row for it to land on, so it leaves nothing.
+                (Some(op), Earlier::Delete) if op.field_write().is_some() && is_in_transaction => {
+                    Earlier::Delete
+                }
+                _ => Earlier::Write,
+            };
+            self.keys.insert((routed.route.id, routed.key.clone()), after);
+        }
+    }
+}
+
 impl Prepared {
     /// Why one of its keys could not be loaded.
     pub fn failure(&self, preloads: &Preloads) -> Option<String> {
-        self.keys().find_map(|key| match &preloads.get(key)?.reply {
+        self.keys().find_map(|key| match preloads.get(key)?.reply.as_ref()? {
             ReadReply::TryAgain(refusal) => Some(refusal.to_string()),
             _ => None,
         })
     }
 
     fn keys(&self) -> impl Iterator<Item = &RoutedKey> {
-        self.reads.iter().flat_map(|(_, read)| &read.keys).map(|it| &it.routed).chain(&self.rows)
+        self.reads.iter().flat_map(|(_, read)| &read.keys).map(|it| &it.routed).chain(&self.stored)
     }
 }
 
@@ -70,47 +109,30 @@ impl Window {
     ) -> Self {
         let mut groups = vec![Group { commands: current.to_vec(), is_transaction: is_exec }];
         groups.extend(groups_behind(routes, specs, db, behind));
-        let overtaken = overtaken_reads(specs, &groups);
-        let (mut window, mut earlier, mut wanted) =
-            (Self::default(), HashMap::new(), HashSet::new());
-        let name = |it: &RoutedKey| (it.route.id, it.key.clone());
-        for (Group { commands, is_transaction }, is_overtaken) in groups.iter().zip(overtaken) {
+        let (mut window, mut history) = (Self::default(), History::default());
+        for (Group { commands, is_transaction }, is_overtaken) in
+            groups.iter().zip(overtaken_reads(specs, &groups))
+        {
             let mut turn = Prepared::default();
             for queued in commands {
-                let mut preload = |it: &RoutedKey| {
-                    window.to_preload.extend(wanted.insert(name(it)).then(|| it.clone()));
-                };
-                if let Some(read) = batched_read(routes, queued, *is_transaction, &earlier)
-                    .filter(|_| is_overtaken || *is_transaction)
-                {
-                    // A count is not put right key by key, so it needs the deleted keys too.
-                    let is_needed = |it: &&ReadKey| {
-                        it.earlier == Earlier::Nothing
-                            || it.earlier == Earlier::Delete && read.op == ReadOp::Exists
-                    };
-                    read.keys.iter().filter(is_needed).for_each(|it| preload(&it.routed));
-
+                let read = batched_read(routes, queued, *is_transaction, &history);
+                if let Some(read) = read.filter(|_| is_overtaken || *is_transaction) {
+                    let needed = read.keys.iter().filter(|it| read.needs_preload(it));
+                    needed.for_each(|it| window.want(&it.routed, false));
                     turn.reads.push((queued.place, read));
                 }
-                let plan = WritePlan::of(routes, queued, specs.find(&queued.request));
-                let op = queued.command.write(&queued.request);
-                let writes_field = op.is_some_and(|op| op.field_write().is_some());
-                for routed in &plan.written {
-                    let before = earlier.entry(name(routed)).or_default();
-                    if writes_field && is_row(routed) && *before != Earlier::Delete {
-                        preload(routed);
-                        turn.rows.push(routed.clone());
-                    }
-                    *before = match op.map_or(Effect::Other, |op| op.effect) {
-                        Effect::Expire => *before,
-                        Effect::Delete => Earlier::Delete,
-                        _ => Earlier::Write,
-                    };
+                let stored = must_be_stored(routes, queued);
+                if let Some(routed) = stored.as_ref().filter(|it| history.of(it) != Earlier::Delete)
+                {
+                    window.want(routed, true);
+                    turn.stored.push(routed.clone());
                 }
+                let plan = WritePlan::of(routes, queued, specs.find(&queued.request));
+                history.note(queued, &plan, *is_transaction);
                 window.has_writes |= !plan.written.is_empty();
-                window
-                    .leased
-                    .extend(plan.leased.into_iter().filter(|it| !writes_field || !is_row(it)));
+                window.leased.extend(
+                    plan.leased.into_iter().filter(|_| !stored.as_ref().is_some_and(is_row)),
+                );
             }
             window.strict.extend(
                 turn.keys().map(|it| it.route.clone()).filter(|it| it.config.kind.serving().strict),
@@ -118,6 +140,13 @@ impl Window {
             window.turns.push_back(turn);
         }
         window
+    }
+
+    fn want(&mut self, routed: &RoutedKey, must_be_stored: bool) {
+        let wanted = self.to_preload.entry((routed.route.id, routed.key.clone()));
+        wanted
+            .or_insert_with(|| Wanted { routed: routed.clone(), must_be_stored })
+            .must_be_stored |= must_be_stored;
     }
 }
 
@@ -192,11 +221,25 @@ fn overtaken_reads(specs: &Commands, groups: &[Group]) -> Vec<bool> {
     overtaken
 }
 
+/// The key that only Redis can answer the command from, if snowshed can put it there.
+fn must_be_stored(
+    routes: &RouteTable,
+    queued @ Queued { command, db, request, .. }: &Queued,
+) -> Option<RoutedKey> {
+    if !command.needs_stored_string() {
+        return RowWrite::of(routes, queued).map(|it| it.row);
+    }
+    let route = routes.find(*db, request.word(1)).filter(|it| {
+        it.config.kind.is_sql() && it.config.kind.loading().value_type == ValueType::String
+    })?;
+    Some(stored_key(routes, route, request.word(1))).filter(|it| route.owns(&it.key))
+}
+
 fn batched_read(
     routes: &RouteTable,
     Queued { command, db, request, .. }: &Queued,
     is_in_transaction: bool,
-    earlier: &HashMap<(RouteId, Bytes), Earlier>,
+    history: &History,
 ) -> Option<BatchedRead> {
     let Command::Read(op) = *command else { return None };
     let key = |(place, name): (usize, &[u8])| {
@@ -209,11 +252,8 @@ fn batched_read(
             }
             false => matches!(op, ReadOp::Get | ReadOp::Mget) && route.owns(name),
         };
-        let key = routes
-            .canonical_spelling(route, name)
-            .map_or_else(|| Bytes::copy_from_slice(name), Bytes::from);
-        let earlier = earlier.get(&(route.id, key.clone())).copied().unwrap_or_default();
-        loads.then(|| ReadKey { place, routed: RoutedKey { route: route.clone(), key }, earlier })
+        let routed = stored_key(routes, route, name);
+        loads.then(|| ReadKey { place, earlier: history.of(&routed), routed })
     };
     let keys: Vec<_> = op.keys(request).enumerate().filter_map(key).collect();
     (!keys.is_empty() && op.is_answerable(request)).then(|| BatchedRead {

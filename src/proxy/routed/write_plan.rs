@@ -3,12 +3,13 @@
 //! Invariant: it depends only on the commands and the routes, and names each key as it is stored.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::respelling::respelt;
-use crate::cache::{Effect, RouteTable, RoutedKey};
+use crate::cache::{Effect, Route, RouteTable, RoutedKey};
 use crate::config::ValueType;
 use crate::proxy::command::Command;
 use crate::proxy::transaction::Queued;
@@ -51,6 +52,13 @@ pub fn touches_routes(
     matches!(command, Command::Flush { .. })
         || keys(spec, request).iter().any(|key| routes.find(db, key.name).is_some())
         || destination().is_some_and(|(db, key)| routes.find(db, key).is_some())
+}
+
+pub fn stored_key(routes: &RouteTable, route: &Arc<Route>, name: &[u8]) -> RoutedKey {
+    RoutedKey {
+        route: route.clone(),
+        key: routes.canonical_spelling(route, name).unwrap_or_else(|| name.to_vec()).into(),
+    }
 }
 
 /// The request with each key that has a route spelt as it is stored.

@@ -13,12 +13,14 @@ use futures_util::future::try_join_all;
 use super::amendment::{Amendment, Amendments};
 use super::field_writes::RowWrite;
 use super::fill_batch::FillBatch;
+use super::outage_transaction::discarded;
 use super::pending_read::ClientContext;
 use super::pending_write::PendingWrite;
 use super::plain_set::PlainSet;
+use super::preloads::{Preloads, Wanted};
 use super::preparation::{Preparation, revoke_leases};
-use super::write_plan::{WritePlan, as_stored, keys, touches_routes};
-use crate::cache::{ReadAccess, RouteTable, RoutedKey};
+use super::write_plan::{WritePlan, as_stored, is_row, keys, stored_key, touches_routes};
+use crate::cache::{ReadAccess, ReadReply, RouteTable, RoutedKey};
 use crate::config::RouteId;
 use crate::proxy::client::connection::{ClientConnection, Step};
 use crate::proxy::command::{Command, WriteOp};
@@ -26,7 +28,7 @@ use crate::proxy::transaction::Queued;
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
 use crate::redis::{CALLS_AT_ONCE, Failure, Recipient, Spec};
-use crate::resp::{self, Request};
+use crate::resp::Request;
 
 pub struct RoutedWrites {
     worker: Rc<Worker>,
@@ -127,7 +129,18 @@ impl RoutedWrites {
                 .filter(|_| spec.is_some_and(|it| it.accepts(&queued.request)))
                 && self.may_script(&context, &write).await
             {
-                (queued.sent, queued.is_scripted) = (write.script(), true);
+                let is_deleted = upstream
+                    .transaction
+                    .as_ref()
+                    .is_some_and(|it| it.deleted.contains(&write.row.key));
+                (queued.sent, queued.is_scripted) = (write.script(!is_deleted), true);
+            }
+            if let Some(transaction) = &mut upstream.transaction
+                && command.write(&queued.request).is_some_and(|op| op.deletes(&queued.request))
+            {
+                transaction.deleted.extend(
+                    WritePlan::of(&self.routes, &queued, spec).written.into_iter().map(|it| it.key),
+                );
             }
         }
         upstream.queue(client, queued, spec, is_routed, client.replies.clone()).await
@@ -151,7 +164,10 @@ impl RoutedWrites {
             upstream.wait_until(client, || !in_flight.has_reads()).await?;
         }
         if command == Command::Exec
-            && upstream.transaction.as_ref().is_some_and(|it| it.is_outdated())
+            && upstream
+                .transaction
+                .as_ref()
+                .is_some_and(|it| it.is_outdated(|it| RowWrite::of(&self.routes, it).is_some()))
         {
             return abort(
                 client,
@@ -166,7 +182,11 @@ impl RoutedWrites {
             (self.commands_run_by(&own, upstream), !client.requests.look_ahead().is_empty());
         let field = RowWrite::of(&self.routes, &own).filter(|_| upstream.can_read_through());
         // A write to a field that comes alone loads its row only if it finds none.
-        let needs_nothing = commands.is_empty() || field.is_some() && !upstream.holds_state();
+        let is_own = self.worker.worker_cache.write_checker.is_own(&upstream.profile().credentials);
+        let is_plain = |it: &RowWrite| {
+            is_own && !it.row.route.config.kind.serving().strict && !upstream.holds_state()
+        };
+        let needs_nothing = commands.is_empty() || field.as_ref().is_some_and(is_plain);
         if self.preparation.is_over() && (is_followed || !needs_nothing) {
             match Preparation::new(&context, &self.routes, client, upstream, command, &commands)
                 .await
@@ -188,8 +208,11 @@ impl RoutedWrites {
         }
         let (mut turn, preloads) =
             (self.preparation.take_turn(), self.preparation.preloads.clone().unwrap_or_default());
-        let has_row =
-            turn.rows.first().and_then(|row| preloads.get(row)).is_some_and(|it| it.is_in_redis);
+        let row = turn.stored.first().and_then(|row| preloads.get(row));
+        let (has_row, has_none) = (
+            row.is_some_and(|it| it.is_in_redis),
+            row.is_some_and(|it| matches!(it.reply, Some(ReadReply::Nil))),
+        );
         let amendments = match field {
             _ if command == Command::Exec => match turn.failure(&preloads) {
                 Some(why) => {
@@ -199,10 +222,10 @@ impl RoutedWrites {
                 None => Amendments::of_transaction(&self.routes, &commands, turn.reads, preloads),
             },
             Some(write)
-                if (has_row || upstream.holds_state())
+                if (has_row || has_none || upstream.holds_state())
                     && self.may_script(&context, &write).await =>
             {
-                (own.sent, plan.partial) = (write.script(), Vec::new());
+                (own.sent, plan.partial) = (write.script(!has_none), Vec::new());
                 Amendments::One(Amendment::Field(write), preloads)
             }
             Some(write) if !upstream.holds_state() => {
@@ -260,6 +283,35 @@ impl RoutedWrites {
             std::mem::replace(&mut own.sent, script),
             access.clone(),
         ))
+    }
+
+    /// A row that is watched is stored first, so that Redis itself sees every write to it.
+    pub async fn prepare_watch(
+        &mut self,
+        client: &mut ClientConnection,
+        upstream: &Upstream,
+        request: &Request,
+    ) -> Step {
+        let key = |name| {
+            Some(stored_key(&self.routes, self.routes.find(upstream.db(), name)?, name))
+                .filter(is_row)
+        };
+        let rows: Vec<_> = request
+            .words()
+            .skip(1)
+            .filter_map(key)
+            .map(|routed| Wanted { routed, must_be_stored: false })
+            .collect();
+        if !rows.is_empty() {
+            upstream.drain(client).await?;
+            let strict: Vec<_> = rows
+                .iter()
+                .map(|it| it.routed.route.clone())
+                .filter(|it| it.config.kind.serving().strict)
+                .collect();
+            Preloads::load(&self.context(client, upstream), rows.iter(), &strict, false).await;
+        }
+        Ok(())
     }
 
     /// Gives what to send into a tunnel, where no reply is read. Nothing if Redis is down.
@@ -337,7 +389,7 @@ impl RoutedWrites {
         if let Some(known) = self.may_script.get(&write.row.route.id) {
             return *known;
         }
-        let is_allowed = write.is_allowed(client, write.script()).await;
+        let is_allowed = write.is_allowed(client, write.script(true)).await;
         *self.may_script.entry(write.row.route.id).or_insert(is_allowed)
     }
 }
@@ -359,8 +411,6 @@ async fn remove_aliases(client: &ClientContext, aliases: &[RoutedKey]) -> Result
 
 async fn abort(client: &mut ClientConnection, upstream: &mut Upstream, why: &str) -> Step {
     upstream.discard_unseen(client).await?;
-    client
-        .replies
-        .say(resp::error("EXECABORT", format_args!("Transaction discarded because {why}")));
+    client.replies.say(discarded(why));
     Ok(())
 }

@@ -180,6 +180,7 @@ impl DedicatedState {
             Command::Multi if !self.transaction.get().is_open_in_redis() => {
                 self.transaction.set(TransactionState::Closed)
             }
+            Command::Track(mode) if !resp::is_error(reply) => self.replies.tracking.set(mode),
             Command::Discard if reply.starts_with(b"-NOPERM") => {}
             Command::Exec | Command::Discard => {
                 self.transaction.update(TransactionState::after_end_reply)
