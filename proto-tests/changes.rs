@@ -213,10 +213,13 @@ fn with_no_feed_a_delete_reaches_every_sidecar() {
 
 #[test]
 fn a_second_delete_outlives_the_sidecar_that_owed_it() {
-    let (world, rest) = (World::new(), format!("{NO_FEED}{PRODUCTS}delete_again_after = '2s'"));
+    let (world, rest) = (World::new(), format!("{NO_FEED}{PRODUCTS}delete_again_after = '1h'"));
     let mut writer = world.sidecar(&rest);
     writer.call("DEL product:1");
     writer.process.stop("KILL");
     world.redis.call("SET product:1 refilled-too-early");
+    let schedule = world.redis.call("KEYS *again*").trim_matches(['[', ']']).to_owned();
+    // It is now due.
+    assert_eq!(world.redis.call(&format!("ZUNIONSTORE {schedule} 1 {schedule} WEIGHTS 0")), "1");
     world.sidecar(&rest).soon("MGET product:1", "[p1]");
 }

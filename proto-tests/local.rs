@@ -1,7 +1,5 @@
 //! Values served from the process stay coherent with everything that can change them.
 
-use std::time::Duration;
-
 use crate::rig::*;
 
 /// Reads until a reply has come from the process.
@@ -87,10 +85,17 @@ fn a_local_value_never_outlives_its_key() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{NO_FEED}{PRODUCTS}local = true\nrefresh_ahead = false"));
     // Redis will then not notice the expiry, or report it, until the key is asked for.
-    world.redis.client().call("DEBUG SET-ACTIVE-EXPIRE 0; SET product:1 brief PX 3000");
+    world.redis.call("DEBUG SET-ACTIVE-EXPIRE 0");
     let mut client = sidecar.client();
-    until_local(&sidecar, &mut client, "brief");
-    within(Duration::from_secs(8), || client.call("GET product:1"), "p1");
+    let is_copied = || {
+        if client.call("GET product:1") != "brief" {
+            world.redis.call("SET product:1 brief PX 1000");
+        }
+        let before = sidecar.served("local");
+        client.call("GET product:1") == "brief" && sidecar.served("local") > before
+    };
+    eventually(is_copied, true);
+    eventually(|| client.call("GET product:1"), "p1");
 }
 
 #[test]

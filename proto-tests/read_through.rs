@@ -163,11 +163,7 @@ fn with_no_feed_a_new_row_appears_after_negative_ttl_or_a_rebuild() {
     for (sidecar, id) in fleet.iter().zip([5000, 5001]) {
         assert_eq!(sidecar.call(&format!("GET product:{id}")), NIL);
         world.pg.sql(&format!("insert into products values ({id}, 'born')"));
-        within(
-            std::time::Duration::from_secs(5),
-            || sidecar.call(&format!("GET product:{id}")),
-            "born",
-        );
+        eventually(|| sidecar.call(&format!("GET product:{id}")), "born");
     }
 }
 

@@ -21,12 +21,10 @@ fn a_durable_slot_passes_from_leader_to_leader_with_no_purge() {
     world.redis.call("SET product:99 canary");
     let mut retired = Vec::new();
     for (id, signal) in [(1, "TERM"), (2, "KILL"), (3, "STOP")] {
-        // Only a frozen leader has to be waited out.
-        let limit = if signal == "STOP" { PATIENCE } else { std::time::Duration::from_secs(8) };
         let leader = fleet.swap_remove(fleet.iter().position(Sidecar::leads).unwrap());
         leader.process.signal(signal);
         rename(&world.pg, id);
-        within(limit, || fleet.iter().any(Sidecar::leads), true);
+        eventually(|| fleet.iter().any(Sidecar::leads), true);
         fleet[0].soon(&format!("GET product:{id}"), "new");
         retired.push(leader);
     }

@@ -28,15 +28,24 @@ fn a_slow_read_names_its_query_the_lease_or_redis() {
     let mut loader = other.client().sent("GET product:2");
     eventually(|| world.pg.waiting_for("pgsleep"), "1");
     other.process.signal("STOP");
-    let mut waiter = sidecar.client().sent("GET product:2");
+    let mut waiter = sidecar.client();
+    let send = |client: &mut Client, command| {
+        let before = sidecar.metric("commands_total");
+        client.send(command);
+        eventually(|| sidecar.metric("commands_total") > before, true);
+    };
+    send(&mut waiter, "GET product:2");
     // The wait is what is measured.
     world.pg.sql("select pg_sleep(0.4)");
     other.process.signal("CONT");
     assert_eq!([loader.read(), waiter.read()], ["p2"; 2]);
     assert!(seconds(&sidecar, "lease_seconds") >= 0.2 && seconds(&sidecar, "query_seconds") == 0.0);
 
-    world.redis.call("CLIENT PAUSE 500");
-    assert_eq!(waiter.call("GET product:1"), "p1");
+    world.redis.process.signal("STOP");
+    send(&mut waiter, "GET product:1");
+    world.pg.sql("select pg_sleep(0.4)");
+    world.redis.process.signal("CONT");
+    assert_eq!(waiter.read(), "p1");
     assert_eq!(sidecar.status("/slow_reads/0/key"), "product:1");
     assert!(seconds(&sidecar, "redis_seconds") >= 0.2);
     assert_eq!(sidecar.metric("read_duration_seconds_count"), 2.0);

@@ -15,7 +15,7 @@ use crate::cache::{Coverage, KeyScanner, Priority, Route, RoutedKey, cached_valu
 use crate::config::Config;
 use crate::feed::{Announcer, follow_feed};
 use crate::postgres::Purpose;
-use crate::redis::{Failure, Outage};
+use crate::redis::Outage;
 
 const SECOND_LOOKS: usize = 2;
 const MOST_SUSPECTS: usize = 10_000;
@@ -151,7 +151,7 @@ impl Audit<'_> {
         );
         let cached = match cached_value(&redis, value_type, &key).await {
             Ok(Some(cached)) => cached,
-            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => return Ok(None),
+            Err(failure) if failure.has_code("WRONGTYPE") => return Ok(None),
             other => return Ok(other.map(|_| None)?),
         };
         let deadline = Instant::now() + self.parts.database()?.settings.timeout;

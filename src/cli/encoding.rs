@@ -51,10 +51,8 @@ impl Encoding {
         keys: &[impl AsRef<[u8]>],
     ) -> Result<Option<Self>, Failure> {
         let of_key = async |key: &[u8]| match redis.call(&[b"GETRANGE", key, b"0", b"31"]).await {
-            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => {
-                Ok(Some(Self::NotAString))
-            }
-            Err(Failure::Error(said)) if said.starts_with("NOPERM") => {
+            Err(failure) if failure.has_code("WRONGTYPE") => Ok(Some(Self::NotAString)),
+            Err(failure) if failure.has_code("NOPERM") => {
                 redis.call(&[b"GET", key]).await.map(|value| Self::of_any(value.text()))
             }
             start => start.map(|start| Self::of_any(start.text())),

@@ -17,7 +17,7 @@ use crate::cache::{
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::key::Param;
 use crate::postgres::{Database, Plan, Purpose, Survey};
-use crate::redis::{Client, Companion, Failure, start_discovery};
+use crate::redis::{Client, Companion, start_discovery};
 use crate::resp::Value;
 
 fn row(label: &str, text: impl Display) {
@@ -264,7 +264,7 @@ async fn show_redis(redis: &Client, value_type: ValueType, key: &[u8]) -> Option
     match &value {
         Ok(Some(value)) => row("redis", format_args!("{} ({life})", shown_as(value_type, value))),
         Ok(None) => row("redis", "nothing"),
-        Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => {
+        Err(failure) if failure.has_code("WRONGTYPE") => {
             let wanted = if value_type == ValueType::Hash { "hash" } else { "string" };
             row("redis", format_args!("something that is not a {wanted} ({life})"))
         }

@@ -37,7 +37,7 @@ async fn remove_publication(database: &Database, patience: Duration) -> Result<b
         tokio::time::sleep(patience / 20).await;
     }
     if is_abandoned {
-        connection.execute(&names.drop_publication()).await?;
+        connection.drop_publication(names).await?;
         tracing::info!("removed the trial's publication");
     }
     connection.close().await;

@@ -13,5 +13,5 @@ mod tls_socket;
 pub use address::{Address, Keepalive, Stream};
 pub use halves::{Reader, Writer};
 pub use listener::{Accepted, Listener};
-pub use tls::{Secured, Tls, TlsSettings, TlsVersions, Verify};
+pub use tls::{Secured, Tls, TlsSettings, TlsVersions, Verify, wants_client_certificate};
 pub use tls_acceptor::{TlsAcceptor, TlsFiles};

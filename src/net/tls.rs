@@ -23,6 +23,12 @@ use super::address::Stream;
 use super::certificate::is_for_host;
 use super::renewed_context::RenewedContext;
 
+/// OpenSSL's `X509_V_ERR_` codes, which its crate does not name.
+const CERT_HAS_EXPIRED: i32 = 10;
+const CERT_REVOKED: i32 = 23;
+/// The same for `SSL_R_TLSV13_`.
+const ALERT_CERTIFICATE_REQUIRED: i32 = 1116;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Verify {
     Nothing,
@@ -111,7 +117,7 @@ impl Tls {
             let verdict = stream.ssl().verify_result();
             if settings.verify != Verify::Nothing && verdict != X509VerifyResult::OK {
                 let why = verdict.error_string();
-                let is_spent = why.contains("expired") || why.contains("revoked");
+                let is_spent = [CERT_HAS_EXPIRED, CERT_REVOKED].contains(&verdict.as_raw());
                 return Err(refused(
                     why,
                     if is_spent { "have it renewed" } else { settings.ca_remedy },
@@ -218,6 +224,15 @@ pub(super) fn identify(
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {
     std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))
+}
+
+/// Under TLS 1.3 the server says so only after the handshake, so it is an error of the first read.
+pub fn wants_client_certificate(error: &io::Error) -> bool {
+    let cause =
+        error.get_ref().and_then(|it| it.downcast_ref::<openssl::ssl::Error>()?.ssl_error());
+    cause.is_some_and(|it| {
+        it.errors().iter().any(|it| it.reason_code() == ALERT_CERTIFICATE_REQUIRED)
+    })
 }
 
 pub(super) fn reason(error: &ErrorStack) -> String {

@@ -2,9 +2,14 @@
 
 use std::sync::Arc;
 
+use sqlx::postgres::PgDatabaseError;
+
 /// The application's own role must keep its policies.
 pub const OWN_ROLE: &str = "if every client may read every row, give snowshed a role of its own: \
     CREATE ROLE snowshed LOGIN REPLICATION BYPASSRLS, with SELECT on the table, and put it in `url`";
+
+/// Postgres has one SQLSTATE for this and for a missing grant, so a suffix tells them apart.
+const HIDDEN_BY_POLICY: &str = "42501 rls";
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -58,10 +63,8 @@ impl Error {
 
     /// For an error that `is_permission_denied`.
     pub fn with_privilege_remedy(&self) -> String {
-        let said = self.to_string();
-        let remedy =
-            if said.contains("row-level security") { OWN_ROLE } else { "GRANT that to the role" };
-        format!("{said}; {remedy}")
+        let remedy = if self.is(&[HIDDEN_BY_POLICY]) { OWN_ROLE } else { "GRANT that to the role" };
+        format!("{self}; {remedy}")
     }
 
     pub fn is_permission_denied(&self) -> bool {
@@ -120,6 +123,12 @@ impl Error {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         match error {
+            sqlx::Error::Database(said)
+                if said.try_downcast_ref().and_then(PgDatabaseError::routine)
+                    == Some("check_enable_rls") =>
+            {
+                Self::said(HIDDEN_BY_POLICY, said.message())
+            }
             sqlx::Error::Database(said) => {
                 Self::said(&said.code().unwrap_or_default(), said.message())
             }

@@ -14,10 +14,11 @@ use super::connection::pool::Pool;
 use super::connection::profile::Profile;
 use super::connection::ticket::Reply;
 use super::keyspace::key_slot;
+use super::redirect::{Attempt, Redirect};
 use super::script::Script;
 use super::topology::outage::Outage;
 use super::topology::topology::Topology;
-use crate::net::Address;
+
 use crate::resp::{self, Request, Value};
 
 /// How many calls one task should await together. Joining more than tokio lets it poll in one
@@ -30,49 +31,6 @@ const SPLIT_SLOT_TRIES: usize = 4;
 const SCAN_REST: u32 = 4;
 /// A page that took longer has mostly waited for others.
 const LONGEST_SCAN_REST: Duration = Duration::from_millis(10);
-
-/// A Cluster node's word that a request belongs elsewhere, or later. It was not carried out.
-pub enum Redirect {
-    To { node: Arc<Node>, asking: bool },
-    Later,
-}
-
-impl Redirect {
-    /// How many redirects one request follows.
-    pub const LIMIT: usize = 50;
-    pub const PAUSE: Duration = Duration::from_millis(10);
-
-    pub fn parse(reply: &[u8], topology: &Topology) -> Option<Self> {
-        let mut words = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.split_whitespace();
-        let asking = match words.next()? {
-            "MOVED" => false,
-            "ASK" => true,
-            // A script may fail with a TRYAGAIN of its own, after it has run.
-            "TRYAGAIN" if reply.starts_with(b"-TRYAGAIN Multiple keys request") => {
-                return Some(Self::Later);
-            }
-            _ => return None,
-        };
-        let (host, port) = words.nth(1)?.rsplit_once(':')?;
-        // A node that does not know its own name means "the host that you reached me by".
-        let map = topology.map();
-        let host = match host {
-            "" => Some(map.node(None).ok()?.address.host()),
-            // It has no name for the other, so the port must tell.
-            "?" => map.only_host_with_port(port),
-            host => Some(host),
-        };
-        let node = host.and_then(|host| topology.redirect_target(&Address::tcp(host, port)));
-        if !asking || node.is_none() {
-            topology.recheck();
-        }
-        Some(node.map_or(Self::Later, |node| Self::To { node, asking }))
-    }
-
-    pub fn exhausted() -> Failure {
-        Failure::Down("the cluster kept redirecting while a slot moved; try again".into())
-    }
-}
 
 #[derive(Clone)]
 pub struct Client {
@@ -111,36 +69,24 @@ impl Client {
 
     /// The reply as Redis sent it. `key` is any key of the request.
     pub async fn raw(&self, key: Option<&[u8]>, request: Request) -> Reply {
-        let cluster = self.topology.is_cluster();
-        let slot = key.filter(|_| cluster).map(key_slot);
-        let (mut node, mut asking) = (self.topology.map().node(slot)?.clone(), false);
-        for attempt in 0..Redirect::LIMIT {
-            let link = self.link(&node)?;
-            if asking {
-                drop(link.call(Request::new(&["ASKING"])));
+        if !self.topology.is_cluster() {
+            let link = self.link(self.topology.map().node(None)?)?;
+            let reply = link.call(request).await?;
+            // The only sign that one address hides a cluster. Some put `ERR` before the code.
+            if reply.starts_with(b"-CROSSSLOT") || reply.starts_with(b"-ERR CROSSSLOT") {
+                self.topology.note_slots();
             }
-            let reply = link.call(request.clone()).await?;
-            match cluster.then(|| Redirect::parse(&reply, &self.topology)).flatten() {
-                None if reply.starts_with(b"-CROSSSLOT")
-                    || reply.starts_with(b"-ERR CROSSSLOT") =>
-                {
-                    self.topology.note_slots();
-                    return Ok(reply);
-                }
-                None => return Ok(reply),
-                Some(Redirect::To { node: next, asking: ask }) => (node, asking) = (next, ask),
-                Some(Redirect::Later)
-                    if attempt >= SPLIT_SLOT_TRIES && reply.starts_with(b"-TRYAGAIN") =>
-                {
-                    return Ok(reply);
-                }
-                Some(Redirect::Later) => {
-                    tokio::time::sleep(Redirect::PAUSE).await;
-                    (node, asking) = (self.topology.map().node(slot)?.clone(), false);
-                }
-            }
+            return Ok(reply);
         }
-        Err(Redirect::exhausted())
+        let mut tries = 0;
+        let attempt = async |link: Rc<Link>| {
+            let reply = link.call(request.clone()).await?;
+            tries += 1;
+            let gives_up = tries > SPLIT_SLOT_TRIES && reply.starts_with(b"-TRYAGAIN");
+            let redirect = Redirect::parse(&reply, &self.topology).filter(|_| !gives_up);
+            Ok(redirect.map_or(Attempt::Answered(reply), Attempt::Redirected))
+        };
+        Redirect::follow(&self.topology, key.map(key_slot), |node| self.link(node), attempt).await
     }
 
     /// A command whose first argument is its key.

@@ -129,7 +129,7 @@ async fn has_another_type(redis: &Client, route: &Route, keys: &[Bytes]) -> Resu
             ValueType::Hash => &[b"HGET", key, b""],
         };
         match redis.call(read).await {
-            Err(Failure::Error(said)) if said.starts_with("WRONGTYPE") => others += 1,
+            Err(failure) if failure.has_code("WRONGTYPE") => others += 1,
             outcome => drop(outcome?),
         }
     }

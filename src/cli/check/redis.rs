@@ -18,18 +18,16 @@ pub async fn check_redis(config: &Config, parts: &Parts, report: &mut Report) {
     }
     for node in &map.nodes {
         match check_node(config, parts, node, report).await {
-            Err(Failure::Error(said)) if said.starts_with("NOAUTH") && config.routes.is_empty() => {
+            Err(failure) if failure.has_code("NOAUTH") && config.routes.is_empty() => {
                 report.fine(format_args!(
                     "Redis at {} answers, and clients bring their own passwords",
                     node.address
                 ));
             }
-            Err(Failure::Error(said)) if said.starts_with("NOAUTH") => {
+            Err(failure) if failure.has_code("NOAUTH") => {
                 report.fault("Redis wants a password; set SNOWSHED_REDIS_PASSWORD, or `password_file` in [redis]");
             }
-            Err(failure) if failure.to_string().contains("certificate required") => {
-                report.fault("Redis wants a client certificate; set `tls_cert_file` and `tls_key_file` in [redis]");
-            }
+
             Err(failure) if failure.is_unknown_command() => {
                 report.fault("Redis lacks HELLO, by which its version and role are told; use Redis 7.0 or later, and remove its `rename-command` line");
             }

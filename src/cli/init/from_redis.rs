@@ -16,7 +16,7 @@ use crate::cli::terminal::complain;
 use crate::config::Config;
 use crate::key::Template;
 use crate::postgres::{Connection, Names};
-use crate::redis::{Client, Failure, Topology, start_discovery};
+use crate::redis::{Client, Topology, start_discovery};
 use crate::resp::{Request, Value};
 
 /// In each database.
@@ -58,7 +58,7 @@ pub async fn propose_routes(
             let encoding = match Encoding::commonest(&redis, &keys).await {
                 Ok(Some(encoding)) => encoding,
                 Ok(None) => continue,
-                Err(Failure::Error(said)) if said.starts_with("NOPERM") => {
+                Err(failure) if failure.has_code("NOPERM") => {
                     writeln!(
                         others,
                         "#   {template} in database {db}: this user may not read them"

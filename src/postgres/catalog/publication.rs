@@ -75,6 +75,10 @@ impl Names {
 }
 
 impl Connection {
+    pub async fn drop_publication(&mut self, names: &Names) -> Result<(), Error> {
+        self.execute(&names.drop_publication()).await
+    }
+
     /// The open transactions that may have written to any of `tables`.
     pub async fn writers(&mut self, tables: &[&str]) -> Result<Vec<String>, Error> {
         let holders = "array(select virtualtransaction from pg_locks

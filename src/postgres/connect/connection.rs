@@ -15,17 +15,32 @@ use crate::postgres::error::Error;
 /// Something on the way may forget an idle connection, so one is closed after this long.
 pub const LONGEST_IDLE: Duration = Duration::from_secs(10);
 
+/// What is at the other end. It is decided once, as the connection is opened.
+#[derive(Clone)]
+pub enum SessionMode {
+    /// The server has taken the settings, and keeps them.
+    Direct,
+    /// A pooler may run each transaction in another session, so `begin` brings the settings to it.
+    Pooled { begin: String },
+}
+
+impl SessionMode {
+    /// What must come before a statement.
+    pub fn prelude(&self) -> &str {
+        if let Self::Pooled { begin } = self { begin } else { "" }
+    }
+}
+
 pub struct Connection {
-    pub inner: PgConnection,
-    pub bridge: Bridge,
-    pub timeout_limit: Duration,
-    /// What opens each query's transaction, behind a pooler.
-    pub begin: Option<String>,
+    pub(in crate::postgres) inner: PgConnection,
+    pub(in crate::postgres) bridge: Bridge,
+    pub(in crate::postgres) timeout_limit: Duration,
+    pub(in crate::postgres) mode: SessionMode,
     /// Behind a pooler, that of the server which ran the last query.
     pub identity: ServerIdentity,
-    pub version: u32,
+    pub(in crate::postgres) version: u32,
     /// Whether the server made it so, as it does on a standby or a primary that has been fenced.
-    pub is_read_only: bool,
+    pub(in crate::postgres) is_read_only: bool,
     pub is_in_utc: bool,
     /// That of `CurrentServer` when it was made.
     pub generation: u64,
@@ -33,31 +48,34 @@ pub struct Connection {
 
 impl Connection {
     pub fn is_pooled(&self) -> bool {
-        self.begin.is_some()
+        matches!(self.mode, SessionMode::Pooled { .. })
     }
 
     /// Runs statements that take no parameters.
-    pub async fn execute(&mut self, sql: &str) -> Result<(), Error> {
+    pub(in crate::postgres) async fn execute(&mut self, sql: &str) -> Result<(), Error> {
         timeout(self.timeout_limit, sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.inner))
             .await??;
         Ok(())
     }
 
     /// Runs statements of which one gives a JSON value. Nothing is prepared.
-    pub async fn simple_value<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T, Error> {
+    pub(in crate::postgres) async fn simple_value<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+    ) -> Result<T, Error> {
         let asking = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.inner);
         let rows = timeout(self.timeout_limit, asking).await??;
         parsed(rows.last().map(|row| row.try_get_unchecked(0)).transpose()?.unwrap_or_default())
     }
 
     /// Runs `query` under the session's settings, on one server.
-    pub async fn in_session<T>(
+    pub(in crate::postgres) async fn in_session<T>(
         &mut self,
         query: impl AsyncFnOnce(&mut PgConnection) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let (begin, timeout_limit) = (self.begin.clone(), self.timeout_limit);
+        let (mode, timeout_limit) = (self.mode.clone(), self.timeout_limit);
         let outcome = async {
-            if let Some(begin) = begin {
+            if let SessionMode::Pooled { begin } = mode {
                 self.identity = self.simple_value(&format!("{begin} select {IDENTITY}")).await?;
             }
             timeout(timeout_limit, query(&mut self.inner)).await?
@@ -70,7 +88,7 @@ impl Connection {
     }
 
     /// A query's rows, by column name. Parameters are text.
-    pub async fn rows<T: DeserializeOwned>(
+    pub(in crate::postgres) async fn rows<T: DeserializeOwned>(
         &mut self,
         sql: &str,
         parameters: &[&str],
@@ -83,7 +101,7 @@ impl Connection {
         parsed(&json)
     }
 
-    pub async fn row<T: DeserializeOwned>(
+    pub(in crate::postgres) async fn row<T: DeserializeOwned>(
         &mut self,
         sql: &str,
         parameters: &[&str],
@@ -94,7 +112,7 @@ impl Connection {
             .ok_or_else(|| Error::unfit("Postgres gave no row where one was due"))
     }
 
-    pub async fn value<T: DeserializeOwned>(
+    pub(in crate::postgres) async fn value<T: DeserializeOwned>(
         &mut self,
         expression: &str,
         parameters: &[&str],
@@ -107,7 +125,7 @@ impl Connection {
     }
 
     /// Nothing if the server lacks what `expression` needs, or forbids it, as hosted ones may.
-    pub async fn optional_value<T: DeserializeOwned>(
+    pub(in crate::postgres) async fn optional_value<T: DeserializeOwned>(
         &mut self,
         expression: &str,
     ) -> Result<Option<T>, Error> {
@@ -118,7 +136,7 @@ impl Connection {
     }
 
     /// Takes a lock that lasts as long as the connection, unless someone else has it.
-    pub async fn try_lock(&mut self, name: &str) -> Result<bool, Error> {
+    pub(in crate::postgres) async fn try_lock(&mut self, name: &str) -> Result<bool, Error> {
         self.value("pg_try_advisory_lock(hashtextextended($1, 0))", &[name]).await
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 
 use super::bridge::Bridge;
-use super::connection::Connection;
+use super::connection::{Connection, SessionMode};
 use super::login::log_in;
 use super::names::Names;
 use super::server_identity::{CurrentServer, IDENTITY, ServerIdentity, ServerSeen};
@@ -149,7 +149,7 @@ impl Database {
         let mut is_refused = false;
         if !is_pooler {
             let options = format!("{theirs} {}", self.session.options(purpose));
-            match self.start(target, host, purpose, &options, false).await {
+            match self.start(target, host, purpose, &options, SessionMode::Direct).await {
                 Ok((mut connection, facts)) if facts.has_options => {
                     self.adjust(&mut connection, purpose, &facts).await?;
                     return Ok(connection);
@@ -159,8 +159,9 @@ impl Database {
                 Err(error) => return Err(error),
             }
         }
+        let mode = SessionMode::Pooled { begin: self.session.begin(purpose) };
         let (mut connection, facts) =
-            self.start(target, host, purpose, theirs, true).await.map_err(Error::cause)?;
+            self.start(target, host, purpose, theirs, mode).await.map_err(Error::cause)?;
         if is_refused && self.settings.changes != Changes::Off {
             connection.close().await;
             return Err(Error::unfit(LEADS_TO_POOLER));
@@ -171,8 +172,10 @@ impl Database {
             )));
         }
         connection.execute("rollback").await?;
-        if facts.version >= HAS_TRANSACTION_TIMEOUT {
-            connection.begin.iter_mut().for_each(|it| *it += "set local transaction_timeout = 0;");
+        if let SessionMode::Pooled { begin } = &mut connection.mode
+            && facts.version >= HAS_TRANSACTION_TIMEOUT
+        {
+            *begin += "set local transaction_timeout = 0;";
         }
         Ok(connection)
     }
@@ -183,17 +186,20 @@ impl Database {
         host: &Host,
         purpose: Purpose,
         options: &str,
-        is_pooled: bool,
+        mode: SessionMode,
     ) -> Result<(Connection, SessionFacts), Error> {
         let mut startup = self.session.parameters();
         startup.extend((!options.is_empty()).then_some(("options", options)));
-        let (inner, bridge) =
-            Bridge::open(log_in(target, host, &startup).await?, !is_pooled).await?;
+        let (inner, bridge) = Bridge::open(
+            log_in(target, host, &startup).await?,
+            matches!(mode, SessionMode::Direct),
+        )
+        .await?;
         let mut connection = Connection {
             inner,
             bridge,
             timeout_limit: self.session.timeout(purpose) + GRACE,
-            begin: is_pooled.then(|| self.session.begin(purpose)),
+            mode,
             identity: ServerIdentity::default(),
             version: 0,
             generation: 0,
@@ -229,9 +235,7 @@ impl Database {
         }
         Ok(())
     }
-}
 
-impl Database {
     /// The server that a new connection reached within `age`, making one if need be.
     pub async fn confirm_server(&self, age: Duration) -> Result<ServerIdentity, Error> {
         let asked_at = Instant::now();

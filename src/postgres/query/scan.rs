@@ -75,7 +75,7 @@ impl Connection {
     pub async fn open_keys(&mut self, plan: &Plan) -> Result<(), Error> {
         let declare = format!("declare keys no scroll cursor with hold for {}", plan.keys_sql()?);
         // Only an open transaction keeps a pooler on one server.
-        self.execute(&(self.begin.clone().unwrap_or_default() + &declare)).await
+        self.execute(&format!("{}{declare}", self.mode.prelude())).await
     }
 
     /// Whether the role may run the query that lists the keys.

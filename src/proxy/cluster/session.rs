@@ -14,7 +14,7 @@ use super::standalone::without_redirect;
 use crate::proxy::command::{ClusterRule, Command};
 use crate::proxy::transaction::{Keeper, Queued, Transaction};
 use crate::proxy::worker::Worker;
-use crate::redis::{Failure, Link, Profile, Redirect, Reply, Spec};
+use crate::redis::{Attempt, Failure, Link, Profile, Redirect, Reply, Spec};
 use crate::resp::{self, Protocol, Request};
 
 const OK: &[u8] = b"+OK\r\n";
@@ -182,32 +182,13 @@ async fn run(
     slot: Option<u16>,
     requests: &[Request],
 ) -> Result<(Rc<Link>, Bytes), Failure> {
-    let mut redirect = None;
-    for _ in 0..Redirect::LIMIT {
-        let link = match redirect.take() {
-            Some(Redirect::To { node, asking }) => {
-                let link = dispatcher.link(&node, true)?;
-                drop(asking.then(|| link.call(Request::new(&["ASKING"]))));
-                link
-            }
-            later => {
-                if later.is_some() {
-                    tokio::time::sleep(Redirect::PAUSE).await;
-                }
-                dispatcher.link(dispatcher.topology.map().node(slot)?, true)?
-            }
-        };
-        match attempt(dispatcher, &link, requests).await? {
-            Attempt::Answered(reply) => return Ok((link, reply)),
-            Attempt::Redirected(next) => redirect = Some(next),
-        }
-    }
-    Err(Redirect::exhausted())
-}
-
-enum Attempt {
-    Answered(Bytes),
-    Redirected(Redirect),
+    let on_link = async |link: Rc<Link>| {
+        Ok(match attempt(dispatcher, &link, requests).await? {
+            Attempt::Answered(reply) => Attempt::Answered((link, reply)),
+            Attempt::Redirected(redirect) => Attempt::Redirected(redirect),
+        })
+    };
+    Redirect::follow(&dispatcher.topology, slot, |node| dispatcher.link(node, true), on_link).await
 }
 
 /// The last reply, or the first redirect.
@@ -215,7 +196,7 @@ async fn attempt(
     dispatcher: &Dispatcher,
     link: &Link,
     requests: &[Request],
-) -> Result<Attempt, Failure> {
+) -> Result<Attempt<Bytes>, Failure> {
     let mut requests = requests.iter().cloned().peekable();
     // Behind a refused MULTI, each command would run by itself.
     if let Some(multi) = requests.next_if(|request| Command::parse(request) == Command::Multi) {

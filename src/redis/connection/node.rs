@@ -54,6 +54,11 @@ impl Failure {
         self.is_outage() || is_unavailable(&self.reply())
     }
 
+    /// Whether Redis answered with this error code, which is the first word of its message.
+    pub fn has_code(&self, code: &str) -> bool {
+        matches!(self, Self::Error(said) if said.split(' ').next() == Some(code))
+    }
+
     /// Whether Redis lacks the command, or its subcommand.
     pub fn is_unknown_command(&self) -> bool {
         self.reply().starts_with(b"-ERR unknown ")

@@ -147,7 +147,11 @@ async fn drive(state: &LinkState) -> Failure {
 }
 
 fn lost(error: io::Error) -> Failure {
-    Failure::Lost(error.to_string().into())
+    Failure::Lost(match crate::net::wants_client_certificate(&error) {
+        true => "it wants a client certificate; set `tls_cert_file` and `tls_key_file` in [redis]"
+            .into(),
+        false => error.to_string().into(),
+    })
 }
 
 struct Pump<'a> {
