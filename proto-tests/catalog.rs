@@ -208,7 +208,13 @@ fn a_generated_column_in_the_replica_identity_never_leaves_a_table_unwritable() 
     ));
     let tables = ["whole", "keyed", "valued"];
     let routes = tables.map(|it| format!("[[route]]\nkey = '{it}:{{id}}'\ntable = '{it}'\n"));
-    let sidecar = world.sidecar(&format!("{PRODUCTS}{}", routes.concat()));
+    if is_guarded {
+        for route in &routes[..2] {
+            assert_has(world.settings(route).refusal(), "would make its updates fail");
+        }
+    }
+    let served = &routes[if is_guarded { 2 } else { 0 }..];
+    let sidecar = world.sidecar(&format!("{PRODUCTS}{}", served.concat()));
     for table in tables {
         world.pg.sql(&format!("insert into {table} values (1); update {table} set n = 1"));
     }

@@ -41,27 +41,56 @@ fn a_multiplexing_client_is_never_held_while_it_owes_a_write() {
 }
 
 #[test]
-fn a_pooled_connection_that_owes_a_write_is_held_until_something_comes_behind() {
+fn a_connection_is_held_for_its_own_miss_only_once_it_has_been_seen_to_carry_several_builders() {
     let redis = Redis::start(&[]);
     let sidecar = start(&redis, "hold = '1h'");
     let (mut pooled, mut other) = (sidecar.client(), sidecar.client());
-    let await_hold = || {
-        let looks = || redis.info("cmdstat_pttl");
+    assert_eq!([(); 3].map(|()| pooled.call("GET page:a")), [NIL; 3]);
+    other.call("SET page:a 1");
+    // A fill is noted just after its reply.
+    eventually(|| redis.call("KEYS snowshed:1:lease:*"), "[]");
+    other.call("SET page:a 2; SET page:a 3; PING");
+    assert_eq!([(); 2].map(|()| pooled.call("GET page:b")), [NIL; 2]);
+    pooled.send("GET page:b");
+    await_hold(&redis);
+    other.call("SET page:b built");
+    assert_eq!(pooled.read(), "built");
+}
+
+#[test]
+fn a_library_with_a_lock_of_its_own_may_look_again_on_any_connection() {
+    let redis = Redis::start(&[]);
+    let sidecar = start(&redis, "hold = '1h'");
+    let mut client = sidecar.client();
+    for key in ["page:a", "page:b"] {
+        assert_eq!([(); 2].map(|()| client.call(&format!("GET {key}"))), [NIL; 2]);
+        client.call(&format!("SET {key} v"));
+        eventually(|| redis.call("KEYS snowshed:1:lease:*"), "[]");
+    }
+    assert_eq!([(); 2].map(|()| sidecar.client().call("GET page:c")), [NIL; 2]);
+}
+
+#[test]
+fn a_hold_ends_when_other_work_comes_behind_it() {
+    let redis = Redis::start(&[]);
+    let sidecar = start(&redis, "hold = '1h'");
+    sidecar.call("GET page:a");
+    for work in ["GET session:1", "GET page:b", "GETDEL other"] {
+        let mut client = sidecar.client().sent("GET page:a");
+        await_hold(&redis);
+        assert_eq!([client.call(work), client.read()], [NIL; 2]);
+    }
+    let impatient = start(&redis, "hold = '0s'");
+    assert_eq!(impatient.call("GET page:a"), NIL);
+}
+
+/// Waits until a reader has looked at another's lease more than once.
+pub fn await_hold(redis: &Redis) {
+    let looks = || redis.info("cmdstat_pttl");
+    for _ in 0..3 {
         let before = looks();
         eventually(|| looks() != before, true);
-    };
-    assert_eq!(pooled.call("GET page:a"), NIL);
-    pooled.send("GET page:a");
-    await_hold();
-    other.call("SET page:a built");
-    assert_eq!(pooled.read(), "built");
-
-    assert_eq!(pooled.call("GET page:b"), NIL);
-    pooled.send("GET page:b");
-    await_hold();
-    assert_eq!([pooled.call("PING"), pooled.read()], [NIL, "PONG"]);
-    // It has shown that it multiplexes.
-    assert_eq!(pooled.call("GET page:b"), NIL);
+    }
 }
 
 #[test]
@@ -98,17 +127,18 @@ fn holds_that_end_empty_are_not_repeated() {
     let sidecar = start(&redis, "hold = '2s'");
     let held = [(); 4].map(|()| is_held(&redis, &mut sidecar.client(), "page:never"));
     assert_eq!(held, [false, true, false, false]);
-    // As in PHP: each request has a new connection, and asks twice before it builds.
-    let held = ["page:a", "page:b", "page:c"].map(|key| {
-        let mut client = sidecar.client();
-        client.call(&format!("GET {key}"));
-        (is_held(&redis, &mut client, key), client.call(&format!("SET {key} v"))).0
+    // Two keys running show that the route's are not filled, until one is.
+    let held = ["page:a", "page:b"].map(|key| {
+        sidecar.call(&format!("GET {key}"));
+        is_held(&redis, &mut sidecar.client(), key)
     });
-    assert_eq!(held, [true, true, false]);
+    assert_eq!(held, [true, false]);
+    let sidecar = start(&redis, "hold = '2s'");
     // One connection behind a lock, whose keys another is building.
     let (mut locked, mut builder) = (sidecar.client(), sidecar.client());
     let held = [1, 2, 3].map(|n| {
         locked.call(&format!("GET page:own{n}"));
+        builder.call("SET page:filled v");
         builder.call(&format!("GET page:other{n}"));
         is_held(&redis, &mut locked, &format!("page:other{n}"))
     });

@@ -24,8 +24,11 @@ const SHAPES: [(&str, &str); 11] = [
 ];
 
 /// Waits until the start of the feed no longer counts as a change.
-fn await_quiet(sidecar: &Sidecar) {
-    eventually(|| sidecar.client().call("SET product:998 v; TTL product:998"), "OK; -1");
+fn await_quiet(world: &World, sidecar: &Sidecar) {
+    eventually(
+        || (sidecar.call("SET product:998 v"), world.redis.life("product:998")),
+        ("OK".into(), -1),
+    );
 }
 
 #[test]
@@ -72,7 +75,7 @@ fn a_fill_is_refused_in_redis_before_its_sidecar_has_heard_of_the_change() {
 fn a_writers_fill_is_suspect_before_its_sidecar_has_heard_of_the_change() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '2s'"));
-    await_quiet(&sidecar);
+    await_quiet(&world, &sidecar);
     // The leader goes on deleting, while the stream goes unread.
     world.redis.call("ACL SETUSER default -xread");
     eventually(|| world.redis.call("ACL LOG").contains("xread"), true);
@@ -87,7 +90,7 @@ fn a_change_caps_fresh_fills_for_a_while_and_a_new_sidecar_knows_of_it() {
     let world = World::new();
     let settings = format!("{BUILT}build_timeout = '12s'");
     let first = world.sidecar(&settings);
-    await_quiet(&first);
+    await_quiet(&world, &first);
     world.pg.change_product(&world.redis, 1);
     world.pg.change_product(&world.redis, 2);
     // From here on, only the stream tells of them.
@@ -101,7 +104,10 @@ fn a_change_caps_fresh_fills_for_a_while_and_a_new_sidecar_knows_of_it() {
         "{asked} {unasked}"
     );
     assert!(warmed > 8_000_000, "{warmed}");
-    eventually(|| second.client().call("SET product:2 warmed; TTL product:2"), "OK; -1");
+    eventually(
+        || (second.call("SET product:2 warmed"), world.redis.life("product:2")),
+        ("OK".into(), -1),
+    );
     assert!(second.metric("client_fills_total") >= 4.0);
 }
 
@@ -317,24 +323,16 @@ fn djangos_look_at_a_dropped_fill_is_not_held_and_leaves_the_key_fillable() {
 }
 
 #[test]
-fn only_a_fill_of_a_counted_miss_closes_a_stale_one() {
+fn a_transaction_that_has_not_run_closes_no_miss() {
     let world = World::new();
-    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '1h'\nhold = '10s'\n{STRICT}"));
-    let open = |id| {
-        let name = world.redis.list(&format!("KEYS snowshed:1:build:*:product:{id}")).remove(0);
-        serde_json::from_str::<serde_json::Value>(&world.redis.call(&format!("GET {name}")))
-            .unwrap()["stale"]
-            .clone()
-    };
+    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}"));
     let mut client = sidecar.client();
-    client.call("MGET product:1 product:2; GET product:1");
-    (1..=2).for_each(|id| world.pg.change_product(&world.redis, id));
-    // The miss in the middle looks like Django's, and is not counted.
-    client.call("SET product:1 v NX; GET product:1; SET product:1 v NX");
-    client.call("HELLO 3; WATCH other; SET other x; MULTI; SET product:2 v; EXEC");
-    assert_eq!([1, 2].map(open), [1, 1]);
-    client.call("SET product:3 unasked");
-    assert_has(sidecar.problems("fills"), "with no GET miss first");
+    client.call("GET product:1");
+    world.pg.change_product(&world.redis, 1);
+    client.call(
+        "HELLO 3; WATCH other; SET other x; MULTI; SET product:1 v; EXEC; SET product:1 v XX",
+    );
+    assert_eq!(world.redis.open_misses("product:1", "stale_misses"), 1);
 }
 
 #[test]
@@ -346,9 +344,8 @@ fn a_nil_that_is_never_answered_expires_although_its_key_keeps_changing() {
     let mut is_cached_between_changes = || {
         client.call("GET product:1");
         world.pg.change_product(&world.redis, 1);
-        client
-            .call("SET product:1 old; GET product:1; SET product:1 new; EXISTS product:1")
-            .ends_with('1')
+        client.call("SET product:1 old; GET product:1; SET product:1 new");
+        world.redis.call("EXISTS product:1") == "1"
     };
     assert!(!is_cached_between_changes());
     eventually(&mut is_cached_between_changes, true);

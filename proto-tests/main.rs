@@ -22,6 +22,7 @@ mod fleet;
 mod footprint;
 mod forwarding;
 mod fuzz_samples;
+mod habits;
 mod hashes;
 mod isolation;
 mod judgement;

@@ -1,7 +1,5 @@
 //! The simulation's model of Redis gives the same answers as the real scripts on a real Redis.
 
-#[path = "simulation/record_model.rs"]
-mod record_model;
 #[path = "simulation/redis_model.rs"]
 mod redis_model;
 
@@ -9,18 +7,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use redis_model::RedisModel;
 use snowshed::cache::{
-    Cache, ChangeStep, Claim, Effect, Invalidator, KeyHistory, Lease, LeaseStore, MissKind,
-    OwnMisses, RecordStore, RecordedMiss, RoutedKey, Settlement, Write,
+    Cache, Claim, Effect, FillGuard, Invalidator, Lease, LeaseStore, MissKind, RoutedKey,
+    Settlement, Write, count_miss,
 };
 use snowshed::config::Config;
 use snowshed::feed::{
     Appended, Author, ChangeStream, EntryId, Head, Heartbeat, LeaderState, Mark, Marks, Page,
 };
-use snowshed::metrics::Verdict;
-use snowshed::redis::{Client, Companion, Topology};
+
+use snowshed::redis::{Client, Topology};
 use snowshed::resp::Value;
 
 use crate::rig::{Redis, Server};
@@ -116,105 +114,23 @@ fn leases_and_fills() {
     });
 }
 
-/// Moves the times in a key's build record by `milliseconds`. Gives its id, unless it is gone.
-async fn shift_record(cache: &Cache, redis: &Client, key: &[u8], milliseconds: i64) -> Option<u64> {
-    let name = cache.keyspace.beside(Companion::BuildRecord, key);
-    let stored = redis.call(&[b"GET", &name]).await.unwrap();
-    let mut record: serde_json::Map<_, _> = serde_json::from_slice(stored.text()).ok()?;
-    let mut last = 0;
-    for (field, value) in record.iter_mut().filter(|(field, _)| field.ends_with("_until")) {
-        // Going forward, only the one that real time could overtake is moved.
-        if milliseconds < 0 || field == "changed_until" {
-            *value = (value.as_i64().unwrap() + milliseconds).into();
-        }
-        last = value.as_i64().unwrap().max(last);
-    }
-    let (text, last) = (serde_json::to_vec(&record).unwrap(), last.to_string());
-    redis.call(&[b"SET", &name, &text, b"PXAT", last.as_bytes()]).await.unwrap();
-    record["id"].as_str()?.parse().ok()
-}
-
-#[test]
-fn build_records() {
-    against_redis(async |cache, redis, server| {
-        let (store, route) =
-            (RecordStore::new(cache, redis), &cache.routes().guarded().next().unwrap().clone());
-        let (key, mut now, mut own) = (Bytes::from("b:1"), Instant::now(), OwnMisses::default());
-        let (mut model, mut verdicts) = (RedisModel::default(), [0; 3]);
-        for step in 0..3000 {
-            (own.recorded, own.unrecorded) =
-                (u32::from(fastrand::u8(..8) == 0), u32::from(fastrand::u8(..30) == 0));
-            match fastrand::u8(..20) {
-                ..5 => {
-                    let real = store.miss(route, &key, MissKind::Untrusted, own).await.unwrap();
-                    let RecordedMiss::Counted(id) = real else { panic!("step {step}") };
-                    let record =
-                        model.record(route, &key, id, now).add_lost_misses(route, own, now);
-                    assert_eq!(record.miss(route, now), id, "step {step}");
-                    own.record = id;
-                }
-                5..12 => {
-                    let history =
-                        [KeyHistory::Unchanged, KeyHistory::Changed][fastrand::usize(..2)];
-                    let words = ["SET".into(), key.clone(), "v".into()].into();
-                    let writes = [Write { effect: Effect::Set, words }];
-                    let real = store.fill(route, &key, history, own, &writes).await.unwrap();
-                    let record = model.record(route, &key, real.record.unwrap(), now);
-                    let (verdict, life) =
-                        record.add_lost_misses(route, own, now).fill(route, history, now);
-                    assert_eq!(real.outcomes[0].1, Some(verdict), "step {step}");
-                    assert_eq!(server.call("EXISTS b:1") == "0", life.is_zero(), "step {step}");
-                    verdicts[verdict as usize] += 1;
-                    // The two draw different caps, which would keep their records for different
-                    // times.
-                    if verdict == Verdict::Capped {
-                        store.change(route, &key, ChangeStep::DeleteKey).await.unwrap();
-                        shift_record(cache, redis, &key, 300_000).await;
-                        model.change(route, &key, 0, now);
-                    }
-                }
-                12..14 => {
-                    store.change(route, &key, ChangeStep::DeleteKey).await.unwrap();
-                    let id = shift_record(cache, redis, &key, 300_000).await.unwrap();
-                    model.change(route, &key, id, now);
-                    assert_eq!(server.call("EXISTS b:1"), "0");
-                }
-                14 => {
-                    server.call("FLUSHALL");
-                    model.records.clear();
-                }
-                _ => {
-                    let seconds = fastrand::u32(1..4) * 1000;
-                    shift_record(cache, redis, &key, -i64::from(seconds) * 1000).await;
-                    now += Duration::from_secs(seconds.into());
-                }
-            }
-        }
-        assert!(verdicts.iter().all(|count| *count > 20), "{verdicts:?}");
-    });
-}
-
 #[test]
 fn entries_for_one_key_in_one_script_call_see_each_other() {
     against_redis(async |cache, redis, server| {
-        let (store, route) =
-            (RecordStore::new(cache, redis), &cache.routes().guarded().next().unwrap().clone());
-        let keys = ["b:1", "b:2", "b:1", "b:1"].map(Bytes::from);
-        let open_misses = async |key: &[u8]| {
-            let name = cache.keyspace.beside(Companion::BuildRecord, key);
-            let stored = redis.call(&[b"GET", &name]).await.unwrap();
-            serde_json::from_slice::<serde_json::Value>(stored.text()).unwrap()["fresh"].clone()
-        };
-        let miss = |key| store.miss(route, key, MissKind::Untrusted, OwnMisses::default());
-        try_join_all(keys.iter().map(miss)).await.unwrap();
-        assert_eq!([open_misses(b"b:1").await, open_misses(b"b:2").await], [3, 1]);
-        let fill = async |key: &Bytes| {
-            let words = ["SET".into(), key.clone(), "v".into()].into();
-            let writes = [Write { effect: Effect::Set, words }];
-            store.fill(route, key, KeyHistory::Unchanged, OwnMisses::default(), &writes).await
+        let (invalidator, route) =
+            (Invalidator::new(cache, redis), cache.routes().guarded().next().unwrap().clone());
+        let keys = ["b:1", "b:2", "b:1", "b:1"]
+            .map(|key| RoutedKey { route: route.clone(), key: key.into() });
+        let open_misses = || ["b:1", "b:2"].map(|key| server.open_misses(key, "fresh_misses"));
+        join_all(keys.iter().map(|key| count_miss(&invalidator, key, MissKind::Untrusted))).await;
+        assert_eq!(open_misses(), [3, 1]);
+        let guard = FillGuard::new(cache, &invalidator);
+        let fill = async |it: &RoutedKey| {
+            let words = ["SET".into(), it.key.clone(), "v".into()].into();
+            guard.store(it, &[Write { effect: Effect::Set, words }]).await
         };
         try_join_all(keys[..3].iter().map(fill)).await.unwrap();
-        assert_eq!([open_misses(b"b:1").await, open_misses(b"b:2").await], [1, 0]);
+        assert_eq!(open_misses(), [1, 0]);
         assert!(server.call("INFO commandstats").contains("cmdstat_eval:calls=2,"));
         assert!(server.call("INFO commandstats").contains("cmdstat_evalsha:calls=2,"));
     });

@@ -26,6 +26,16 @@ pub trait Server {
         Client::connect(self.port()).map_or(CLOSED.into(), |mut client| client.call(line))
     }
 
+    /// How many a key's build record holds, of `fresh_misses` or `stale_misses`.
+    fn open_misses(&self, key: &str, kind: &str) -> u64 {
+        let Some(name) = self.list(&format!("KEYS snowshed:1:build:*:{key}")).pop() else {
+            return 0;
+        };
+        let record: serde_json::Value =
+            serde_json::from_str(&self.call(&format!("GET {name}"))).unwrap_or_default();
+        record[kind].as_object().into_iter().flatten().filter_map(|(_, count)| count.as_u64()).sum()
+    }
+
     /// The key's time to live in ms: -1 if it has none, and -2 if there is no such key.
     fn life(&self, key: &str) -> i64 {
         self.call(&format!("PTTL {key}")).parse().unwrap()

@@ -126,7 +126,7 @@ impl Fault {
                 2 => redis.mark.clear(),
                 4 => world.evicts_marks.update(|evicts| !evicts),
                 3 => redis.stream.clear(),
-                5 if !world.is_shared_tier => redis.records.clear(),
+                5 if !world.is_shared_tier => redis.records.0.clear(),
                 _ => (redis.term, redis.state) = (None, None),
             },
             Self::EndReplication => postgres.slot_holder = None,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snowshed::cache::{Route, RoutedKey};
+use snowshed::cache::{ChangeStep, RecordCall, Route, RoutedKey};
 use snowshed::config::RouteId;
 use snowshed::feed::{
     Appended, Basis, HEARTBEAT_SPREAD, Head, Leader, LeaderAction, LeaderError, LeaderEvent,
@@ -296,7 +296,13 @@ async fn invalidate(sidecar: &Sidecar, keys: &[RoutedKey]) -> Result<(), Failure
     sidecar.redis(|redis, _| remove(&mut redis.values)).await?;
     let change = |redis: &mut RedisModel, now| {
         for RoutedKey { route, key } in &built {
-            redis.change(route, key, sidecar.world.issue(), now);
+            sidecar.world.scripts.run(
+                redis,
+                now,
+                route,
+                key,
+                &RecordCall::change(ChangeStep::DeleteKey),
+            );
         }
     };
     sidecar.redis(change).await?;
@@ -334,8 +340,14 @@ async fn purge(sidecar: Rc<Sidecar>, route: Arc<Route>, start: PurgeStart) {
         for page in keys.chunks(4).filter(|_| route.config.kind.is_guarded()) {
             let change = |redis: &mut RedisModel, now| {
                 for key in page {
-                    if redis.records.contains_key(*key) {
-                        redis.change(&route, key, sidecar.world.issue(), now);
+                    if redis.records.get(key, now).is_some() {
+                        sidecar.world.scripts.run(
+                            redis,
+                            now,
+                            &route,
+                            key,
+                            &RecordCall::change(ChangeStep::LeaveKey),
+                        );
                     }
                 }
             };

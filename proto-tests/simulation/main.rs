@@ -7,14 +7,16 @@ mod building;
 mod clock;
 mod faults;
 mod following;
+mod habits;
 mod leading;
 mod loading;
 mod postgres_model;
 mod reading;
-mod record_model;
+
 mod redis_model;
 mod run;
 mod scheduling;
+mod scripts;
 mod sidecar;
 mod takeovers;
 mod world;

@@ -6,12 +6,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use snowshed::cache::{Claim, Lease, Route, Settled, Settlement};
+use snowshed::cache::{Claim, Lease, Settled, Settlement};
 use snowshed::feed::{
     Appended, Author, EntryId, Head, LeaderState, Mark, Page, StoredMark, StreamEntry,
 };
-
-use super::record_model::Record;
 
 const ABSENT: Bytes = Bytes::from_static(b"absent");
 const REFRESH_WINDOW: Duration = Duration::from_secs(5);
@@ -33,7 +31,8 @@ pub struct RedisModel {
     pub values: Strings,
     /// By the key that each is for.
     pub leases: Strings,
-    pub records: BTreeMap<Bytes, Record>,
+    #[allow(dead_code, reason = "only the simulation has them")]
+    pub records: Strings,
     pub term: Option<String>,
     pub state: Option<LeaderState>,
     /// Empty if there is none.
@@ -100,16 +99,6 @@ impl RedisModel {
             }
         }
         Settled::Stored
-    }
-
-    /// `id` is for a new one.
-    pub fn record(&mut self, route: &Route, key: &Bytes, id: u64, now: Instant) -> &mut Record {
-        self.records.entry(key.clone()).or_default().read(route, id, now)
-    }
-
-    pub fn change(&mut self, route: &Route, key: &Bytes, id: u64, now: Instant) {
-        self.values.0.remove(key);
-        self.record(route, key, id, now).change(now);
     }
 
     pub fn claim(&mut self, term: &str) -> Option<LeaderState> {

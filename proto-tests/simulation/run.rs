@@ -5,12 +5,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use snowshed::cache::{Answer, Miss, Precheck, UNVOUCHED_LIFE};
+use snowshed::cache::{Answer, Miss, Precheck};
 use snowshed::config::RouteId;
 use snowshed::feed::Follower;
 use tokio::time::sleep;
 
-use crate::building::{keep_building, keep_taking_fills};
+use crate::building::{Builder, keep_building, keep_taking_fills};
 use crate::clock::milliseconds;
 use crate::faults::FaultPlan;
 use crate::following::{build_filters, follow, probe, reassess};
@@ -30,14 +30,8 @@ const SETTLE: Duration = Duration::from_millis(1100);
 
 /// Gives the promise that was broken, if one was.
 pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
-    fastrand::seed(seed);
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    tokio::task::LocalSet::new().block_on(&runtime, async {
-        let (world, faults) = (World::new(settings), Rc::default());
+    in_virtual_time(seed, async {
+        let (world, faults) = (Rc::new(World::new(settings)), Rc::default());
         let mut fleet = [(); 3].map(|()| start_sidecar(&world, &faults));
         for spell in 0..SPELLS {
             // Only a key that has been left alone this long has its fills stored with no cap.
@@ -54,23 +48,37 @@ pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
     })
 }
 
+pub fn in_virtual_time<T>(seed: u64, run: impl Future<Output = T>) -> T {
+    fastrand::seed(seed);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    tokio::task::LocalSet::new().block_on(&runtime, run)
+}
+
+pub async fn join_feed(sidecar: &Rc<Sidecar>, faults: Rc<FaultPlan>) {
+    let (world, tail) = (&sidecar.world, sidecar.redis(|redis, _| redis.tail()).await);
+    world.spawn(follow(sidecar.clone(), Follower::new(tail.ok())));
+    world.spawn(reassess(sidecar.clone()));
+    world.spawn(probe(sidecar.clone()));
+    world.spawn(stand_for_election(sidecar.clone(), faults));
+}
+
 fn start_sidecar(world: &Rc<World>, faults: &Rc<FaultPlan>) -> Rc<Sidecar> {
     let (sidecar, world) = (Sidecar::new(world), world.clone());
     let (started, faults) = (sidecar.clone(), faults.clone());
     world.clone().spawn(async move {
-        let tail = sidecar.redis(|redis, _| redis.tail()).await;
-        world.spawn(follow(sidecar.clone(), Follower::new(tail.ok())));
-        world.spawn(reassess(sidecar.clone()));
-        world.spawn(probe(sidecar.clone()));
+        join_feed(&sidecar, faults).await;
         world.spawn(build_filters(sidecar.clone()));
-        world.spawn(stand_for_election(sidecar.clone(), faults));
-        let loader = Loader::start(&sidecar);
+        let (loader, builder) = (Loader::start(&sidecar), Builder::new(&sidecar));
         if world.is_shared_tier {
-            world.spawn(keep_taking_fills(sidecar.clone()));
+            world.spawn(keep_taking_fills(builder.clone()));
         }
         for route in sidecar.routes() {
             if route.config.kind.is_guarded() {
-                world.spawn(keep_building(sidecar.clone(), route.clone()));
+                world.spawn(keep_building(builder.clone(), route.clone()));
                 continue;
             }
             for _ in 0..if route.config.kind.serving().strict { 3 } else { 1 } {
@@ -191,15 +199,14 @@ fn ensure_nothing_is_stale(sidecar: &Sidecar) {
         if let Some((value, until)) =
             world.redis.borrow().values.0.get(key).filter(|(_, until)| now < *until)
         {
-            // A late fill may stay for a second. A writer's stays until its cap.
+            // On an eventual route a late fill may stay until its cap.
             let postgres = world.postgres.borrow();
             let version = postgres.rows[row].version;
 
-            let allowed = if world.is_shared_tier { BUILD_TIMEOUT } else { UNVOUCHED_LIFE };
             if !route.config.kind.is_guarded() {
                 check("Redis", Some(value));
             } else if version_of(value) != version
-                && (route.config.kind.serving().strict || *until > now + allowed)
+                && (route.config.kind.serving().strict || *until > now + BUILD_TIMEOUT)
             {
                 world.ensure(false, || {
                     format!(

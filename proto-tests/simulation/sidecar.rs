@@ -7,10 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snowshed::cache::{Cache, Route, RouteTable, RoutedKey};
+use snowshed::cache::{
+    Cache, Invalidator, RecordServer, RecordStore, Route, RouteTable, RoutedKey,
+};
 use snowshed::feed::{Appended, Author, EntryId, Feed, Head};
+use snowshed::key::{KeyCodec, Kind};
 use snowshed::metrics::Metrics;
-use snowshed::redis::{Failure, Topology};
+use snowshed::postgres::Plan;
+use snowshed::redis::{Client, Failure, Topology};
 
 use crate::postgres_model::PostgresModel;
 use crate::redis_model::RedisModel;
@@ -40,6 +44,12 @@ impl Sidecar {
         let metrics = Arc::new(Metrics::default());
         let cache = Cache::new(config, Some(database), metrics.clone());
         cache.local.restart_tracking(true);
+        for route in cache.routes().guarded() {
+            let codec =
+                KeyCodec::new(&route.config.key, &[Kind::Int8], &route.config.rules).unwrap();
+            let (load, keys, lookups, text_columns) = Default::default();
+            route.set_plan(Ok(Plan { codec, load, keys, lookups, text_columns }));
+        }
         let topology = Topology::new(&config.redis, metrics);
         Rc::new(Self {
             id: world.issue(),
@@ -55,6 +65,14 @@ impl Sidecar {
             redis_run: world.redis_run.clone(),
             term: Cell::new(None),
         })
+    }
+
+    /// The real one, whose scripts for build records go to `server`.
+    pub fn invalidator(&self, server: Rc<dyn RecordServer>) -> Invalidator {
+        let redis = Client::new(self.topology.clone());
+        let mut invalidator = Invalidator::new(&self.cache, &redis);
+        invalidator.records = Rc::new(RecordStore::new(&self.cache, &redis).on(server));
+        invalidator
     }
 
     pub fn now(&self) -> Instant {

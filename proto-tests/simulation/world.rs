@@ -19,6 +19,7 @@ use tokio::sync::Notify;
 use crate::clock::{Clock, milliseconds};
 use crate::postgres_model::{PostgresModel, ROWS};
 use crate::redis_model::RedisModel;
+use crate::scripts::Scripts;
 
 pub const QUERIES_PER_SECOND: u32 = 200;
 pub const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
@@ -62,7 +63,11 @@ impl Settings {
              table = 't'
              build_timeout = '{BUILD_TIMEOUT:?}'"
         );
-        let config = Config::parse(None, &text, Default::default()).unwrap();
+        Self::of(&text)
+    }
+
+    pub fn of(text: &str) -> Rc<Self> {
+        let config = Config::parse(None, text, Default::default()).unwrap();
         let database =
             Arc::new(Database::new(config.postgres.as_ref().unwrap(), "snowshed").unwrap());
         let keys_of = |route: &RouteConfig| {
@@ -138,6 +143,7 @@ pub struct World {
     pub settings: Rc<Settings>,
     pub clock: Clock,
     pub redis: RefCell<RedisModel>,
+    pub scripts: Scripts,
     /// Goes up when Redis restarts, which ends every connection to it.
     pub redis_run: Cell<u64>,
     /// While it is set, Redis is so full that it keeps no mark.
@@ -165,10 +171,12 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(settings: &Rc<Settings>) -> Rc<Self> {
-        Rc::new(Self {
+    pub fn new(settings: &Rc<Settings>) -> Self {
+        let clock = Clock::new();
+        Self {
             settings: settings.clone(),
-            clock: Clock::new(),
+            scripts: Scripts::new(clock.began),
+            clock,
             redis: RefCell::default(),
             redis_run: Cell::new(0),
             evicts_marks: Cell::new(false),
@@ -187,7 +195,12 @@ impl World {
             counts: RefCell::new(Counts { runs: 1, ..Counts::default() }),
             broken: RefCell::default(),
             is_logged: std::env::var_os("SIMULATION_LOG").is_some(),
-        })
+        }
+    }
+
+    /// One in which nothing goes wrong.
+    pub fn calm(settings: &Rc<Settings>) -> Self {
+        Self { is_calm: Cell::new(true), stream_length: 10_000, ..Self::new(settings) }
     }
 
     /// A number that is given out once, and is larger than the last.

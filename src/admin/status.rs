@@ -71,6 +71,8 @@ pub struct ObservedStatus {
     pub absent_misses: u64,
     /// Whether the route has an `absent` to give.
     pub has_absent: bool,
+    /// If so, the misses that seem to be for missing rows may not be.
+    pub fills_rowless_keys: bool,
     /// A few keys for each of the counts.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub examples: BTreeMap<String, Vec<String>>,
@@ -194,6 +196,7 @@ impl ObservedStatus {
             duplicate_misses: count(Finding::DuplicateMisses),
             absent_misses: count(Finding::AbsentMisses),
             has_absent: route.config.absent.is_some(),
+            fills_rowless_keys: route.builds.habits.fills_rowless_keys(),
             examples: if shows_keys { labelled().map(examples).collect() } else { BTreeMap::new() },
         }
     }

@@ -165,7 +165,7 @@ async fn explain_load(
         .await
         .ok()
         .and_then(|findings| findings.survey);
-    let mut cached = show_redis(redis, settings.kind.loading().value_type, key).await;
+    let mut cached = show_redis(redis, settings.value_type(), key).await;
     let plan = match route.plan() {
         Ok(plan) => plan,
         Err(why) => {
@@ -195,7 +195,7 @@ async fn explain_load(
     let canonical = cache.routes().canonical_spelling(route, key);
     if let Some(canonical) = &canonical {
         row("stored as", shown(canonical));
-        cached = cached.or(show_redis(redis, settings.kind.loading().value_type, canonical).await);
+        cached = cached.or(show_redis(redis, settings.value_type(), canonical).await);
     }
     let key = canonical.as_deref().unwrap_or(key);
     show_lease(parts, redis, key).await;
@@ -207,7 +207,7 @@ async fn explain_load(
     row(
         "postgres",
         match &current {
-            Ok(Some(value)) => shown_as(settings.kind.loading().value_type, value),
+            Ok(Some(value)) => shown_as(settings.value_type(), value),
             Ok(None) => "no row, or a NULL value".into(),
             Err(refusal) => {
                 own_words(database, &plan, &params).await.unwrap_or(refusal.to_string())
@@ -215,10 +215,9 @@ async fn explain_load(
         },
     );
     show_changes(route, survey);
-    let (read, is_same) =
-        (settings.kind.loading().value_type.read_command(), |one: &Bytes, other: &Bytes| {
-            is_same_value(settings.kind.loading().value_type, one, other)
-        });
+    let (read, is_same) = (settings.value_type().read_command(), |one: &Bytes, other: &Bytes| {
+        is_same_value(settings.value_type(), one, other)
+    });
     row("answer", read.to_owned() + &match (cached, current) {
         (Some(cached), Ok(Some(current))) if is_same(&cached, &current) => " gives Redis's value, which matches Postgres".into(),
         (Some(_), Ok(_)) => {
@@ -243,8 +242,7 @@ async fn own_words(database: &Database, plan: &Plan, key: &[Param]) -> Option<St
 }
 
 fn absence(route: &RouteConfig) -> String {
-    let nothing =
-        if route.kind.loading().value_type == ValueType::Hash { "no fields" } else { "nil" };
+    let nothing = if route.value_type() == ValueType::Hash { "no fields" } else { "nil" };
     route
         .absent
         .as_ref()

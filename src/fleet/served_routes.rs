@@ -111,7 +111,7 @@ impl ServedRoute {
         let rule = |it: &StoredRule| {
             let pattern = it.pattern.as_deref().map(Regex::new).transpose().ok()?.map(Pattern);
             let StoredRule { min, max, max_length, values, .. } = it.clone();
-            Some(Rule { min, max, pattern, max_length, values, ignores_case: false })
+            Some(Rule { min, max, pattern, max_length, values, ..Rule::default() })
         };
         let rules: Vec<_> = self.params.iter().map(rule).collect::<Option<_>>()?;
         let key =

@@ -92,6 +92,9 @@ impl KeyCodec {
             if (placeholder.width > 0 || rule.is_numeric()) && !is_number {
                 return Err(format!("{{{name}}} is no integer; remove its padding, min and max"));
             }
+            if rule.is_url_encoded && !kind.is_text() {
+                return Err(format!("{{{name}}} is not text; remove its `encoding`"));
+            }
             if rule.ignores_case && !kind.is_text() {
                 return Err(format!("{{{name}}} is not text; remove its `case`"));
             }
@@ -121,7 +124,11 @@ impl KeyCodec {
 
     /// Whether spellings of a key differ in more than zeros, signs, dashes and hex digits.
     pub fn needs_normalizing(&self) -> bool {
-        self.fold.is_some() || self.kinds().any(|kind| matches!(kind, Kind::Char | Kind::Numeric))
+        self.fold.is_some()
+            || self
+                .parts
+                .iter()
+                .any(|it| it.rule.is_url_encoded || matches!(it.kind, Kind::Char | Kind::Numeric))
     }
 
     /// The parameters of the first of its `readings`.
@@ -139,7 +146,9 @@ impl KeyCodec {
         if key.len() > self.parts.len() * LONGEST_PART * 32 {
             return Err(Invalid::of_key(TOO_LONG_TO_TRY));
         }
-        let fits = |at: usize, text: &[u8]| self.valid_value(&self.parts[at], text).is_ok();
+        let fits = |at: usize, text: &[u8]| {
+            self.valid_value(&self.parts[at], &self.parts[at].rule.decoded(text)).is_ok()
+        };
         match self.template.splits(key, fits).filter(|it| it.len() <= MOST_READINGS) {
             None => Err(Invalid::of_key(TOO_MANY_SPLITS)),
             Some(splits) if splits.is_empty() => Ok(vec![self.values(&captures)?]),
@@ -151,7 +160,7 @@ impl KeyCodec {
         let named = self.template.placeholders().iter().zip(&self.parts).zip(texts);
         named
             .map(|((placeholder, part), text)| {
-                self.valid_value(part, text)
+                self.valid_value(part, &part.rule.decoded(text))
                     .map_err(|reason| Invalid { part: format!("{{{}}}", placeholder.name), reason })
             })
             .collect()
@@ -179,7 +188,8 @@ impl KeyCodec {
             return Ok(Cow::Borrowed(key));
         }
         let (params, mut canonical) = (self.params(key)?, Vec::with_capacity(key.len()));
-        self.template.render(params.iter().map(Param::text), &mut canonical);
+        let texts: SmallVec<[_; 4]> = params.iter().map(Param::text).collect();
+        self.render(texts.iter().map(String::as_bytes), &mut canonical);
         if canonical == key {
             return Ok(Cow::Borrowed(key));
         }
@@ -210,10 +220,17 @@ impl KeyCodec {
                 })
             });
             key.clear();
-            self.template.render(values, &mut key);
+            self.render(values, &mut key);
             visit(&key);
         }
         if count == 0 { Err(Unreadable) } else { Ok(()) }
+    }
+
+    fn render<'a>(&self, values: impl Iterator<Item = &'a [u8]>, key: &mut Vec<u8>) {
+        self.template.render(
+            self.parts.iter().zip(values).map(|(part, value)| part.rule.encoded(value)),
+            key,
+        );
     }
 
     fn stored_spelling<'a>(
@@ -385,5 +402,23 @@ mod tests {
         assert_eq!(readings([Kind::Text; 2], "k-x-y-z").unwrap(), ["x y-z", "x-y z"]);
         assert!(readings([Kind::Int4; 2], "k-x-1").unwrap_err().has_no_row());
         assert!(!readings([Kind::Text; 2], &"k-".repeat(40)).unwrap_err().has_no_row());
+    }
+
+    #[test]
+    fn every_url_encoders_spelling_meets_in_one_key() {
+        let rule = || Rule { is_url_encoded: true, max_length: Some(7), ..Rule::default() };
+        for spelling in ["a%20b%2B%28%C3%A9~%2F", "a+b%2B%28%C3%A9%7E%2F", "a%20b%2b(%c3%a9~/"] {
+            assert_eq!(canonical("{x}", Kind::Text, rule(), spelling.as_bytes()), None);
+            let rule = Rule { max_length: Some(8), ..rule() };
+            assert_eq!(
+                canonical("{x}", Kind::Text, rule, spelling.as_bytes()).unwrap(),
+                "a%20b%2B%28%C3%A9~%2F"
+            );
+        }
+        let codec =
+            KeyCodec::new(&Template::parse("{x}").unwrap(), &[Kind::Text], &[rule()]).unwrap();
+        let mut keys = Vec::new();
+        codec.keys_of(&[Some(b"k@x 1%")], |key| keys.push(key.to_vec())).unwrap();
+        assert_eq!(keys, [b"k%40x%201%25"]);
     }
 }

@@ -8,6 +8,7 @@ mod glob;
 mod param;
 mod rule;
 mod template;
+mod url_encoding;
 
 pub use case_fold::CaseFold;
 pub use codec::{Invalid, KeyCodec, Unreadable};

@@ -15,6 +15,7 @@ pub struct Rule {
     pub max_length: Option<usize>,
     pub values: Option<Vec<String>>,
     pub ignores_case: bool,
+    pub is_url_encoded: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -99,7 +99,7 @@ impl Session {
                 Ok(Some(request)) => {
                     self.worker.cache.metrics.commands.add(1);
                     if !self.client.replies.has_room() {
-                        Box::pin(self.wait_for_room()).await?;
+                        Box::pin(self.wait_for_room(&request)).await?;
                     }
                     self.dispatch(request).await?;
                     if self.client.replies.is_closed() {
@@ -152,6 +152,23 @@ impl Session {
         {
             let transaction = OutageTransaction { worker, fills, access, failure };
             return Box::pin(transaction.take(client, upstream, command, request)).await;
+        }
+        if matches!(command, Command::Write(_))
+            && writes.routes.has_guarded_routes()
+            && worker.commands().is_empty()
+        {
+            // A fill does not need them, but a plain `SET` does.
+            Box::pin(worker.learn_commands(upstream.profile())).await.ok();
+        }
+        if let Command::Write(op) = command
+            && let commands = worker.commands()
+            && !commands.is_empty()
+            && fills.is_idle()
+            && let Some(to) = writes.plain_set(client, upstream, op, &request)
+        {
+            return upstream
+                .send_command(client, command, commands.find(&request), to, request)
+                .await;
         }
         if fills.may_take(command, &request, upstream)
             && let Some(access) = &login.access
@@ -246,15 +263,8 @@ impl Session {
         let spec = commands.find(&request);
         let is_in_transaction = upstream.is_in_transaction();
         match command {
-            Command::Write(op)
-                if let Some(to) = writes.plain_set(client, upstream, op, &request) =>
-            {
-                return upstream.send_command(client, command, spec, to, request).await;
-            }
-
             Command::Watch if !is_in_transaction => {
                 Box::pin(writes.prepare_watch(client, upstream, &request)).await?;
-                request.words().skip(1).for_each(|key| client.in_flight.watch(key))
             }
             Command::Unwatch if !is_in_transaction => client.in_flight.unwatch(),
             _ => {}
@@ -308,7 +318,25 @@ impl Session {
         .await
     }
 
-    async fn wait_for_room(&mut self) -> Step {
+    /// Held reads make no room by themselves, so they either let `request` join them, or are let go.
+    async fn wait_for_room(&mut self, request: &Request) -> Step {
+        let (in_flight, replies) = (self.client.in_flight.clone(), self.client.replies.clone());
+        tokio::select! {
+            biased;
+            outcome = self.wait_for_replies() => return outcome,
+            () = in_flight.builds.until_a_read_is_held() => {}
+        }
+        if in_flight.reads_of_one_key() == Some(replies.unanswered())
+            && in_flight.may_be_reading(request.word(1))
+            && replies.unanswered() < replies.limits.get().max_pending_replies
+        {
+            return Ok(());
+        }
+        let _no_waiting = in_flight.builds.forbid_waiting();
+        self.wait_for_replies().await
+    }
+
+    async fn wait_for_replies(&mut self) -> Step {
         let (client, upstream) = (&mut self.client, &self.upstream);
         let replies = client.replies.clone();
         loop {

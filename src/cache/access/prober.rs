@@ -69,7 +69,7 @@ impl AccessProber {
         let (client, proof) = (self.redis.with_profile(profile), access.proof(route.id));
         let word: String = std::iter::repeat_with(fastrand::alphanumeric).take(40).collect();
         let keys = ["*", &word].map(|filler| route.config.key.sample(filler));
-        let read = route.config.kind.loading().value_type.read_command().as_bytes();
+        let read = route.config.value_type().read_command().as_bytes();
         for reply in
             join_all(keys.iter().map(|key| client.raw(Some(key), Request::new(&[read, &key[..]]))))
                 .await

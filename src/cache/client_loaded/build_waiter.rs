@@ -14,9 +14,11 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::sync::OnceCell;
 
+use super::clock::now;
 use super::miss_count::{admit_to_redis, count_miss};
-use super::owed_builds::OwedBuilds;
-use super::record_store::{Look, MissKind, RecordStore};
+use super::owed_builds::{Behind, OwedBuilds};
+use super::record_call::{Look, MissKind, RecordCall};
+use super::record_store::RecordStore;
 use super::shared_look::{LookOutcome, SharedLook};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -34,9 +36,7 @@ const LONGEST_KEY: usize = 4096;
 /// One request that has missed, with all of its keys.
 pub struct MissedRequest<'a> {
     builds: &'a OwedBuilds,
-    /// Whether no other request has arrived behind it.
-    is_last: &'a dyn Fn() -> bool,
-    has_several_keys: bool,
+    behind: &'a dyn Fn() -> Behind,
     asked_at: Instant,
     /// The application cannot build one key while it waits for another.
     must_build: Cell<bool>,
@@ -44,16 +44,9 @@ pub struct MissedRequest<'a> {
 }
 
 impl<'a> MissedRequest<'a> {
-    pub fn new(builds: &'a OwedBuilds, is_last: &'a dyn Fn() -> bool, key_count: usize) -> Self {
+    pub fn new(builds: &'a OwedBuilds, behind: &'a dyn Fn() -> Behind) -> Self {
         let (must_build, admission) = Default::default();
-        Self {
-            builds,
-            is_last,
-            has_several_keys: key_count > 1,
-            asked_at: Instant::now(),
-            must_build,
-            admission,
-        }
+        Self { builds, behind, asked_at: now(), must_build, admission }
     }
 }
 
@@ -96,9 +89,10 @@ impl BuildWaiter {
                 Err(kind) => kind,
             },
         };
-        if kind == MissKind::Leased {
-            request.must_build.set(true);
-            request.builds.wake();
+        request.must_build.update(|must| must || kind == MissKind::Leased);
+        // Before any wait, so that the connection's other reads of the key know of it.
+        if kind != MissKind::Reread {
+            request.builds.owe(route, key, now());
         }
         if is_guarded
             && !matches!(kind, MissKind::Refresh | MissKind::Reread)
@@ -113,14 +107,13 @@ impl BuildWaiter {
         let is_outdated = kind != MissKind::Reread && self.cache.owed_deletes.includes(route, key);
         let recorded = if is_outdated { MissKind::Untrusted } else { kind };
         if is_guarded && let Some(value) = count_miss(&self.invalidator, routed, recorded).await {
+            request.builds.note_hold(route, key, true, now());
             return Ok(Some(StoredValue::new(value)));
         }
         if !is_guarded && kind != MissKind::Reread {
-            route.builds.misses.open(key, None, Instant::now(), Instant::now());
+            route.builds.misses.open(key, None, now(), now());
         }
-        if matches!(kind, MissKind::Leased | MissKind::Refresh) {
-            request.builds.owe(route, key, request.has_several_keys, Instant::now());
-        }
+
         Ok(None)
     }
 
@@ -132,29 +125,22 @@ impl BuildWaiter {
     ) -> Result<StoredValue, MissKind> {
         let (RoutedKey { route, key }, builds) = (routed, request.builds);
         let (holds, deadline) = (&route.builds.holds, request.asked_at + route.builds.hold);
-        let (mut pause, mut has_waited, mut waiter) = (FIRST_PAUSE, false, None);
-        while !holds.is_passed(key, Instant::now()) {
+        let (mut pause, mut waiter) = (FIRST_PAUSE, None);
+        while !holds.is_passed(key, now()) {
             let mut news = pin!(builds.news.notified());
             let (cache, records, owned) =
                 (self.cache.clone(), self.records.clone(), routed.clone());
             // All of this sidecar's waiters share each look.
             let load_key = LoadKey { route: route.id, key: key.clone(), fills: true };
             let shared = self.cache.looks.join(&load_key, move || look(cache, records, owned));
-            let (seen, now) = (shared.wait().await, Instant::now());
+            let (seen, seen_at) = (shared.wait().await, now());
             let until = match &seen.outcome {
                 LookOutcome::Value(_) if seen.as_of < request.asked_at => continue,
                 LookOutcome::Value(value) => {
-                    if has_waited {
-                        builds.note_hold(route, key, true, now);
-                    }
+                    builds.note_hold(route, key, true, seen_at);
                     return Ok(value.clone());
                 }
                 LookOutcome::Granted { is_unclaimed, .. } if is_unclaimed.swap(false, SeqCst) => {
-                    return Err(MissKind::Leased);
-                }
-                LookOutcome::Held { .. }
-                    if !request.has_several_keys && builds.take_over(key, now) =>
-                {
                     return Err(MissKind::Leased);
                 }
                 LookOutcome::Granted { until, .. } | LookOutcome::Held { until } => {
@@ -162,28 +148,29 @@ impl BuildWaiter {
                 }
                 LookOutcome::Pass => break,
             };
-            if request.must_build.get() || !builds.may_wait(route, key, (request.is_last)(), now) {
+            let (waiters, behind) = (&self.cache.lease_waiters, (request.behind)());
+            let others_wait = waiter.is_some() || waiters.count() > 0;
+            if request.must_build.get()
+                || !builds.may_wait(route, key, behind, others_wait, seen_at)
+            {
                 break;
             }
-            has_waited = true;
-            builds.waiting.update(|count| count + 1);
-            let waiter = waiter.get_or_insert_with(|| self.cache.lease_waiters.join());
+            let (waiter, _) = waiter.get_or_insert_with(|| (waiters.join(), builds.hold_read()));
             // The last looks before `until` come as often as usual, so that no value is missed.
-            let paced = waiter.pause(
-                pause,
-                (now - request.asked_at).min(until.saturating_duration_since(now) / 2),
-            );
-            let next_look = until.min(now + paced);
-            tokio::time::timeout_at(next_look.into(), &mut news).await.ok();
-            builds.waiting.update(|count| count - 1);
+            let paced =
+                waiter.pause(pause, (seen_at - request.asked_at).min((until - seen_at) / 2));
+            tokio::time::timeout_at(until.min(seen_at + paced).into(), &mut news).await.ok();
             pause = (pause * 2).min(LONGEST_PAUSE);
-            let now = Instant::now();
-            if now >= until {
-                builds.note_hold(route, key, false, now);
+            let woken_at = now();
+            if woken_at >= until {
+                builds.note_hold(route, key, false, woken_at);
                 // Until then the build may only be slow, and one more reader is told to try.
-                let unfilled_for = route.builds.misses.unfilled_for(key, now);
-                if now >= deadline || unfilled_for >= route.builds.hold.mul_f32(0.9) {
-                    holds.note_empty_hold(key, now);
+                let build =
+                    route.builds.misses.latest_build(key, woken_at).filter(|it| it.fills == 0);
+                let is_overdue =
+                    build.is_some_and(|it| woken_at - it.began >= route.builds.hold.mul_f32(0.9));
+                if woken_at >= deadline || is_overdue {
+                    holds.note_empty_hold(key, woken_at);
                     break;
                 }
             }
@@ -193,13 +180,13 @@ impl BuildWaiter {
 }
 
 async fn look(cache: Arc<Cache>, records: Rc<RecordStore>, routed: RoutedKey) -> SharedLook {
-    let (RoutedKey { route, key }, as_of) = (&routed, Instant::now());
+    let (RoutedKey { route, key }, as_of) = (&routed, now());
     let (builds, is_guarded) = (&route.builds, route.config.kind.is_guarded());
     // The builder may have to wait for the budget. Its lease is shortened once it has passed.
     let lease = if is_guarded { builds.hold } else { builds.holds.patience() };
     let granted =
         LookOutcome::Granted { until: as_of + lease, is_unclaimed: AtomicBool::new(true) };
-    let outcome = match records.look(route, key, lease).await {
+    let outcome = match records.run(&routed, RecordCall::look(lease)).await {
         Ok(Look::Value(_)) if cache.owed_deletes.includes(route, key) => LookOutcome::Pass,
         Ok(Look::Value(value)) => LookOutcome::Value(StoredValue::new(value)),
         Ok(Look::Granted) => granted,
@@ -207,11 +194,11 @@ async fn look(cache: Arc<Cache>, records: Rc<RecordStore>, routed: RoutedKey) ->
         Err(failure)
             if is_guarded && !route.config.kind.serving().strict && failure.is_unavailable() =>
         {
-            match cache.local.fresh(route, key, Instant::now()) {
+            match cache.local.fresh(route, key, now()) {
                 Some(LocalValue::Unfilled(value)) => {
                     LookOutcome::Value(StoredValue::new(Bytes::from_owner(value)))
                 }
-                _ => (builds.holds.take_local_lease(key, lease, Instant::now()))
+                _ => (builds.holds.take_local_lease(key, lease, now()))
                     .map_or(granted, |until| LookOutcome::Held { until }),
             }
         }

@@ -9,14 +9,15 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 
-use super::miss_count::{admit_to_redis, count_miss};
+use super::clock::now;
+use super::habits::Habit;
 use super::observer::Observer;
-use super::open_misses::OwnMisses;
-use super::record_store::{Filled, MissKind};
-use super::write::{Effect, KeyHistory, Write};
+use super::recent_changes::Recency;
+use super::record_call::{Filled, RecordCall};
+use super::write::{Effect, FillFacts, KeyHistory, Write};
 use crate::cache::cache::Cache;
+use crate::cache::filter::bloom::FilterVerdict;
 use crate::cache::lease::invalidator::Invalidator;
-use crate::cache::load::scheduler::Priority;
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::cache::routes::table::Spelling;
 use crate::metrics::Verdict;
@@ -34,7 +35,7 @@ pub struct FillGuard {
 pub struct SentFill {
     routed: RoutedKey,
     writes: Vec<Write>,
-    own: OwnMisses,
+    facts: FillFacts,
 }
 
 impl FillGuard {
@@ -46,17 +47,41 @@ impl FillGuard {
         })
     }
 
+    /// Whether a write to a guarded key needs no judging, and can go to Redis as it is. If it does,
+    /// `note_trusted_write` must follow.
+    #[inline]
+    pub fn trusts(&self, route: &Route, key: &[u8], now: Instant) -> bool {
+        !route.config.kind.serving().strict
+            && route.recency(key, now) == Recency::Settled
+            && !route.builds.misses.has_any(key, now)
+            && !self.cache.owed_deletes.includes(route, key)
+    }
+
+    /// Redis has made a write that was sent as if its key had not changed. The leader may have
+    /// deleted the key just before, so the key goes again if the news of that follows.
+    #[inline]
+    pub fn note_trusted_write(&self, route: &Arc<Route>, key: &[u8]) {
+        if route.expects_feed && route.builds.changes.note_trusted_write(key, now()) {
+            self.cache
+                .owed_deletes
+                .add(&RoutedKey { route: route.clone(), key: key.to_vec().into() });
+        }
+    }
+
+    /// The same for a `SET` that `trusts` has let through.
+    #[inline]
+    pub fn note_plain_set(&self, route: &Arc<Route>, key: &[u8], value: &[u8]) {
+        self.note_trusted_write(route, key);
+        route.metrics.fills(Verdict::Stored).add(1);
+        route.builds.habits.note_unasked_write(now());
+        self.check_for_row(route, key, value);
+    }
+
     /// Carries out one key's writes as one step, and gives Redis's reply to each.
-    pub async fn store(
-        &self,
-        routed: &RoutedKey,
-        writes: &[Write],
-        has_reread: bool,
-    ) -> Result<Vec<Value>, Failure> {
-        let (history, own) = self.begin(routed, has_reread);
-        let filled =
-            self.invalidator.records.fill(&routed.route, &routed.key, history, own, writes).await;
-        self.conclude(routed, writes, own, filled).await
+    pub async fn store(&self, routed: &RoutedKey, writes: &[Write]) -> Result<Vec<Value>, Failure> {
+        let facts = self.begin(routed);
+        let filled = self.invalidator.records.fill(routed, &facts, writes).await;
+        self.conclude(routed, writes, facts, filled)
     }
 
     /// The same in two steps, for a caller who sends the request. Redis may lack the script if it
@@ -65,77 +90,109 @@ impl FillGuard {
         &self,
         routed: RoutedKey,
         writes: Vec<Write>,
-        has_reread: bool,
         is_first: bool,
     ) -> (Request, SentFill) {
-        let (history, own) = self.begin(&routed, has_reread);
-        (
-            self.invalidator.records.fill_request(&routed, history, own, &writes, is_first),
-            SentFill { routed, writes, own },
-        )
+        let facts = self.begin(&routed);
+        let request =
+            self.invalidator.records.request(&routed, &RecordCall::fill(&facts, &writes), is_first);
+        (request, SentFill { routed, writes, facts })
     }
 
-    pub async fn finish(
+    pub fn finish(
         &self,
-        SentFill { routed, writes, own }: SentFill,
+        SentFill { routed, writes, facts }: SentFill,
         answers: Result<Value, Failure>,
     ) -> Result<Vec<Value>, Failure> {
         let filled = answers.and_then(|all| Filled::of(all.items().first().unwrap_or(&Value::Nil)));
-        self.conclude(&routed, &writes, own, filled).await
+        self.conclude(&routed, &writes, facts, filled)
     }
 
-    fn begin(
-        &self,
-        RoutedKey { route, key }: &RoutedKey,
-        has_reread: bool,
-    ) -> (KeyHistory, OwnMisses) {
-        let now = Instant::now();
-        let own = route.builds.misses.begin_call(key, self.invalidator.era(), now);
-        (self.history(route, key, now), own.with_reread(has_reread))
+    /// How many ms a cap has taken off the key's TTL, or -1 if the key was meant to have none.
+    pub async fn hidden_ttl(&self, routed: &RoutedKey) -> i64 {
+        let answer = self.invalidator.records.run::<Value>(routed, RecordCall::hidden_ttl()).await;
+        answer.ok().and_then(|it| it.integer()).unwrap_or(0)
     }
 
-    async fn conclude(
+    fn begin(&self, RoutedKey { route, key }: &RoutedKey) -> FillFacts {
+        let (builds, now) = (&route.builds, now());
+        let left = if let Recency::Changed(left) = route.recency(key, now) {
+            left
+        } else {
+            builds.build_timeout
+        };
+        FillFacts {
+            history: self.history(route, key, now),
+            cap: builds.draw_cap(left),
+            own: builds.misses.begin_call(key, self.invalidator.era(), now),
+            has_unasked_writes: builds.habits.has_unasked_writes(now),
+        }
+    }
+
+    fn conclude(
         &self,
         routed: &RoutedKey,
         writes: &[Write],
-        own: OwnMisses,
+        facts: FillFacts,
         filled: Result<Filled, Failure>,
     ) -> Result<Vec<Value>, Failure> {
-        let (RoutedKey { route, key }, builds, now) =
-            (routed, &routed.route.builds, Instant::now());
-        builds.misses.end_call(key, own, filled.as_ref().ok().and_then(|it| it.record), now);
+        let (RoutedKey { route, key }, builds, now) = (routed, &routed.route.builds, now());
+        builds.misses.end_call(key, facts.own, filled.as_ref().ok().and_then(|it| it.receipt), now);
         self.cache.local.forget(route, key);
-        let (filled, mut replies) = (filled?, Vec::with_capacity(writes.len()));
-        let (mut has_open_miss, mut was_stored) = (false, false);
-        let is_unasked = filled.is_unasked;
-        for (write, (reply, verdict)) in writes.iter().zip(filled.outcomes) {
-            if is_unasked && route.config.kind.serving().strict && verdict == Some(Verdict::Suspect)
-            {
-                let text = "the application SET a key just after its row changed, with no GET miss first; such a write is dropped, and can let a slower, stale build of the key be read; delete the key instead";
-                self.report(route, text);
-            }
-            if write.effect == Effect::Set && verdict.is_some() {
+        let (Filled { habit, outcomes, .. }, mut is_trusted) = (filled?, false);
+        for (write, (_, verdict)) in writes.iter().zip(&outcomes) {
+            let Some(verdict) = *verdict else { continue };
+            if write.effect == Effect::Set {
                 self.cache.owed_deletes.remove(std::slice::from_ref(routed));
             }
-            if let Some(verdict) = verdict.filter(|_| write.effect.is_fill()) {
-                route.metrics.fills(verdict).add(1);
-                builds.note_fill(key, now);
+            route.metrics.fills(verdict).add(1);
+            builds.note_fill(key, now);
+            write
+                .words
+                .iter()
+                .skip(2)
+                .max_by_key(|it| it.len())
+                .inspect(|value| self.check_for_row(route, key, value));
+            is_trusted = verdict == Verdict::Stored;
+        }
+        // In a bulk of changes Redis keeps no record of each, so it may have had none to judge by.
+        if is_trusted && facts.own.recorded == 0 {
+            self.note_trusted_write(route, key);
+        }
+        if let Some(habit) = habit {
+            self.note_habit(route, habit, facts.has_unasked_writes, now);
+        }
+        Ok(outcomes.into_iter().map(|(reply, _)| reply).collect())
+    }
+
+    fn note_habit(&self, route: &Route, habit: Habit, has_unasked_writes: bool, now: Instant) {
+        let is_strict = route.config.kind.serving().strict;
+        if habit != Habit::UnfilledMisses {
+            route.builds.habits.note_unasked_write(now);
+        }
+        let text = match habit {
+            _ if is_strict && (habit != Habit::UnfilledMisses || has_unasked_writes) => {
+                "the application writes keys with no miss first, as when it sets them after a commit, writes hits back or rebuilds early; such a write could pass for a fill, so no key is cached for `build_timeout` after its row changes; have it delete the key instead, or use consistency = \"eventual\""
             }
-            // Of those that change only a TTL, `GETEX` alone gives nil.
-            has_open_miss |= write.effect == Effect::Expire && matches!(reply, Value::Nil);
-            let has_stored = reply.text() == b"OK" || reply == Value::Integer(1);
-            has_open_miss &= !(write.effect.is_fill() && has_stored);
-            was_stored |= verdict == Some(Verdict::Stored);
-            replies.push(reply);
+            Habit::UnaskedWrites => return,
+            Habit::DroppedWrites => {
+                "the application keeps writing changed keys with no miss first, and those writes are dropped; it may read them in a script, or write each hit back with a new date in it, which can keep a stale value alive; have it read with GET, and prolong keys with EXPIRE"
+            }
+            Habit::UnfilledMisses => {
+                "many misses have had no fill, as when builds fail or are slow, or the library looks twice; each may yet bring a stale value, so changed keys go uncached meanwhile; lower `build_timeout`, or use consistency = \"eventual\""
+            }
+        };
+        self.report(route, text);
+    }
+
+    /// A key that spells its column in a way of its own is never named by a change.
+    #[inline]
+    fn check_for_row(&self, route: &Route, key: &[u8], value: &[u8]) {
+        if matches!(route.filter.judge(key), FilterVerdict::Absent)
+            && route.builds.habits.note_rowless_fill(value, now())
+        {
+            let text = "the application fills many keys that no row has, so no change would delete them; if it URL-encodes a column, set `encoding = \"url\"` in `params`; if it changes one otherwise, use `depends_on` with a `lookup`; if those values only say \"not found\", set `absent`";
+            self.report(route, text);
         }
-        if was_stored && is_unasked && builds.changes.note_unasked_fill(key, now) {
-            self.cache.owed_deletes.add(routed);
-        }
-        if has_open_miss && admit_to_redis(routed, Priority::Normal) {
-            // If it went uncounted, its fill would pass for that of a later miss.
-            Box::pin(count_miss(&self.invalidator, routed, MissKind::Untrusted)).await;
-        }
-        Ok(replies)
     }
 
     fn history(&self, route: &Route, key: &[u8], now: Instant) -> KeyHistory {
@@ -173,20 +230,24 @@ impl FillGuard {
         let routed @ RoutedKey { route, key } = &run[0].0;
         let effects = || run.iter().map(|(_, effect)| *effect);
         if route.config.kind.is_observed() {
+            // Its values are not at hand, so each key counts as another.
+            effects().find(|it| it.is_fill()).inspect(|_| self.check_for_row(route, key, key));
             return self.observer.note_writes(routed, effects()).await;
         }
         let kept = effects().filter(|effect| *effect != Effect::Delete);
         let writes: Vec<_> = kept.map(|effect| Write { effect, words: Vec::new() }).collect();
         if !route.config.kind.is_guarded() || writes.is_empty() {
             if writes.iter().any(|write| write.effect != Effect::Expire) {
-                route.builds.note_fill(key, Instant::now());
+                route.builds.note_fill(key, now());
             }
             return self.invalidator.revoke_leases(std::slice::from_ref(routed)).await;
         }
-        if route.config.kind.serving().strict && writes.iter().any(|write| write.effect.is_fill()) {
-            let text = "a fill was judged only after Redis had stored it, so a strict read could see it; keep other keys and WATCH out of its MSET or transaction, and allow its Redis user +multi";
+        if route.config.kind.serving().strict
+            && writes.iter().any(|write| write.effect != Effect::Expire)
+        {
+            let text = "a write was judged only after Redis had stored it, so a strict read could see it; keep scripts, WATCH and other keys out of fills, and allow their Redis user +multi";
             self.report(route, text);
         }
-        self.store(routed, &writes, false).await.map(drop)
+        self.store(routed, &writes).await.map(drop)
     }
 }

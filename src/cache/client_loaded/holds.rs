@@ -20,8 +20,6 @@ const STOP_FOR: Duration = Duration::from_secs(60);
 pub struct Holds {
     longest: Duration,
     state: Mutex<State>,
-    /// Holds of a connection for a key that it was itself told to build.
-    pub of_builders: Mutex<FailedHolds>,
 }
 
 #[derive(Default)]
@@ -31,6 +29,8 @@ struct State {
     period_end: Option<Instant>,
     passed_keys: RecentKeys<()>,
     local_leases: RecentKeys<()>,
+    /// Since the last fill of any key.
+    empty_holds: FailedHolds,
 }
 
 /// Stops one kind of hold for a while, once it has failed twice running.
@@ -45,10 +45,6 @@ impl FailedHolds {
         self.count < FAILURES_TO_STOP || self.last_at.is_some_and(|at| now >= at + STOP_FOR)
     }
 
-    pub fn too_many(now: Instant) -> Self {
-        Self { count: FAILURES_TO_STOP, last_at: Some(now) }
-    }
-
     pub fn one_more(self, now: Instant) -> Self {
         Self { count: self.count.saturating_add(1), last_at: Some(now) }
     }
@@ -56,14 +52,14 @@ impl FailedHolds {
 
 impl Holds {
     pub fn new(longest: Duration) -> Self {
-        Self { longest, state: Mutex::default(), of_builders: Mutex::default() }
+        Self { longest, state: Mutex::default() }
     }
 
     /// How long a build may take before another reader is told to try.
     pub fn patience(&self) -> Duration {
         let slowest = self.state.lock().slowest_builds.into_iter().max().flatten();
-        let shortest = (self.longest / 4).max(Duration::from_millis(1));
-        slowest.map_or(self.longest, |slowest| (slowest * 2).clamp(shortest, self.longest))
+        let longest = self.longest.max(Duration::from_millis(1));
+        slowest.map_or(longest, |slowest| (slowest * 2).clamp(longest / 4, longest))
     }
 
     /// `took` is the time since the miss, if that is known.
@@ -71,6 +67,7 @@ impl Holds {
         let mut state = self.state.lock();
         state.passed_keys.remove(key, now);
         state.local_leases.remove(key, now);
+        state.empty_holds = FailedHolds::default();
         if took.is_some() && state.period_end <= Some(now) {
             (state.slowest_builds, state.period_end) =
                 ([None, state.slowest_builds[0]], Some(now + MEMORY));
@@ -79,7 +76,11 @@ impl Holds {
     }
 
     pub fn note_empty_hold(&self, key: &[u8], now: Instant) {
-        self.state.lock().passed_keys.insert(key, (), now + PASS_FOR, now);
+        let mut state = self.state.lock();
+        if state.passed_keys.get(key, now).is_none() {
+            state.empty_holds = state.empty_holds.one_more(now);
+        }
+        state.passed_keys.insert(key, (), now + PASS_FOR, now);
     }
 
     /// The key may now have something to be filled with.
@@ -88,7 +89,10 @@ impl Holds {
     }
 
     pub fn is_passed(&self, key: &[u8], now: Instant) -> bool {
-        self.state.lock().passed_keys.get(key, now).is_some()
+        let mut state = self.state.lock();
+        self.longest.is_zero()
+            || !state.empty_holds.allows_another(now)
+            || state.passed_keys.get(key, now).is_some()
     }
 
     /// In place of the lease in Redis. Gives the end of another reader's, if there is one.

@@ -1,9 +1,11 @@
 //! Client-loaded routes: who gets nil, which fills stay, and what observing finds.
 
 pub mod build_waiter;
+mod clock;
 pub mod fill_guard;
+pub mod habits;
 pub mod holds;
-mod miss_count;
+pub mod miss_count;
 pub mod observer;
 pub mod open_misses;
 pub mod owed_builds;
@@ -11,6 +13,7 @@ pub mod owed_deletes;
 pub mod recent_changes;
 pub mod recent_keys;
 mod record_allowance;
+pub mod record_call;
 pub mod record_store;
 pub mod route_builds;
 pub mod shared_look;

@@ -18,34 +18,38 @@ pub struct OpenMisses {
 #[derive(Default)]
 struct KeyMisses {
     own: OwnMisses,
-    /// When the first came, and how many have since, until a fill has been seen.
-    build: Option<(Instant, u32)>,
+    build: Option<Build>,
+}
+
+/// A build record, as a script left it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Receipt {
+    /// Its id.
+    pub record: u64,
+    /// When it took the call.
+    pub last: u64,
 }
 
 /// One key's open misses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OwnMisses {
-    /// The id of the build record that holds `recorded`, and the era of Redis in which it did.
-    pub record: u64,
+    /// For the record that holds `recorded`, and the era of Redis in which it did.
+    pub receipt: Receipt,
     era: u64,
+    pub is_from_earlier_era: bool,
     pub recorded: u32,
     pub unrecorded: u32,
-    /// The fill's connection has had a nil that was taken for a second look, and not counted.
-    pub has_reread: bool,
 }
 
-impl OwnMisses {
-    pub fn with_reread(self, has_reread: bool) -> Self {
-        Self { has_reread, ..self }
-    }
-}
-
-/// What a fill has ended.
+/// A key's misses up to a fill, and the fills that followed them.
+#[derive(Clone, Copy)]
 pub struct Build {
-    /// None if an earlier fill has ended it.
-    pub took: Option<Duration>,
-    /// The misses that came while it was under way.
-    pub duplicates: u32,
+    pub began: Instant,
+    pub last_miss_at: Instant,
+    pub misses: u32,
+    pub fills: u32,
+    /// When the key was last filled, in this build or an earlier one.
+    pub filled_at: Option<Instant>,
 }
 
 impl OpenMisses {
@@ -59,34 +63,32 @@ impl OpenMisses {
         let Some((_, KeyMisses { own, .. })) = keys.get(key, now) else {
             return OwnMisses { era, ..OwnMisses::default() };
         };
-        if std::mem::replace(&mut own.era, era) != era {
-            own.unrecorded += std::mem::take(&mut own.recorded);
-        }
-        OwnMisses { unrecorded: std::mem::take(&mut own.unrecorded), ..*own }
+        let unrecorded = std::mem::take(&mut own.unrecorded);
+        OwnMisses { unrecorded, era, is_from_earlier_era: own.era != era, ..*own }
     }
 
-    /// `record` is the id of the record that the script wrote, if it did.
-    pub fn end_call(&self, key: &[u8], sent: OwnMisses, record: Option<u64>, now: Instant) {
+    /// There is a `receipt` if the script wrote the record.
+    pub fn end_call(&self, key: &[u8], sent: OwnMisses, receipt: Option<Receipt>, now: Instant) {
         let mut keys = self.keys.lock();
         let Some((_, KeyMisses { own, .. })) = keys.get(key, now) else { return };
-        let Some(record) = record.filter(|_| own.era == sent.era) else {
+        let Some(receipt) = receipt.filter(|_| own.era <= sent.era) else {
             return own.unrecorded += sent.unrecorded;
         };
-        if own.record != record {
-            let carried = if own.record == sent.record { sent.recorded } else { 0 };
+        if (own.receipt.record, own.era) != (receipt.record, sent.era) {
+            let carried = if own.receipt.record == sent.receipt.record { sent.recorded } else { 0 };
             let lost = own.recorded.saturating_sub(carried);
-            (own.record, own.recorded) = (record, own.recorded - lost);
+            (own.receipt, own.era, own.recorded) = (receipt, sent.era, own.recorded - lost);
             own.unrecorded += lost;
         }
+        own.receipt.last = own.receipt.last.max(receipt.last);
         own.recorded += sent.unrecorded;
     }
 
-    /// A reader who asked at `asked_at` gets nil. `counted` is the call that recorded that, with
-    /// the record's id.
+    /// A reader who asked at `asked_at` gets nil. `counted` is the call that recorded that.
     pub fn open(
         &self,
         key: &[u8],
-        counted: Option<(OwnMisses, u64)>,
+        counted: Option<(OwnMisses, Receipt)>,
         asked_at: Instant,
         now: Instant,
     ) {
@@ -95,20 +97,31 @@ impl OpenMisses {
         let mut misses = keys.remove(key, now).unwrap_or_default();
         let own = &mut misses.own;
         match counted {
-            Some((sent, record))
-                if own.recorded == 0 || (own.record, own.era) == (record, sent.era) =>
+            Some((sent, receipt))
+                if own.recorded == 0
+                    || (own.receipt.record, own.era) == (receipt.record, sent.era) =>
             {
-                (own.record, own.era) = (record, sent.era);
+                let last = if own.recorded == 0 {
+                    receipt.last
+                } else {
+                    own.receipt.last.max(receipt.last)
+                };
+                (own.receipt, own.era) = (Receipt { last, ..receipt }, sent.era);
                 own.recorded = own.recorded.saturating_add(1);
             }
             _ => own.unrecorded = own.unrecorded.saturating_add(1),
         }
-        misses.build = Some(match misses.build {
-            Some((began, duplicates)) if now - began < self.build_timeout => {
-                (began, duplicates.saturating_add(1))
-            }
-            _ => (now, 0),
-        });
+        let earlier =
+            misses.build.filter(|it| it.fills == 0 && now - it.began < self.build_timeout);
+        let filled_at = misses.build.and_then(|it| it.filled_at);
+        let build = misses.build.insert(earlier.unwrap_or(Build {
+            began: now,
+            last_miss_at: now,
+            misses: 0,
+            fills: 0,
+            filled_at,
+        }));
+        (build.misses, build.last_miss_at) = (build.misses.saturating_add(1), now);
         // From before the script ran, so that the record lasts longer.
         keys.insert(key, misses, until.max(asked_at + self.build_timeout), now);
     }
@@ -118,10 +131,14 @@ impl OpenMisses {
         self.keys.lock().get(key, now).is_some_and(|(_, misses)| misses.own.recorded > 0)
     }
 
-    /// How long the key has been waiting for a fill.
-    pub fn unfilled_for(&self, key: &[u8], now: Instant) -> Duration {
-        let build = self.keys.lock().get(key, now).and_then(|(_, misses)| misses.build);
-        build.map_or(Duration::ZERO, |(began, _)| now - began)
+    #[inline]
+    pub fn has_any(&self, key: &[u8], now: Instant) -> bool {
+        let mut keys = self.keys.lock();
+        keys.get(key, now).is_some_and(|(_, it)| it.own.recorded > 0 || it.own.unrecorded > 0)
+    }
+
+    pub fn latest_build(&self, key: &[u8], now: Instant) -> Option<Build> {
+        self.keys.lock().get(key, now).and_then(|(_, misses)| misses.build)
     }
 
     /// A fill has come. None if no miss was open for it.
@@ -130,10 +147,9 @@ impl OpenMisses {
         let (_, KeyMisses { own, build }) = keys.get(key, now)?;
         let open = if own.recorded > 0 { &mut own.recorded } else { &mut own.unrecorded };
         *open = open.checked_sub(1)?;
-        let build = build.take();
-        Some(Build {
-            took: build.map(|(began, _)| now - began),
-            duplicates: build.map_or(0, |it| it.1),
+        build.as_mut().map(|build| {
+            (build.fills, build.filled_at) = (build.fills + 1, Some(now));
+            *build
         })
     }
 }

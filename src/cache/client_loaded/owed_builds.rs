@@ -1,7 +1,7 @@
 //! What one connection has been told to build, and so whether its reads may wait for others.
 //!
-//! Invariant: a connection that owes a fill is let go as soon as a request arrives behind its wait,
-//! because on a multiplexing client that fill is queued behind the wait too.
+//! Invariant: a read never waits with other work behind it, nor for its own connection's miss
+//! unless there is reason to think that several builders share the connection.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -22,24 +22,33 @@ const REREAD_WITHIN: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct OwedBuilds {
     owed: RefCell<VecDeque<Owed>>,
+    /// Holds while it owed another key, whose builder may be waiting for that one.
     failed_holds: Cell<FailedHolds>,
     is_waiting_forbidden: Cell<bool>,
     /// Says that a wait may have to end.
     pub news: Notify,
-    pub waiting: Cell<usize>,
+    /// Its reads that are being held.
+    held: Cell<usize>,
+    hold_begun: Notify,
     /// The key of the latest `SET NX`, until the next miss.
     added: Cell<Option<(Bytes, Instant)>>,
-    /// The key of the latest miss, if that was taken for a second look.
-    reread: RefCell<Option<Bytes>>,
+    /// Whether the latest miss was taken for a look at that.
+    has_reread: Cell<bool>,
 }
 
 struct Owed {
     key: Bytes,
+    at: Instant,
     until: Instant,
-    /// The connection has waited for this very key, in vain.
-    was_awaited: bool,
-    /// It was missed among several, and so may be asked for again by itself before it is built.
-    is_one_of_several: bool,
+}
+
+/// What a client has sent after a read, and is waiting for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Behind {
+    Nothing,
+    /// Nothing but other reads of the same key, behind it or ahead.
+    SameKey,
+    OtherWork,
 }
 
 /// While it lives, the connection's reads are not held: something else waits behind them.
@@ -51,6 +60,15 @@ impl Drop for NoWaiting {
     }
 }
 
+/// Counts as a read that is being held, until it is dropped.
+pub struct HeldRead<'a>(&'a OwedBuilds);
+
+impl Drop for HeldRead<'_> {
+    fn drop(&mut self) {
+        self.0.held.update(|count| count - 1);
+    }
+}
+
 impl OwedBuilds {
     pub fn forbid_waiting(self: &Rc<Self>) -> NoWaiting {
         self.is_waiting_forbidden.set(true);
@@ -58,77 +76,84 @@ impl OwedBuilds {
         NoWaiting(self.clone())
     }
 
+    pub fn hold_read(&self) -> HeldRead<'_> {
+        self.held.update(|count| count + 1);
+        self.hold_begun.notify_waiters();
+        HeldRead(self)
+    }
+
+    pub async fn until_a_read_is_held(&self) {
+        while self.held.get() == 0 {
+            self.hold_begun.notified().await;
+        }
+    }
+
+    pub fn held_reads(&self) -> usize {
+        self.held.get()
+    }
+
     /// Has its held reads look again at whether they may wait.
     #[inline]
     pub fn wake(&self) {
-        if self.waiting.get() > 0 {
+        if self.held.get() > 0 {
             self.news.notify_waiters();
         }
     }
 
-    /// `is_last` is whether the read is the connection's latest request.
-    pub fn may_wait(&self, route: &Route, key: &[u8], is_last: bool, now: Instant) -> bool {
-        let mut owed = self.owed.borrow_mut();
-        owed.retain(|it| it.until > now);
-        if !is_last && !owed.is_empty() {
-            self.failed_holds.set(FailedHolds::too_many(now));
+    /// `others_wait` is whether any other read on this sidecar is being held.
+    pub fn may_wait(
+        &self,
+        route: &Route,
+        key: &[u8],
+        behind: Behind,
+        others_wait: bool,
+        now: Instant,
+    ) -> bool {
+        let (habits, own_misses) = (&route.builds.habits, self.own_misses(route, key, now));
+        let is_built_here =
+            || route.builds.misses.latest_build(key, now).is_some_and(|it| it.fills == 0);
+        match own_misses {
+            _ if self.is_waiting_forbidden.get() || behind == Behind::OtherWork => false,
+            _ if habits.locks_and_looks_again(now) && is_built_here() => false,
+            0 => self.owed.borrow().is_empty() || self.failed_holds.get().allows_another(now),
+            1 => false,
+            _ => habits.shares_connections() || others_wait || behind == Behind::SameKey,
         }
-        let may_wait_for_itself = || route.builds.holds.of_builders.lock().allows_another(now);
-        let may_wait_while_owing = || {
-            self.failed_holds.get().allows_another(now)
-                && (owed.iter().all(|it| it.key != key) || may_wait_for_itself())
-        };
-        !self.is_waiting_forbidden.get() && (owed.is_empty() || may_wait_while_owing())
     }
 
-    pub fn owe(&self, route: &Route, key: &Bytes, is_one_of_several: bool, now: Instant) {
+    /// How many nils it has had in the key's present build.
+    pub fn own_misses(&self, route: &Route, key: &[u8], now: Instant) -> usize {
+        let mut owed = self.owed.borrow_mut();
+        owed.retain(|it| it.until > now);
+        let filled_at = route.builds.misses.latest_build(key, now).and_then(|it| it.filled_at);
+        owed.iter().filter(|it| it.key == key && Some(it.at) >= filled_at).count()
+    }
+
+    pub fn owe(&self, route: &Route, key: &Bytes, now: Instant) {
         let mut owed = self.owed.borrow_mut();
         if owed.len() == MAX_OWED {
             owed.pop_front();
         }
-        owed.push_back(Owed {
-            key: key.clone(),
-            until: now + route.builds.hold * 2,
-            was_awaited: false,
-            is_one_of_several,
-        });
+        owed.push_back(Owed { key: key.clone(), at: now, until: now + route.builds.hold * 2 });
         self.wake();
     }
 
-    /// True once for a key whose lease the connection got among several.
-    pub fn take_over(&self, key: &[u8], now: Instant) -> bool {
-        let mut owed = self.owed.borrow_mut();
-        let at = owed.iter().position(|it| it.is_one_of_several && it.key == key && it.until > now);
-        at.and_then(|at| owed.remove(at)).is_some()
-    }
-
     pub fn note_hold(&self, route: &Route, key: &[u8], got_value: bool, now: Instant) {
-        let mut owed = self.owed.borrow_mut();
-        if owed.is_empty() {
-            return;
+        if got_value {
+            self.owed.borrow_mut().retain(|it| it.key != key);
+            return self.failed_holds.set(FailedHolds::default());
         }
-        self.failed_holds
-            .update(|it| if got_value { FailedHolds::default() } else { it.one_more(now) });
-        match owed.iter().position(|it| it.key == key) {
-            Some(at) if got_value => {
-                owed.remove(at);
-                *route.builds.holds.of_builders.lock() = FailedHolds::default();
-            }
-            Some(at) => owed[at].was_awaited = true,
-            None => {}
+        let was_for_own_miss = self.own_misses(route, key, now) > 0;
+        route.builds.habits.note_empty_hold(was_for_own_miss, now);
+        if !was_for_own_miss && !self.owed.borrow().is_empty() {
+            self.failed_holds.update(|it| it.one_more(now));
         }
     }
 
-    pub fn note_write(&self, route: &Route, key: &Bytes, effect: Effect, now: Instant) {
-        let mut owed = self.owed.borrow_mut();
-        // The fill was waiting for the hold. The next such connection may well be a new one.
-        if owed.iter().any(|it| it.was_awaited && it.key == key) {
-            let mut failed = route.builds.holds.of_builders.lock();
-            *failed = failed.one_more(now);
-        }
-        owed.retain(|it| it.key != key);
-        // Not twice running, or a loop of misses and adds would never be counted.
-        if effect == Effect::Add && self.reread.borrow().is_none() {
+    pub fn note_write(&self, key: &Bytes, effect: Effect, now: Instant) {
+        self.owed.borrow_mut().retain(|it| it.key != key);
+        // Not twice running, or a loop of misses and adds would never be counted in full.
+        if effect == Effect::Add && !self.has_reread.get() {
             self.added.set(Some((key.clone(), now)));
         }
     }
@@ -137,11 +162,7 @@ impl OwedBuilds {
     pub fn is_reread(&self, key: &[u8], now: Instant) -> bool {
         let added =
             self.added.take().filter(|(added, at)| added == key && now - *at < REREAD_WITHIN);
-        self.reread.replace(added.map(|(key, _)| key));
-        self.has_reread(key)
-    }
-
-    pub fn has_reread(&self, key: &[u8]) -> bool {
-        self.reread.borrow().as_deref() == Some(key)
+        self.has_reread.set(added.is_some());
+        added.is_some()
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::config::RouteId;
@@ -21,6 +22,7 @@ pub struct OwedDeletes {
     keys: Mutex<BTreeMap<(RouteId, Bytes), RoutedKey>>,
     /// Written under the lock, and read without it by every hit.
     bytes: AtomicUsize,
+    pub added: Notify,
 }
 
 impl OwedDeletes {
@@ -33,6 +35,7 @@ impl OwedDeletes {
             }
             self.bytes.fetch_add(key.len() + OVERHEAD, SeqCst);
             entry.insert(RoutedKey { route: route.clone(), key });
+            self.added.notify_one();
         }
         true
     }

@@ -1,7 +1,7 @@
 //! A bounded map from keys to what is true of each for a while. It reads no clock.
 //!
-//! Invariant: an entry is forgotten early only when the map is full, and `may_have_forgotten` then
-//! says so for as long as the entry would have lasted.
+//! Invariant: an entry is forgotten early only when the map is full, and `forgotten_until` then
+//! says how long it may have lasted.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -66,8 +66,8 @@ impl<T> RecentKeys<T> {
         newer.until = newer.until.max(Some(until));
     }
 
-    pub fn may_have_forgotten(&self, now: Instant) -> bool {
-        Some(now) < self.forgotten_until
+    pub fn forgotten_until(&self) -> Option<Instant> {
+        self.forgotten_until
     }
 }
 
@@ -83,10 +83,10 @@ mod tests {
         let until = now + Duration::from_secs(30);
         let mut fill = |range: std::ops::Range<usize>| {
             range.for_each(|key| keys.insert(&key.to_be_bytes(), (), until, now));
-            (keys.get(&0_usize.to_be_bytes(), now).is_some(), keys.may_have_forgotten(now))
+            (keys.get(&0_usize.to_be_bytes(), now).is_some(), keys.forgotten_until() > Some(now))
         };
         assert_eq!(fill(0..MOST_KEYS), (true, false));
         assert_eq!(fill(MOST_KEYS..MOST_KEYS * 3), (false, true));
-        assert!(!keys.may_have_forgotten(until));
+        assert_eq!(keys.forgotten_until(), Some(until));
     }
 }

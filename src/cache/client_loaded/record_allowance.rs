@@ -7,13 +7,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::cache::load::scheduler::Priority;
-
 const MOST_BYTES: f64 = 1024.0 * 1024.0;
-/// For keys that seem to have no row, so that a flood of those leaves room for the rest.
-const MOST_BYTES_WITH_NO_ROW: f64 = 128.0 * 1024.0;
+
 /// A record and a lease, beside the key in the name of each.
-const OVERHEAD: usize = 360;
+const OVERHEAD: usize = 420;
 
 pub struct RecordAllowance {
     build_timeout: Duration,
@@ -26,9 +23,8 @@ impl RecordAllowance {
         Self { build_timeout, used: Mutex::default() }
     }
 
-    pub fn has_room(&self, priority: Priority, now: Instant) -> bool {
-        self.add(0.0, now)
-            < if priority == Priority::Low { MOST_BYTES_WITH_NO_ROW } else { MOST_BYTES }
+    pub fn has_room(&self, now: Instant) -> bool {
+        self.add(0.0, now) < MOST_BYTES
     }
 
     pub fn take(&self, key: &[u8], now: Instant) {

@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::habits::Habits;
 use super::holds::Holds;
 use super::open_misses::OpenMisses;
 use super::recent_changes::RecentChanges;
@@ -19,6 +20,7 @@ pub struct RouteBuilds {
     pub changes: RecentChanges,
     pub misses: OpenMisses,
     pub holds: Holds,
+    pub habits: Habits,
     pub allowance: RecordAllowance,
 }
 
@@ -32,14 +34,15 @@ impl RouteBuilds {
             changes: RecentChanges::new(build_timeout),
             misses: OpenMisses::new(build_timeout),
             holds: Holds::new(hold),
+            habits: Habits::default(),
             allowance: RecordAllowance::new(build_timeout),
         }
     }
 
-    /// The longest life of a value that was built soon after a change. It is random, so that keys
-    /// which changed together do not expire together.
-    pub fn draw_cap(&self) -> Duration {
-        self.build_timeout.mul_f64(0.5 + fastrand::f64() / 2.0).max(Duration::from_millis(1))
+    /// The longest life of a value that was built soon after a change. It ends after the `left` in
+    /// which a stale build can, and at random, so that keys which changed together do not expire together.
+    pub fn draw_cap(&self, left: Duration) -> Duration {
+        (left + self.build_timeout.mul_f64(fastrand::f64() / 5.0)).min(self.build_timeout)
     }
 
     /// How shortly before a hot key expires one reader is told to rebuild it.
@@ -54,7 +57,10 @@ impl RouteBuilds {
         if was_recorded && !self.misses.is_recorded(key, now) {
             self.allowance.give_back(key, now);
         }
-        self.holds.note_fill(key, closed.as_ref().and_then(|it| it.took), now);
-        closed.map(|it| it.duplicates)
+        let first = closed.filter(|it| it.fills == 1);
+        // An earlier miss may be that of a build which failed.
+        self.holds.note_fill(key, closed.map(|it| now - it.last_miss_at), now);
+        closed.inspect(|build| self.habits.note_fill(build));
+        closed.map(|_| first.map_or(0, |it| it.misses - 1))
     }
 }

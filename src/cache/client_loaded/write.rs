@@ -2,7 +2,11 @@
 //!
 //! Invariant: the names here are those that `lua/fill.lua` knows.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+
+use super::open_misses::OwnMisses;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -10,22 +14,18 @@ pub enum Effect {
     Set,
     /// It stores only if there is no value.
     Add,
-    /// It stores only if the present value passes some other test.
+    /// It may store, or store a part, as `SET ... XX` and `HSET` do.
     SetIf,
     /// It changes the TTL, and not the value.
     Expire,
     Delete,
-    /// It may write anything, and is not taken to answer a miss.
+    /// It may write anything, or nothing.
     Other,
 }
 
 impl Effect {
     pub fn is_fill(self) -> bool {
         matches!(self, Self::Set | Self::Add | Self::SetIf)
-    }
-
-    pub fn name(self) -> &'static str {
-        self.into()
     }
 }
 
@@ -47,8 +47,12 @@ pub enum KeyHistory {
     Unfollowable,
 }
 
-impl KeyHistory {
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
+/// What the sidecar tells the script that judges one key's writes.
+#[derive(Clone, Copy, Debug)]
+pub struct FillFacts {
+    pub history: KeyHistory,
+    /// How long the value may stay, should it be capped.
+    pub cap: Duration,
+    pub own: OwnMisses,
+    pub has_unasked_writes: bool,
 }

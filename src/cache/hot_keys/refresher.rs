@@ -161,7 +161,7 @@ impl Refresher {
             || route.config.kind.loading().stale_for.is_some() && readers.is_empty();
         let get = async {
             if wants_value {
-                cached_value(&redis, route.config.kind.loading().value_type, key).await.ok()?
+                cached_value(&redis, route.config.value_type(), key).await.ok()?
             } else {
                 None
             }

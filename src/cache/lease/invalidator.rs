@@ -16,16 +16,18 @@ use futures_util::future::try_join_all;
 use super::script_batch::milliseconds;
 use crate::cache::cache::Cache;
 use crate::cache::client_loaded::observer::Observer;
+use crate::cache::client_loaded::recent_changes::CHANGE_IN_REDIS;
+use crate::cache::client_loaded::record_call::ChangeStep;
 use crate::cache::client_loaded::record_store::RecordStore;
+use crate::cache::routes::coverage::UNVOUCHED_LIFE;
 use crate::cache::routes::route::RoutedKey;
-use crate::cache::{CHANGE_IN_REDIS, ChangeStep, UNVOUCHED_LIFE};
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, Script};
 
 const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);
 /// What the records of changes may take, in each `CHANGE_IN_REDIS`.
 const MOST_RECORD_BYTES: usize = 256 * 1024;
-const RECORD_OVERHEAD: usize = 256;
+const RECORD_OVERHEAD: usize = 320;
 
 #[derive(Clone)]
 pub struct Invalidator {
@@ -73,12 +75,8 @@ impl Invalidator {
             keys.into_iter().partition(|it| it.route.config.kind.is_guarded());
         self.revoke_leases(&loaded).await?;
         for together in built.chunks(CALLS_AT_ONCE) {
-            try_join_all(
-                together
-                    .iter()
-                    .map(|it| self.records.change(&it.route, &it.key, ChangeStep::LeaveKey)),
-            )
-            .await?;
+            try_join_all(together.iter().map(|it| self.records.change(it, ChangeStep::LeaveKey)))
+                .await?;
         }
         Ok(())
     }
@@ -92,7 +90,7 @@ impl Invalidator {
         self.remove_values(&loaded).await?;
         let change = async |it: &RoutedKey| match it.route.config.kind.is_observed() {
             true => self.observer.note_change(it).map(Ok).await,
-            false => self.records.change(&it.route, &it.key, self.step_for(&it.key)).await,
+            false => self.records.change(it, self.step_for(&it.key)).await,
         };
         for together in built.chunks(CALLS_AT_ONCE) {
             try_join_all(together.iter().map(change)).await?;
@@ -114,7 +112,9 @@ impl Invalidator {
         loop {
             let outage = Outage::now(topology);
             let keys = owed.some(KEYS_PER_COMMAND, |it| !outage.has_key(&it.key));
-            if !keys.is_empty() && self.remove_values(&keys).await.is_ok() {
+            if keys.is_empty() {
+                tokio::time::timeout(RETRY, owed.added.notified()).await.ok();
+            } else if self.remove_values(&keys).await.is_ok() {
                 owed.remove(&keys);
             } else {
                 tokio::time::sleep(RETRY).await;

@@ -20,6 +20,10 @@ pub struct LeaseWaiters {
 pub struct LeaseWaiter<'a>(&'a LeaseWaiters);
 
 impl LeaseWaiters {
+    pub fn count(&self) -> usize {
+        self.waiting.load(Relaxed)
+    }
+
     pub fn join(&self) -> LeaseWaiter<'_> {
         self.waiting.fetch_add(1, Relaxed);
         LeaseWaiter(self)

@@ -15,6 +15,7 @@ use strum::VariantArray;
 use super::coverage::{Coverage, Standing};
 use super::fingerprint::{fingerprint, keys_fingerprint, ownership_fingerprint};
 use super::ownership::{KeyEvidence, Ownership};
+use crate::cache::client_loaded::recent_changes::Recency;
 use crate::cache::client_loaded::route_builds::RouteBuilds;
 use crate::cache::client_loaded::write::KeyHistory;
 use crate::cache::filter::bloom::Filter;
@@ -198,12 +199,18 @@ impl Route {
 
     /// Whether a fill that arrives now may have been built before a change that we know of.
     pub fn history(&self, key: &[u8], now: Instant) -> KeyHistory {
+        match self.recency(key, now) {
+            Recency::Changed(_) => KeyHistory::Changed,
+            Recency::Settling | Recency::Settled => KeyHistory::Unchanged,
+        }
+    }
+
+    #[inline]
+    pub fn recency(&self, key: &[u8], now: Instant) -> Recency {
         match self.coverage() {
-            Coverage::Unfollowed => KeyHistory::Unchanged,
-            Coverage::Live | Coverage::Lagging if !self.builds.changes.includes(key, now) => {
-                KeyHistory::Unchanged
-            }
-            _ => KeyHistory::Changed,
+            Coverage::Unfollowed => Recency::Settled,
+            Coverage::Live | Coverage::Lagging => self.builds.changes.recency(key, now),
+            Coverage::Uncovered => Recency::Changed(self.builds.build_timeout),
         }
     }
 

@@ -75,6 +75,14 @@ fn report_observed(route: &RouteStatus, observed: &ObservedStatus, nils: u64) {
     finding("duplicate_misses", format!("{misses} repeated a build that was already under way"));
     if route.filter == "off" {
         say("  Misses for rows that do not exist are not counted, as the route has no filter");
+    } else if observed.fills_rowless_keys {
+        let misses = counted(absent_misses, "miss was", "misses were");
+        finding(
+            "absent_misses",
+            format!(
+                "{misses} for keys that no row has, yet many were filled (see the problem below)"
+            ),
+        );
     } else {
         let misses = counted(
             absent_misses,
@@ -93,7 +101,7 @@ fn report_observed(route: &RouteStatus, observed: &ObservedStatus, nils: u64) {
     }
     say("  To cure this, restart with the route's line `observe = true` changed to:");
     say("      observe = false");
-    if absent_misses > 0 && !observed.has_absent {
+    if absent_misses > 0 && !observed.has_absent && !observed.fills_rowless_keys {
         say("  For the missing rows, also set `absent` to what the application stores for none.");
     }
     if route.coverage != "unfollowed" {

@@ -19,6 +19,9 @@ pub fn read_rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
             max_length: param.get("max_length", integer(1..=65_536)),
             values: param.get("values", values),
             ignores_case: param.get("case", case).unwrap_or(false),
+            is_url_encoded: param
+                .get("encoding", one_of(&[("none", false), ("url", true)]))
+                .unwrap_or(false),
         };
         if rule.min.zip(rule.max).is_some_and(|(min, max)| min > max) {
             param.fault("min", "`min` is above `max`, so no key would be valid; swap them");

@@ -80,6 +80,12 @@ impl RouteConfig {
         self.client().map_or(Some(self.kind.loading().value_type), |client| client.value_type)
     }
 
+    /// The type whose reads are read through.
+    #[inline]
+    pub fn value_type(&self) -> ValueType {
+        self.redis_type().unwrap_or(ValueType::String)
+    }
+
     /// The same, as the scripts name it.
     pub fn redis_type_name(&self) -> &'static str {
         match self.redis_type() {
@@ -317,7 +323,9 @@ fn read_following(
         );
     }
     for name in ["absent", "fallback"] {
-        if loading.value_type == ValueType::Hash && section.has(name) {
+        if (loading.value_type == ValueType::Hash || route.value_type() == ValueType::Hash)
+            && section.has(name)
+        {
             section.fault(
                 name,
                 format_args!("`{name}` is a string, and this route holds hashes; remove it"),

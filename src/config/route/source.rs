@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::dependency::Dependency;
 use crate::config::ValueType;
 use crate::config::section::Section;
-use crate::config::value::{nonzero_duration, one_of, parsed, sql};
+use crate::config::value::{duration, nonzero_duration, one_of, parsed, sql};
 use crate::key::{Rule, Template};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -112,7 +112,7 @@ impl ClientLoader {
         let mut loader = Self {
             table: section.get("table", parsed(sql)),
             depends_on: Dependency::read_all(section, key, rules),
-            hold: section.get("hold", nonzero_duration).unwrap_or(Self::HOLD),
+            hold: section.get("hold", duration).unwrap_or(Self::HOLD),
             keys: None,
             build_timeout: Self::BUILD_TIMEOUT,
             value_type: Some(ValueType::String),

@@ -8,11 +8,11 @@ use crate::cache::RouteTable;
 use crate::feed::stream::change_stream::ChangeStream;
 use crate::feed::stream::format::{EntryId, StreamEntry};
 
-/// The first heartbeat counts as a change, so it must come from before `build_timeout`.
+/// The first heartbeat counts as a change, so it must be older than any that matters.
 const MARGIN: Duration = Duration::from_secs(2);
 
 pub async fn read_back(stream: &ChangeStream, routes: &RouteTable, tail: EntryId) {
-    let Some(longest) = routes.guarded().map(|route| route.builds.build_timeout).max() else {
+    let Some(longest) = routes.guarded().map(|route| route.builds.changes.memory()).max() else {
         return;
     };
     let mut cursor = EntryId(tail.0.saturating_sub((longest + MARGIN).as_millis() as u64), 0);

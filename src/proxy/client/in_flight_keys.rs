@@ -65,6 +65,12 @@ impl InFlightKeys {
         self.reads.get() == 1
     }
 
+    /// How many reads there are, if they seem all to be of one key.
+    pub fn reads_of_one_key(&self) -> Option<usize> {
+        let keys: u32 = self.keys.iter().map(|word| word.get().count_ones()).sum();
+        (keys == 1).then_some(self.reads.get())
+    }
+
     pub fn has_reads(&self) -> bool {
         self.reads.get() > 0
     }

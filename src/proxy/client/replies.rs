@@ -196,6 +196,10 @@ impl Replies {
         self.queue.borrow().output.len() >= HIGH_WATER
     }
 
+    pub fn unanswered(&self) -> usize {
+        self.queue.borrow().slots.len()
+    }
+
     /// Whether every request so far has its reply.
     pub fn is_answered(&self) -> bool {
         self.queue.borrow().slots.is_empty()

@@ -15,6 +15,10 @@ pub enum Command {
     Read(ReadOp),
     /// Reads a part of a string, or a fact about it. Only Redis can answer it.
     Peek,
+    /// Gives a key's TTL or its end, in units of so many milliseconds.
+    Ttl {
+        unit: u16,
+    },
     /// A write that does more to a routed key than to end its load.
     Write(WriteOp),
     Ping,
@@ -98,6 +102,8 @@ impl Command {
             (b"exists", 2..) => Self::Read(ReadOp::Exists),
             (b"getex", 2..) => Self::Read(ReadOp::Getex),
             (b"strlen" | b"getrange" | b"substr" | b"getbit" | b"digest", 2..) => Self::Peek,
+            (b"ttl" | b"expiretime", 2) => Self::Ttl { unit: 1000 },
+            (b"pttl" | b"pexpiretime", 2) => Self::Ttl { unit: 1 },
             (b"getdel", 2) => Self::Write(WriteOp::GETDEL),
             (b"setex", 4) => Self::Write(WriteOp::setex(1000)),
             (b"psetex", 4) => Self::Write(WriteOp::setex(1)),
@@ -110,9 +116,8 @@ impl Command {
                 Self::Write(WriteOp::expire(request, None))
             }
             (b"del" | b"unlink" | b"delex" | b"delifeq", 2..) => Self::Write(WriteOp::DELETE),
-            (b"hset" | b"hmset" | b"hsetnx" | b"hincrbyfloat" | b"hgetdel", _) => {
-                field(FieldWrite::Plain)
-            }
+            (b"hset" | b"hmset" | b"hsetnx", _) => Self::Write(WriteOp::HSET),
+            (b"hincrbyfloat" | b"hgetdel", _) => field(FieldWrite::Plain),
             (b"hincrby", _) => field(FieldWrite::Sum),
             (
                 b"hsetex" | b"hgetex" | b"hexpire" | b"hpexpire" | b"hexpireat" | b"hpexpireat",
@@ -193,7 +198,13 @@ impl Command {
     pub fn is_stateless(self) -> bool {
         matches!(
             self,
-            Self::Read(_) | Self::Peek | Self::Write(_) | Self::Other | Self::Ping | Self::Script
+            Self::Read(_)
+                | Self::Peek
+                | Self::Ttl { .. }
+                | Self::Write(_)
+                | Self::Other
+                | Self::Ping
+                | Self::Script
         )
     }
 

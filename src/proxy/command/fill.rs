@@ -10,6 +10,8 @@ use crate::resp::{self, Protocol, Request, Value};
 
 /// More words than any valid command has for one key.
 const MOST_WORDS: usize = 12;
+/// Lua passes only some thousands of arguments.
+const MOST_HASH_WORDS: usize = 2002;
 
 impl WriteOp {
     /// Whether it is such a command. The methods below are only for those.
@@ -21,7 +23,10 @@ impl WriteOp {
             Form::Mset => true,
             // With a condition, it stores all of its keys or none.
             Form::Msetex { .. } => self.is_plain && self.effect == Effect::Set,
-            Form::Delete | Form::Field(_) | Form::To(_) => false,
+            Form::Field(_) => {
+                self.effect.is_fill() && (4..=MOST_HASH_WORDS).contains(&request.word_count())
+            }
+            Form::Delete | Form::To(_) => false,
         }
     }
 
@@ -64,7 +69,7 @@ impl WriteOp {
     fn value_position(self) -> Option<usize> {
         match self.form {
             Form::Expire => None,
-            Form::Setex => Some(3),
+            Form::Setex | Form::Field(_) => Some(3),
             _ => Some(2),
         }
     }

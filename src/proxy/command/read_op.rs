@@ -30,8 +30,11 @@ impl ReadOp {
     #[inline]
     pub fn loads(self, route: &RouteConfig) -> bool {
         match self {
-            Self::Get | Self::Mget => route.kind.loading().value_type == ValueType::String,
-            Self::Hash(_) => route.kind.loading().value_type == ValueType::Hash,
+            Self::Get | Self::Mget => route.value_type() == ValueType::String,
+            Self::Hash(_) => route.value_type() == ValueType::Hash,
+            Self::Exists | Self::Getex if !route.kind.is_sql() => {
+                self == Self::Exists || route.value_type() == ValueType::String
+            }
             Self::Exists => route.kind.loading().also_load.exists,
             Self::Getex => route.kind.loading().also_load.getex,
         }

@@ -68,6 +68,8 @@ enum Ttl {
 impl WriteOp {
     pub(super) const SETNX: Self = Self::new(Effect::Add, Form::Setnx);
     pub(super) const MSET: Self = Self::new(Effect::Set, Form::Mset);
+    pub(super) const HSET: Self =
+        Self { is_plain: false, ..Self::new(Effect::SetIf, Form::Field(FieldWrite::Plain)) };
     pub(super) const DELETE: Self = Self::new(Effect::Delete, Form::Delete);
 
     pub(super) const GETDEL: Self = Self { gives_value: true, ..Self::DELETE };

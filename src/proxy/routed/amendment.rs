@@ -4,6 +4,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -12,8 +13,9 @@ use super::field_writes::RowWrite;
 use super::fill_batch::FillBatch;
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
-use crate::cache::{ReadAccess, RouteTable, RoutedKey, SentFill};
-use crate::proxy::command::WriteOp;
+use super::write_plan::stored_key;
+use crate::cache::{ReadAccess, Recency, RouteTable, RoutedKey, SentFill};
+use crate::proxy::command::{Command, WriteOp};
 use crate::proxy::transaction::Queued;
 use crate::redis::{Reply, decoded};
 use crate::resp::{self, Request, Value};
@@ -22,6 +24,8 @@ pub enum Amendment {
     Read(BatchedRead),
     /// Redis was sent a script in its place.
     Field(RowWrite),
+    /// A library that finds a capped TTL would take the value for one about to expire. The unit is in ms.
+    Ttl(RoutedKey, i64),
 }
 
 #[derive(Default)]
@@ -49,6 +53,9 @@ impl Amendments {
             .into_iter()
             .map(|(place, read)| (place, Amendment::Read(read)))
             .chain(fields)
+            .chain(
+                commands.iter().filter_map(|it| Some((it.place, Amendment::of_ttl(routes, it)?))),
+            )
             .collect();
         all.sort_by_key(|(place, _)| *place);
         if all.is_empty() { Self::None } else { Self::Several(all, preloads) }
@@ -63,7 +70,7 @@ impl Amendments {
                     true => decoded(Ok(frame)),
                     false => Ok(Value::of_script(&frame)),
                 });
-                return match client.worker.worker_cache.fill_guard.finish(*sent, answer).await {
+                return match client.worker.worker_cache.fill_guard.finish(*sent, answer) {
                     Ok(replies) => Ok(op.reply(&replies, client.redis.profile().protocol)),
                     Err(failure) if failure.is_unavailable() => reply,
                     Err(failure) => repeat_fill(client, op, request, &access).await.ok_or(failure),
@@ -92,6 +99,18 @@ impl Amendments {
 }
 
 impl Amendment {
+    /// For a command that asks for the TTL of a key which may be capped.
+    pub fn of_ttl(
+        routes: &RouteTable,
+        Queued { command, db, request, .. }: &Queued,
+    ) -> Option<Self> {
+        let Command::Ttl { unit } = *command else { return None };
+        let route = routes.find(*db, request.word(1)).filter(|it| it.config.kind.is_guarded())?;
+        let routed = stored_key(routes, route, request.word(1));
+        (route.recency(&routed.key, Instant::now()) != Recency::Settled)
+            .then_some(Self::Ttl(routed, unit.into()))
+    }
+
     async fn apply(
         &self,
         client: &ClientContext,
@@ -101,6 +120,15 @@ impl Amendment {
     ) -> Bytes {
         match self {
             Self::Read(read) => read.amend(client, preloads, reply, made).await,
+            Self::Ttl(routed, unit) => match Value::decode(&reply) {
+                Value::Integer(ttl @ 0..) => {
+                    match client.worker.worker_cache.fill_guard.hidden_ttl(routed).await {
+                        ..0 => resp::number(-1),
+                        hidden => resp::number(ttl.saturating_add(hidden / unit)),
+                    }
+                }
+                _ => reply,
+            },
             Self::Field(write) if let Some(reply) = write.reply(&reply) => reply,
             Self::Field(write) => {
                 preloads.has_repeat.set(true);

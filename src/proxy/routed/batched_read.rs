@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::pending_read::ClientContext;
 use super::preloads::{Preload, Preloads};
-use crate::cache::{Miss, MissedRequest, RoutedKey};
+use crate::cache::{Behind, Miss, MissedRequest, RoutedKey};
 use crate::config::ValueType;
 use crate::proxy::command::ReadOp;
 use crate::resp::{self, Request, Value};
@@ -66,8 +66,7 @@ impl BatchedRead {
             None if reply.starts_with(b":") => vec![reply.clone()],
             None => return reply.clone(),
         };
-        let is_last = || false;
-        let request = MissedRequest::new(&client.in_flight.builds, &is_last, count);
+        let request = MissedRequest::new(&client.in_flight.builds, &|| Behind::OtherWork);
         for ReadKey { place, routed, earlier } in &self.keys {
             let (Some(part), RoutedKey { route, key }) = (parts.get_mut(*place), routed) else {
                 continue;

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
 use super::write_plan::{is_row, stored_key};
+use crate::cache::Behind;
 use crate::cache::{Miss, MissedRequest, ReadReply, RouteTable, RoutedKey};
 use crate::proxy::command::FieldWrite;
 use crate::proxy::transaction::Queued;
@@ -86,7 +87,7 @@ impl RowWrite {
                 Ok(frame) if !is_unavailable(&frame) => return self.reply(&frame).map(Ok),
                 outage => return Some(outage),
             }
-            let request = MissedRequest::new(&client.in_flight.builds, &|| true, 1);
+            let request = MissedRequest::new(&client.in_flight.builds, &|| Behind::Nothing);
             match Preloads::default().read_through(client, &self.row, Miss::Fill, &request).await {
                 ReadReply::TryAgain(refusal) => return Some(Ok(resp::error("TRYAGAIN", refusal))),
                 // It may have come from memory, and the next load must store it.

@@ -71,18 +71,15 @@ impl<'a> FillBatch<'a> {
         command: Command,
         request: &Request,
     ) -> Option<WriteOp> {
-        let op = command.write(request).filter(|op| op.is_fill(request))?;
+        let Command::Write(op) = command else { return None };
         // An older Redis must be left to refuse a command that it does not have.
-        if op.is_new() && worker.commands().find(request).is_none() {
+        if !op.is_fill(request) || op.is_new() && worker.commands().find(request).is_none() {
             return None;
         }
-        // `GETEX` is a read too, and a strict one must pass the barrier.
         let is_guarded = |key| {
-            routes.find(db, key).is_some_and(|route| {
-                route.config.kind.is_guarded()
-                    && route.owns(key)
-                    && !(route.config.kind.serving().strict && matches!(command, Command::Read(_)))
-            })
+            routes
+                .find(db, key)
+                .is_some_and(|route| route.config.kind.is_guarded() && route.owns(key))
         };
         op.keys(request).all(is_guarded).then_some(op)
     }
@@ -144,8 +141,7 @@ impl<'a> FillBatch<'a> {
         let mut parts = vec![Some(Parts::new()); self.commands.len()];
         let all: Vec<_> = self.keys.iter().zip(permissions).collect();
         for together in all.chunks(CALLS_AT_ONCE) {
-            let stores =
-                together.iter().map(|(key, checked)| self.store(key, checked.is_ok(), builds));
+            let stores = together.iter().map(|(key, checked)| self.store(key, checked.is_ok()));
             for ((of_key, _), replies) in together.iter().zip(join_all(stores).await) {
                 for (at, (write, request)) in of_key.writes.iter().zip(&of_key.requests).enumerate()
                 {
@@ -153,12 +149,7 @@ impl<'a> FillBatch<'a> {
                         (Some(parts), Some(reply)) => parts.push(reply.clone()),
                         (parts, _) => *parts = None,
                     }
-                    builds.note_write(
-                        &of_key.key.route,
-                        &of_key.key.key,
-                        write.effect,
-                        Instant::now(),
-                    );
+                    builds.note_write(&of_key.key.key, write.effect, Instant::now());
                 }
             }
         }
@@ -188,18 +179,12 @@ impl<'a> FillBatch<'a> {
         })
     }
 
-    async fn store(
-        &self,
-        of_key: &KeyWrites,
-        is_checked: bool,
-        builds: &OwedBuilds,
-    ) -> Option<Vec<Value>> {
+    async fn store(&self, of_key: &KeyWrites, is_checked: bool) -> Option<Vec<Value>> {
         if !is_checked {
             return self.store_in_memory(of_key);
         }
         let (Worker { worker_cache, cache, .. }, routed) = (self.worker, &of_key.key);
-        let stored =
-            worker_cache.fill_guard.store(routed, &of_key.writes, builds.has_reread(&routed.key));
+        let stored = worker_cache.fill_guard.store(routed, &of_key.writes);
         let replies = match stored.await {
             Ok(replies) => replies,
             Err(failure) if failure.is_unavailable() => {

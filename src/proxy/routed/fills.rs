@@ -13,7 +13,7 @@ use bytes::Bytes;
 
 use super::fill_batch::FillBatch;
 use super::respelling::respelt;
-use crate::cache::{KeyHistory, ReadAccess, RouteTable};
+use crate::cache::{KeyHistory, ReadAccess, Route, RouteTable};
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::command::{Command, WriteOp};
 use crate::proxy::transaction::Queued;
@@ -67,6 +67,13 @@ impl RoutedFills {
         let reply = match command {
             Command::Exec => self.execute(client, upstream, access).await?,
             _ if !self.replies.is_empty() => self.replies.pop_front().flatten(),
+            // One connection carries a whole process's stampede, and this is what its reads wait for.
+            _ if self.is_awaited(client, upstream, request) => {
+                let fill = self.fill(upstream.db(), command, request).into_iter().collect();
+                let reply = self.run(fill, client, upstream, access).await.pop().flatten();
+                client.in_flight.builds.wake();
+                reply
+            }
             _ if !client.replies.is_answered()
                 && self.need_not_wait(client, upstream, command, request) =>
             {
@@ -95,6 +102,22 @@ impl RoutedFills {
         let stored =
             routes.needs_normalizing().then(|| respelt(routes, db, request, op.keys(request)));
         Some((op, stored.flatten().unwrap_or_else(|| request.clone())))
+    }
+
+    /// Whether all that is ahead of it are held reads of its key, which its connection was told to build.
+    fn is_awaited(
+        &self,
+        client: &ClientConnection,
+        upstream: &Upstream,
+        request: &Request,
+    ) -> bool {
+        let (ClientConnection { in_flight, replies, .. }, key) = (client, request.word(1));
+        let held = in_flight.builds.held_reads();
+        let owes = |route: &Arc<Route>| in_flight.builds.own_misses(route, key, Instant::now()) > 0;
+        held > 0
+            && (in_flight.reads_of_one_key(), replies.unanswered()) == (Some(held), held)
+            && in_flight.may_be_reading(key)
+            && self.routes.find(upstream.db(), key).is_some_and(owes)
     }
 
     /// Whether it can follow the client's other commands on their connection: in its script, or

@@ -11,6 +11,7 @@ use super::fills::RoutedFills;
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
 use super::write_plan::stored_key;
+use crate::cache::Behind;
 use crate::cache::{Miss, MissedRequest, ReadAccess, RoutedKey};
 use crate::proxy::client::connection::{ClientConnection, Closed};
 use crate::proxy::command::{Command, ReadOp};
@@ -106,7 +107,7 @@ impl OutageTransaction<'_> {
         let (queued, mut replies, mut bytes) =
             (&upstream.transaction.as_ref()?.queued, Vec::new(), 0);
         let reads: Vec<_> = queued.iter().map(|it| self.read(it)).collect::<Option<_>>()?;
-        let missed = MissedRequest::new(&client.in_flight.builds, &|| true, reads.len());
+        let missed = MissedRequest::new(&client.in_flight.builds, &|| Behind::Nothing);
         for ((op, keys), Queued { request, .. }) in reads.iter().zip(queued) {
             let mut parts = Vec::new();
             for routed in keys {

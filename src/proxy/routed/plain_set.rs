@@ -1,13 +1,14 @@
-//! A `SET` that needs no lease removed first, and so costs no more round trips than any command.
+//! A `SET` that needs no lease removed first and no judging, and so costs what any command does.
 //!
-//! Invariant: it leaves a value that outlasts every lease taken before it, and no fill or refresh
-//! replaces such a value. Should Redis lose it, the feed still removes the lease of a row that changed.
+//! Invariant: on a route with SQL it leaves a value that outlasts every lease taken before it, and no
+//! fill or refresh replaces such a value. On a guarded route, its key has long been unchanged.
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::cache::{Coverage, Route, RouteTable};
-use crate::config::ValueType;
+use crate::cache::{Coverage, Route, RouteTable, Spelling, WorkerCache};
+use crate::config::{RouteKind, ValueType};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
@@ -29,17 +30,32 @@ impl PlainSet {
         Rc::new(Self { worker: worker.clone(), replies, in_flight, route: route.clone() })
     }
 
-    /// The key's route, if a `SET` of it can be such a one.
+    /// Whether a `SET` of this key, whose value lasts for `life`, can be such a one.
     #[inline]
-    pub fn route_of<'a>(routes: &'a RouteTable, db: u32, key: &[u8]) -> Option<&'a Arc<Route>> {
-        let route = routes.find(db, key)?;
-        let config = &route.config;
-        let is_plain = config.kind.is_sql()
-            && config.kind.loading().value_type == ValueType::String
-            && config.kind.serving().jitter_writes.is_none()
-            && route.coverage() == Coverage::Live
-            && routes.canonical_spelling(route, key).is_none();
-        is_plain.then_some(route)
+    pub fn suits(
+        worker: &Worker,
+        routes: &RouteTable,
+        route: &Route,
+        key: &[u8],
+        life: Duration,
+        now: Instant,
+    ) -> bool {
+        let WorkerCache { filler, fill_guard, .. } = &worker.worker_cache;
+        route.config.kind.serving().jitter_writes.is_none()
+            && match &route.config.kind {
+                RouteKind::Sql(loading, _) => {
+                    loading.value_type == ValueType::String
+                        && life > filler.life_beyond_leases()
+                        && route.coverage() == Coverage::Live
+                        && routes.canonical_spelling(route, key).is_none()
+                }
+                RouteKind::Guarded(_) => {
+                    fill_guard.trusts(route, key, now)
+                        && matches!(routes.spelling(route, key), Spelling::Stored)
+                        && route.owns(key)
+                }
+                RouteKind::HoldOnly(_) | RouteKind::Observed => false,
+            }
     }
 }
 
@@ -47,6 +63,15 @@ impl Recipient for PlainSet {
     fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         if !reply.as_ref().is_ok_and(|frame| resp::is_error(frame)) {
             self.worker.note_written(&self.route, request.word(1));
+            if self.route.config.kind.is_guarded() {
+                let value =
+                    request.words().skip(2).max_by_key(|word| word.len()).unwrap_or_default();
+                self.worker.worker_cache.fill_guard.note_plain_set(
+                    &self.route,
+                    request.word(1),
+                    value,
+                );
+            }
         }
         self.in_flight.writes.update(|count| count - 1);
         self.replies.settle(tag, reply);

@@ -12,7 +12,8 @@ use futures_util::StreamExt;
 
 use super::pending_read::{ClientContext, LOADS_AT_ONCE};
 use crate::cache::{
-    Detour, Miss, MissedRequest, ReadReply, Route, RoutedKey, StoredValue, Waits, cached_value,
+    Behind, Detour, Miss, MissedRequest, ReadReply, Route, RoutedKey, StoredValue, Waits,
+    cached_value,
 };
 use crate::config::RouteId;
 use crate::feed::BarrierResult;
@@ -49,7 +50,7 @@ impl Preloads {
     /// Nothing if Redis is down.
     pub async fn load(
         client: &ClientContext,
-        keys: impl ExactSizeIterator<Item = &Wanted>,
+        keys: impl Iterator<Item = &Wanted>,
         strict: &[Arc<Route>],
         may_hold: bool,
     ) -> Option<Self> {
@@ -58,7 +59,7 @@ impl Preloads {
             this.barrier = Some(worker.probe_waiter.pass(&worker.feed.strict_reads).await);
         }
         let _no_waiting = (!may_hold).then(|| client.in_flight.builds.forbid_waiting());
-        let request = MissedRequest::new(&client.in_flight.builds, &|| true, keys.len());
+        let request = MissedRequest::new(&client.in_flight.builds, &|| Behind::Nothing);
         let (mut found, mut bytes) = (HashMap::new(), 0);
         let load = async |it: &Wanted| {
             ((it.routed.route.id, it.routed.key.clone()), this.load_one(client, it, &request).await)
@@ -90,9 +91,7 @@ impl Preloads {
         request: &MissedRequest<'_>,
     ) -> Result<Preload, Failure> {
         let (RoutedKey { route, key }, config) = (routed, &routed.route.config);
-        let cached =
-            cached_value(&client.redis.in_db(config.db), config.kind.loading().value_type, key)
-                .await?;
+        let cached = cached_value(&client.redis.in_db(config.db), config.value_type(), key).await?;
         let was_trusted = self.trusts_redis(client, routed) || cached.is_some() && !route.owns(key);
         let miss = match (cached.as_ref(), was_trusted) {
             (Some(value), true) => {

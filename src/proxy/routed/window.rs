@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::batched_read::{BatchedRead, Earlier, ReadKey};
 use super::field_writes::RowWrite;
 use super::preloads::{Preloads, Wanted};
-use super::write_plan::{WritePlan, is_row, keys, stored_key};
+use super::write_plan::{WritePlan, is_row, keys, normalized, stored_key};
 use crate::cache::{Effect, ReadReply, Route, RouteTable, RoutedKey};
 use crate::config::RouteId;
 use crate::config::ValueType;
@@ -111,11 +111,11 @@ impl Window {
         groups.extend(groups_behind(routes, specs, db, behind));
         let (mut window, mut history) = (Self::default(), History::default());
         for (Group { commands, is_transaction }, is_overtaken) in
-            groups.iter().zip(overtaken_reads(specs, &groups))
+            groups.iter().zip(overtaken_reads(routes, specs, db, &groups))
         {
             let mut turn = Prepared::default();
             for queued in commands {
-                let read = batched_read(routes, queued, *is_transaction, &history);
+                let read = batched_read(routes, queued, &history);
                 if let Some(read) = read.filter(|_| is_overtaken || *is_transaction) {
                     let needed = read.keys.iter().filter(|it| read.needs_preload(it));
                     needed.for_each(|it| window.want(&it.routed, false));
@@ -190,11 +190,15 @@ fn groups_behind<'a>(
 }
 
 /// For each group, whether a later command would otherwise have to wait for its reads.
-fn overtaken_reads(specs: &Commands, groups: &[Group]) -> Vec<bool> {
+fn overtaken_reads(routes: &RouteTable, specs: &Commands, db: u32, groups: &[Group]) -> Vec<bool> {
     let (mut touched, mut sees_everything) = (HashSet::new(), false);
     // Blind to case and padding, so that a key's spellings count as one.
     let blurred = |key: &[u8]| -> Vec<u8> {
-        key.iter().filter(|byte| !b"0+-{} ".contains(byte)).map(u8::to_ascii_lowercase).collect()
+        normalized(routes, db, key)
+            .iter()
+            .filter(|byte| !b"0+-{} ".contains(byte))
+            .map(u8::to_ascii_lowercase)
+            .collect()
     };
     let mut is_overtaken = |Group { commands, is_transaction }: &Group| {
         sees_everything |= *is_transaction;
@@ -238,20 +242,12 @@ fn must_be_stored(
 fn batched_read(
     routes: &RouteTable,
     Queued { command, db, request, .. }: &Queued,
-    is_in_transaction: bool,
     history: &History,
 ) -> Option<BatchedRead> {
     let Command::Read(op) = *command else { return None };
     let key = |(place, name): (usize, &[u8])| {
         let route = routes.find(*db, name).filter(|it| !it.config.kind.is_observed())?;
-        let loads = match route.config.kind.is_sql() {
-            true => op.loads(&route.config),
-            // Otherwise it is taken for a fill, whose script counts its miss.
-            false if op == ReadOp::Getex => {
-                (is_in_transaction || route.config.kind.serving().strict) && route.owns(name)
-            }
-            false => matches!(op, ReadOp::Get | ReadOp::Mget) && route.owns(name),
-        };
+        let loads = op.loads(&route.config) && (route.config.kind.is_sql() || route.owns(name));
         let routed = stored_key(routes, route, name);
         loads.then(|| ReadKey { place, earlier: history.of(&routed), routed })
     };

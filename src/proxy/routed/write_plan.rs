@@ -2,6 +2,7 @@
 //!
 //! Invariant: it depends only on the commands and the routes, and names each key as it is stored.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -59,6 +60,12 @@ pub fn stored_key(routes: &RouteTable, route: &Arc<Route>, name: &[u8]) -> Route
         route: route.clone(),
         key: routes.canonical_spelling(route, name).unwrap_or_else(|| name.to_vec()).into(),
     }
+}
+
+/// The key as a read of it is sent. It may still differ from the stored one in padding and the like.
+pub fn normalized<'a>(routes: &RouteTable, db: u32, key: &'a [u8]) -> Cow<'a, [u8]> {
+    let route = routes.needs_normalizing().then(|| routes.find(db, key)).flatten();
+    route.and_then(|it| routes.canonical_spelling(it, key)).map_or(key.into(), Cow::Owned)
 }
 
 /// The request with each key that has a route spelt as it is stored.

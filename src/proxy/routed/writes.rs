@@ -19,7 +19,9 @@ use super::pending_write::PendingWrite;
 use super::plain_set::PlainSet;
 use super::preloads::{Preloads, Wanted};
 use super::preparation::{Preparation, revoke_leases};
-use super::write_plan::{WritePlan, as_stored, is_row, keys, stored_key, touches_routes};
+use super::write_plan::{
+    WritePlan, as_stored, is_row, keys, normalized, stored_key, touches_routes,
+};
 use crate::cache::{ReadAccess, ReadReply, RouteTable, RoutedKey};
 use crate::config::RouteId;
 use crate::proxy::client::connection::{ClientConnection, Step};
@@ -62,11 +64,19 @@ impl RoutedWrites {
         op: WriteOp,
         request: &Request,
     ) -> Option<Rc<dyn Recipient>> {
-        op.life_of_plain_set(request)
-            .filter(|life| *life > self.worker.worker_cache.filler.life_beyond_leases())?;
-        let (key, in_flight) = (request.word(1), &client.in_flight);
-        let route = PlainSet::route_of(&self.routes, upstream.db(), key)?;
-        if !upstream.can_read_through() || in_flight.has_reads() && in_flight.may_be_reading(key) {
+        let (life, key, in_flight) =
+            (op.life_of_plain_set(request)?, request.word(1), &client.in_flight);
+        let route = self.routes.find(upstream.db(), key)?;
+        if !PlainSet::suits(
+            &self.worker,
+            &self.routes,
+            route,
+            key,
+            life,
+            client.requests.arrived_at,
+        ) || !upstream.can_read_through()
+            || in_flight.has_reads() && in_flight.may_be_reading(key)
+        {
             return None;
         }
         self.last_plain_set.take_if(|last| last.route.id != route.id);
@@ -90,13 +100,14 @@ impl RoutedWrites {
         command == Command::Exec
             || touches_routes(&self.routes, upstream.db(), command, spec, request)
             || client.in_flight.has_reads()
-                && self.could_overtake_a_read(client, command, spec, request)
+                && self.could_overtake_a_read(client, upstream.db(), command, spec, request)
                 && (client.in_flight.may_reread_unrouted.get() || keys(spec, request).is_empty())
     }
 
     fn could_overtake_a_read(
         &self,
         client: &ClientConnection,
+        db: u32,
         command: Command,
         spec: Option<&Spec>,
         request: &Request,
@@ -105,7 +116,9 @@ impl RoutedWrites {
         let is_planned = self.preparation.has_every_read() && !in_flight.may_reread_unrouted.get();
         !is_planned
             && (keys.is_empty()
-                || keys.iter().any(|key| in_flight.may_be_reading(key.name))
+                || keys
+                    .iter()
+                    .any(|key| in_flight.may_be_reading(&normalized(&self.routes, db, key.name)))
                 || command
                     .write(request)
                     .is_some_and(|op| op.unlisted_destination(0, request).is_some()))
@@ -157,7 +170,7 @@ impl RoutedWrites {
         request: Request,
     ) -> Step {
         if client.in_flight.has_reads()
-            && self.could_overtake_a_read(client, command, spec, &request)
+            && self.could_overtake_a_read(client, upstream.db(), command, spec, &request)
         {
             let (in_flight, _no_waiting) =
                 (client.in_flight.clone(), client.in_flight.builds.forbid_waiting());
@@ -203,8 +216,8 @@ impl RoutedWrites {
             }
         }
         self.restate(&mut own, spec);
-        for (RoutedKey { route, key }, effect, _) in &plan.built {
-            client.in_flight.builds.note_write(route, key, *effect, Instant::now());
+        for (RoutedKey { key, .. }, effect, _) in &plan.built {
+            client.in_flight.builds.note_write(key, *effect, Instant::now());
         }
         let (mut turn, preloads) =
             (self.preparation.take_turn(), self.preparation.preloads.clone().unwrap_or_default());
@@ -243,10 +256,13 @@ impl RoutedWrites {
                 }
                 Amendments::None
             }
+            _ if let Some(ttl) = Amendment::of_ttl(&self.routes, &own) => {
+                Amendments::One(ttl, preloads)
+            }
             _ => match turn.reads.pop() {
                 Some((_, read)) => Amendments::One(Amendment::Read(read), preloads),
                 None => access
-                    .and_then(|it| self.script_fill(client, upstream, it, &mut own, &mut plan))
+                    .and_then(|it| self.script_fill(upstream, it, &mut own, &mut plan))
                     .unwrap_or_default(),
             },
         };
@@ -258,7 +274,6 @@ impl RoutedWrites {
     /// Puts the script that guards a fill in its place, where that can be done.
     fn script_fill(
         &mut self,
-        client: &ClientConnection,
         upstream: &Upstream,
         access: &Arc<ReadAccess>,
         own: &mut Queued,
@@ -269,14 +284,10 @@ impl RoutedWrites {
                 FillBatch::can_use_clients_connection(&self.worker, upstream, *op, &own.request)
             })?;
         let (routed, ..) = plan.built.pop()?;
-        let has_reread = client.in_flight.builds.has_reread(&routed.key);
+
         let is_first = !std::mem::replace(&mut self.preparation.has_sent_fill_script, true);
-        let (script, fill) = self.worker.worker_cache.fill_guard.request(
-            routed,
-            op.writes(&own.sent),
-            has_reread,
-            is_first,
-        );
+        let (script, fill) =
+            self.worker.worker_cache.fill_guard.request(routed, op.writes(&own.sent), is_first);
         Some(Amendments::Fill(
             Box::new(fill),
             op,
@@ -292,6 +303,10 @@ impl RoutedWrites {
         upstream: &Upstream,
         request: &Request,
     ) -> Step {
+        request
+            .words()
+            .skip(1)
+            .for_each(|key| client.in_flight.watch(&normalized(&self.routes, upstream.db(), key)));
         let key = |name| {
             Some(stored_key(&self.routes, self.routes.find(upstream.db(), name)?, name))
                 .filter(is_row)

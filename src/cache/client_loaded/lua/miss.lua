@@ -1,32 +1,29 @@
--- Readers are about to get nil. ARGV[4]: how long builds may take, in ms. ARGV[5]: the most ms that
--- a key may have left for a refresh. Then for each key, packed in one: the kind of miss, and three
--- for `add_lost_misses`.
--- Gives for each a value that the reader can have instead, or else its record's id in a list.
-local answers, patience, window = {}, tonumber(ARGV[4]), tonumber(ARGV[5])
+-- Readers are about to get nil. For each key, packed in one: the kind of miss; how many ms a build
+-- usually takes at most; the most ms that the key may have left for a refresh; and four for
+-- `add_lost_misses`.
+-- Gives for each a value that the reader can have instead, or else its record's `id` and `last`.
+local answers = {}
 for at = 1, count do
-  local key, lease = KEYS[at], KEYS[count + at]
-  local kind, id, recorded, unrecorded = struct.unpack('<ssdd', ARGV[5 + at])
-  local value = kind ~= 'untrusted' and kind ~= 'reread' and redis.pcall('GET', key)
-  local record = read_record(at)
-  if value and kind == 'refresh' and record.refreshed_until == 0 then
+  local key, lease, record = KEYS[at], KEYS[count + at], read_record(at)
+  local kind, patience, window, id, last, recorded, unrecorded =
+    struct.unpack('<sddssdd', ARGV[FIRST_ENTRY + at - 1])
+  local value, held
+  if kind ~= 'untrusted' and kind ~= 'reread' then value, held = read_value(key) end
+  if value and kind == 'refresh' and record.refreshed_until <= now then
     local left = redis.call('PTTL', key)
     if left >= 0 and left <= window and redis.call('SET', lease, 'building', 'NX', 'PX', window) then
-      record.replace_until, record.refreshed_until = now + build_timeout, now + 2 * window
-      value = false
+      record.is_refreshing, record.refreshed_until, value = true, now + 2 * window, false
     end
   end
-  if type(value) == 'string' then
+  if value and held == (wanted == 'hash' and 'hash' or 'string') then
     answers[at] = value
+    if kind == 'leased' then redis.call('DEL', lease) end
   else
-    add_lost_misses(record, id, recorded, unrecorded)
-    if kind == 'reread' then
-      record.uncounted_until = math.max(record.uncounted_until, now + patience)
-    else
-      record.fresh, record.fresh_until = record.fresh + 1, now + build_timeout
-    end
+    add_lost_misses(record, id, last, recorded, unrecorded)
+    open_misses(record, 'fresh_misses', 1, kind == 'reread' and patience or build_timeout)
     write_record(at, record)
     if kind == 'leased' then redis.call('PEXPIRE', lease, patience) end
-    answers[at] = {record.id}
+    answers[at] = {record.id, stamp}
   end
 end
 return answers

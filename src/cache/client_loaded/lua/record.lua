@@ -1,77 +1,119 @@
 -- Reads and writes a key's build record. Every script that starts with this takes as KEYS some
--- keys, the lease of each and the record of each. Its first ARGV are an id for any new record, and
--- the route's `hold` and `build_timeout` in ms.
+-- keys, the lease of each and the record of each. Its first ARGV are the route's type, its
+-- `build_timeout` in ms, and 1 if it is strict. Each key's own arguments follow.
 --
--- A record is JSON. Each `_until` is a time by Redis's clock, and counts as 0 once it has passed.
---   fresh      misses since the last change that no fill has answered
---   stale      those from before a change
---   older      stale misses from before the previous change; they expire first
---   uncounted  there may be one more such miss
---   suspect    and it may be from before a change
---   changed    a follower may not have heard of the last change
---   cap        the value must expire by then
---   replace    a reader is rebuilding the value early, and may overwrite it with NX
---   refreshed  no other reader need do so
-local count, hold, build_timeout = #KEYS / 3, tonumber(ARGV[2]), tonumber(ARGV[3])
-local deadlines = {'fresh_until', 'stale_until', 'older_until', 'uncounted_until',
-  'suspect_until', 'changed_until', 'cap_until', 'replace_until', 'refreshed_until'}
-local zeroed = {__index = {fresh = 0, stale = 0, older = 0, fresh_until = 0, stale_until = 0,
-  older_until = 0, uncounted_until = 0, suspect_until = 0, changed_until = 0, cap_until = 0,
-  replace_until = 0, refreshed_until = 0}}
+-- A record is JSON, in format 2. Times are in ms by Redis's clock.
+--   id, last        when it was made, and when it last took a miss or a write
+--   fresh_misses    the open misses since the last change, counted by when they expire
+--   stale_misses    those from before a change
+--   missed_until    a sidecar may think that a miss is open, and must find the record that held it
+--   changed_until   some sidecar may not have heard of the last change
+--   refreshed_until one reader has been told to rebuild the value early; see `is_refreshing`
+--   cap_until       the value must expire by then; `expires` is when its writer meant it to
+--   value, old      digests of the value, and of those that were replaced or deleted
+-- judge.lua explains the rest.
+local count, wanted, build_timeout = #KEYS / 3, ARGV[1], tonumber(ARGV[2])
+local is_strict, FIRST_ENTRY = ARGV[3] == '1', 4
+-- A hit from just before a cap ended may be written back for this long. As in recent_changes.rs.
+local AFTER_CAP = math.max(3000, math.floor(build_timeout / 2))
+local zeroed = {__index = {missed_until = 0, changed_until = 0, refreshed_until = 0, cap_until = 0, drops = 0}}
 -- One call may name a key twice, so what it writes takes the place of what it first found.
-local now, found
+local now, stamp, found
 local written = {}
+
+-- Gives the key's value and type. A hash's value is the reply to HGETALL in RESP2.
+local function read_value(key)
+  local value = redis.pcall('GET', key)
+  if type(value) ~= 'table' then return value, value and 'string' end
+  local parts = wanted ~= 'string' and redis.pcall('HGETALL', key)
+  if not parts or parts.err then return '', 'other' end
+  for at, part in ipairs(parts) do parts[at] = '$' .. #part .. '\r\n' .. part .. '\r\n' end
+  return '*' .. #parts .. '\r\n' .. table.concat(parts), 'hash'
+end
+
+-- Nothing if the key holds no value of the route's.
+local function digest_of(key)
+  local value, held = read_value(key)
+  if not value or held ~= wanted and wanted ~= 'any' then return nil end
+  return held == 'other' and stamp or string.sub(redis.sha1hex(value), 1, 16)
+end
+
+local function total(misses)
+  local sum = 0
+  for _, number in pairs(misses) do sum = sum + number end
+  return sum
+end
+
+-- The deadline is rounded up, so that a record stays small however many misses it holds.
+local function open_misses(record, kind, number, life)
+  local step = math.ceil(life / 32)
+  local deadline = math.ceil((now + life) / step) * step
+  local name = string.format('%.0f', deadline)
+  record[kind][name] = (record[kind][name] or 0) + number
+  record.missed_until = math.max(record.missed_until, deadline)
+end
 
 local function read_record(at)
   if not now then
     local time = redis.call('TIME')
-    now = time[1] * 1000 + math.floor(time[2] / 1000)
+    now, stamp = time[1] * 1000 + math.floor(time[2] / 1000), string.format('%s%06d', time[1], time[2])
     found = redis.call('MGET', unpack(KEYS, 2 * count + 1))
   end
   local text = written[KEYS[at]] or found[at]
-  local record = setmetatable(text and cjson.decode(text) or {id = ARGV[1]}, zeroed)
-  if not text then return record end
-  if record.older > 0 and record.older_until <= now then
-    -- Or a nil that no fill follows would stay open for as long as the key kept changing.
-    record.suspect_until = math.max(record.suspect_until, record.older_until + hold)
-    record.uncounted_until = math.max(record.uncounted_until, record.older_until + hold)
-    record.stale, record.older = record.stale - record.older, nil
+  local record = setmetatable(text and cjson.decode(text) or {id = stamp}, zeroed)
+  for _, name in ipairs({'fresh_misses', 'stale_misses'}) do
+    record[name] = record[name] or {}
+    for deadline in pairs(record[name]) do
+      if tonumber(deadline) <= now then record[name][deadline] = nil end
+    end
   end
-  if record.stale > 0 and record.stale_until <= now then
-    -- Their fills may have come, and been taken for those of later misses.
-    record.uncounted_until = math.max(record.uncounted_until, record.stale_until + hold)
-    record.stale = nil
+  -- Format 1 counted misses in these. Which came before a change is not known here.
+  local earlier = (record.fresh or 0) + (record.stale or 0) + (record.uncounted_until and 1 or 0)
+  if earlier > 0 then
+    open_misses(record, 'stale_misses', earlier, build_timeout)
+    record.fresh, record.stale, record.older, record.uncounted_until, record.voted = nil
   end
-  if record.fresh_until <= now then record.fresh = nil end
-  for at = 1, #deadlines do
-    if record[deadlines[at]] <= now then record[deadlines[at]] = nil end
+  if record.expires and record.cap_until <= now then
+    record.old, record.value, record.expires = {record.value}, nil, nil
   end
   return record
 end
 
 local function write_record(at, record)
-  local last = 0
-  for at = 1, #deadlines do
-    local deadline = record[deadlines[at]]
-    if deadline > last then last = deadline end
+  local last = math.max(record.missed_until, record.changed_until, record.refreshed_until,
+    record.cap_until + (record.is_rewritten and AFTER_CAP or 0))
+  for _, name in ipairs({'fresh_misses', 'stale_misses'}) do
+    if not next(record[name]) then record[name] = nil end
   end
-  if last > 0 then
-    written[KEYS[at]] = cjson.encode(record)
+  record.format = 2
+  written[KEYS[at]] = cjson.encode(record)
+  if last > now then
     redis.call('SET', KEYS[2 * count + at], written[KEYS[at]], 'PXAT', last)
+  else
+    redis.call('UNLINK', KEYS[2 * count + at])
   end
-end
-
-local function add_stale(record, misses, deadline)
-  if record.stale > 0 and record.older == 0 then
-    record.older, record.older_until = record.stale, record.stale_until
-  end
-  record.stale, record.stale_until = record.stale + misses, math.max(record.stale_until, deadline)
 end
 
 -- The sidecar's own open misses: the record that holds them, how many it holds, and how many no
--- record does. A change may have been lost along with them, so any that are missing count as stale.
-local function add_lost_misses(record, id, recorded, unrecorded)
-  local lost = unrecorded + (record.id == id and 0 or recorded)
-  if lost > 0 then add_stale(record, lost, now + build_timeout) end
+-- record does. `last` is given if Redis may have gone back in time since. A change may have been
+-- lost along with them, so any that are missing count as stale.
+local function add_lost_misses(record, id, last, recorded, unrecorded)
+  local is_intact = record.id == id and (last == '0' or record.last == last)
+  local lost = unrecorded + (is_intact and 0 or recorded)
+  if lost > 0 then
+    open_misses(record, 'stale_misses', lost, build_timeout)
+    record.voted = nil
+  end
+  record.last = stamp
+end
+
+-- How many ms the cap has taken off the value's TTL, or -1 if it was meant to have none.
+local function hidden_ttl(record)
+  return record.expires < 0 and -1 or math.max(record.expires - record.cap_until, 0)
+end
+
+-- Whether a TTL of `left` ms is the one that the cap gave. The clock moves while a script runs.
+local function has_cap(record, left)
+  return left >= 0 and math.abs(now + left - record.cap_until) < 50
 end
 

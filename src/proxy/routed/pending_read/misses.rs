@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt};
 use smallvec::SmallVec;
 
@@ -175,8 +176,8 @@ impl PendingRead {
         let Unanswered { tag, request: owned, mut parts, misses, arrived_at, waits, barrier, made } =
             read;
         tokio::task::spawn_local(async move {
-            let is_last = || self.client.replies.last_tag() == tag;
-            let missed = MissedRequest::new(&self.client.in_flight.builds, &is_last, parts.len());
+            let behind = || self.client.behind(tag);
+            let missed = MissedRequest::new(&self.client.in_flight.builds, &behind);
             let load = async |it: &MissedKey| {
                 let mut waits = waits;
                 let part = self.read_through(it, &owned, &missed, barrier, &mut waits).await;
@@ -296,7 +297,10 @@ impl PendingRead {
                     // Now that there is a key, it takes the TTL.
                     let again = self.op.request_for(request, &key);
                     match Box::pin(self.client.redis.raw(Some(&key), again)).await {
-                        Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => part,
+                        Ok(part) if !resp::is_nil(&part) && !is_unavailable(&part) => {
+                            OptionFuture::from(self.keep_cap(&key)).await;
+                            part
+                        }
                         _ => self.encode(request, reply),
                     }
                 }

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 pub use self::misses::LOADS_AT_ONCE;
 use self::misses::Misses;
-use crate::cache::{PROOF_LIFE, Proof, Route, Waits};
+use crate::cache::{Behind, Effect, PROOF_LIFE, Proof, Recency, Route, RoutedKey, Waits};
 use crate::proxy::client::connection::ClientConnection;
 use crate::proxy::client::in_flight_keys::InFlightKeys;
 use crate::proxy::client::replies::Replies;
@@ -39,6 +39,15 @@ impl ClientContext {
             replies: client.replies.clone(),
             in_flight: client.in_flight.clone(),
             redis: worker.redis.with_profile(profile.clone()),
+        }
+    }
+
+    fn behind(&self, tag: u64) -> Behind {
+        let later = self.replies.last_tag().wrapping_sub(tag) as usize;
+        match self.in_flight.reads_of_one_key() {
+            Some(reads) if reads > later.max(1) => Behind::SameKey,
+            _ if later == 0 => Behind::Nothing,
+            _ => Behind::OtherWork,
         }
     }
 }
@@ -66,6 +75,45 @@ pub struct PendingRead {
 impl Recipient for PendingRead {
     #[inline]
     fn deliver(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
+        if self.op == ReadOp::Getex
+            && reply.as_ref().is_ok_and(|frame| self.op.is_hit(frame))
+            && let Some(capping) = self.keep_cap(request.word(1))
+        {
+            return drop(tokio::task::spawn_local(async move {
+                capping.await;
+                self.clone().take_reply(tag, request, reply);
+                self.flush();
+            }));
+        }
+        self.take_reply(tag, request, reply);
+    }
+
+    fn flush(&self) {
+        self.client.replies.flush();
+    }
+
+    /// Behind a write of the client's own, only Redis knows the answer.
+    fn has_fallback(&self, request: &Request) -> bool {
+        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis(request)
+    }
+}
+
+impl PendingRead {
+    pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
+        let has_strict_route =
+            routes.iter().flatten().any(|it| it.route.config.kind.serving().strict);
+        Self {
+            client: client.clone(),
+            op,
+            routes,
+            has_strict_route,
+            allowed_at: Cell::new(None),
+            trusted_era: None,
+        }
+    }
+
+    #[inline]
+    fn take_reply(self: Rc<Self>, tag: u64, request: Request, reply: Reply) {
         let mut misses = Misses::new();
         let parts = reply.as_ref().ok().and_then(|frame| self.op.split(frame));
         let is_refused = parts.is_none();
@@ -103,28 +151,19 @@ impl Recipient for PendingRead {
         self.finish(tag, reply);
     }
 
-    fn flush(&self) {
-        self.client.replies.flush();
-    }
-
-    /// Behind a write of the client's own, only Redis knows the answer.
-    fn has_fallback(&self, request: &Request) -> bool {
-        self.client.in_flight.writes.get() == 0 && self.may_read_without_redis(request)
-    }
-}
-
-impl PendingRead {
-    pub fn new(client: &Rc<ClientContext>, op: ReadOp, routes: PinnedRoutes) -> Self {
-        let has_strict_route =
-            routes.iter().flatten().any(|it| it.route.config.kind.serving().strict);
-        Self {
-            client: client.clone(),
-            op,
-            routes,
-            has_strict_route,
-            allowed_at: Cell::new(None),
-            trusted_era: None,
+    /// `GETEX` has given a key a new TTL. Gives what must follow if the key may have had a cap.
+    #[cold]
+    fn keep_cap(&self, key: &[u8]) -> Option<impl Future<Output = ()> + use<>> {
+        let route = &self
+            .route(0)
+            .filter(|it| it.route.config.kind.is_guarded() && it.route.owns(key))?
+            .route;
+        if route.recency(key, Instant::now()) == Recency::Settled {
+            return None;
         }
+        let guard = self.client.worker.worker_cache.fill_guard.clone();
+        let routed = RoutedKey { route: route.clone(), key: key.to_vec().into() };
+        Some(async move { guard.follow_up(&[(routed, Effect::Expire)]).await })
     }
 
     pub fn with_trusted_era(&self, trusted_era: Option<u64>) -> Self {
