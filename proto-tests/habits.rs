@@ -175,7 +175,6 @@ fn a_set_of_an_unchanged_key_is_plain_and_is_undone_if_it_overtook_a_change() {
 fn every_way_to_read_is_held_and_passes_the_barrier() {
     let ways = [
         ("", "GETEX product:1 EX 600", "SET product:1 v", NIL, "v"),
-        ("", "EXISTS product:1", "SET product:1 v", "0", "1"),
         (
             "type = 'hash'",
             "HMGET product:1 a b",
@@ -211,6 +210,24 @@ fn every_way_to_read_is_held_and_passes_the_barrier() {
             ("1".into(), "".into())
         );
     }
+}
+
+#[test]
+fn asking_whether_a_key_exists_is_a_miss_that_holds_nobody() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}{HOLDING}{STRICT}"));
+    let replies =
+        ["EXISTS", "GET", "EXISTS"].map(|read| sidecar.client().call(&format!("{read} product:1")));
+    assert_eq!(replies, ["0", NIL, "0"]);
+    assert_eq!(
+        sidecar.client().call("EXISTS product:2; SET product:2 v; EXISTS product:2"),
+        "0; OK; 1"
+    );
+    world.pg.sql("update products set name = 'new' where id = 2");
+    assert_eq!(
+        (sidecar.call("EXISTS product:2"), sidecar.problems("fills")),
+        ("0".into(), "".into())
+    );
 }
 
 #[test]
@@ -263,6 +280,16 @@ fn a_missing_row_holds_nobody_and_stores_nothing_until_the_application_fills_it(
         };
         eventually(is_cached, true);
     }
+}
+
+#[test]
+fn nobody_waits_for_long_for_a_row_that_has_been_deleted() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}{HOLDING}absent = 'none'"));
+    world.pg.sql("delete from products where id = 1");
+    eventually(|| sidecar.client().call("GET product:1"), "none");
+    world.pg.sql("insert into products values (1, 'back')");
+    assert_eq!(sidecar.client().call("GET product:1; PING"), "(nil); PONG");
 }
 
 #[test]

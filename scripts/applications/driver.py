@@ -1,4 +1,4 @@
-"""Puts one application through five trials, and prints a line for each. See scripts/frameworks.
+"""Puts one application through six trials, and prints a line for each. See scripts/frameworks.
 
 The arguments are the application's command. It reads requests, `[tag, action, ids]`, from stdin
 and serves them concurrently. Each reply is a line of JSON with the `tag`, and either the `error`
@@ -13,6 +13,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+import socket
 import socketserver
 import subprocess
 import sys
@@ -36,6 +37,8 @@ WARM_ROWS = range(1, 6)
 STALE_ROWS = range(101, 201)
 LATE_ROWS = range(201, 211)
 STAMPEDE_ROW = 301
+# An application may give this one a short life, so that it is rebuilt from a hit.
+HOT_ROW = 302
 OUTAGE_ROWS = range(401, 411)
 MISSING_ROWS = range(1_000_001, 1_000_501)
 
@@ -177,6 +180,24 @@ def stampede_builds(application: Application, database: Database, readers: int) 
     return database.builds.count(STAMPEDE_ROW)
 
 
+def builds_after_change(application: Application, database: Database) -> int:
+    """Straight to Redis, the cache is emptied after the commit, as the application would do it."""
+    application.get(HOT_ROW)
+    database.change(HOT_ROW, HOT_ROW)
+    if os.environ["CACHE_PORT"] == os.environ["REDIS_PORT"]:
+        with socket.create_connection((HOST, int(os.environ["REDIS_PORT"]))) as redis:
+            redis.sendall(b"FLUSHALL\r\n")
+            redis.recv(16)
+    time.sleep(0.2)
+    database.builds.clear()
+    row, end = database.find(HOT_ROW), time.monotonic() + 3
+    while (began := time.monotonic()) < end:
+        require(application.get(HOT_ROW) == row, "a reader got the old value")
+        require(time.monotonic() - began < 0.4, "a reader with no rival had to wait")
+        time.sleep(0.01)
+    return len(database.builds)
+
+
 def missing_row_queries(application: Application, database: Database) -> int:
     database.builds.clear()
     for row in MISSING_ROWS:
@@ -219,6 +240,7 @@ def main() -> None:
     print(stale_reads(application, database))
     print(late_fills(application, database))
     print(stampede_builds(application, database, readers))
+    print(builds_after_change(application, database))
     print(missing_row_queries(application, database))
     print(outage_failures(application, database))
 

@@ -1,25 +1,11 @@
-// keyv with @keyv/redis. driver.py has the protocol.
-import { connect } from "node:net";
-import { createInterface } from "node:readline";
-import { json } from "node:stream/consumers";
+// keyv with @keyv/redis.
 import KeyvRedis from "@keyv/redis";
 import Keyv from "keyv";
+import { TTL, URL, entries, find, keyOf, serve } from "./serve.mjs";
 
-const TTL = 300_000;
-const cache = new Keyv(new KeyvRedis(`redis://127.0.0.1:${process.env.CACHE_PORT}`));
-// keyv emits its failures and goes on.
-const errors = [];
-cache.on("error", (error) => errors.push(String(error)));
+const cache = new Keyv(new KeyvRedis(URL));
 
-const keyOf = (id) => `product:${id}`;
-
-function find(id) {
-  const database = connect(process.env.DATABASE_PORT, "127.0.0.1");
-  database.write(`${id}\n`);
-  return json(database);
-}
-
-const actions = {
+serve(cache, {
   // keyv has no call that does both.
   async get([id]) {
     let product = await cache.get(keyOf(id));
@@ -30,22 +16,5 @@ const actions = {
     return product;
   },
   get_many: (ids) => cache.getMany(ids.map(keyOf)),
-  async set_many(ids) {
-    const entries = ids.map(async (id) => ({ key: keyOf(id), value: await find(id), ttl: TTL }));
-    return cache.setMany(await Promise.all(entries));
-  },
-};
-
-async function answer(tag, action, ids) {
-  const earlier = errors.length;
-  try {
-    const value = await actions[action](ids);
-    return { tag, value, hidden: errors[earlier] };
-  } catch (error) {
-    return { tag, error: String(error) };
-  }
-}
-
-createInterface({ input: process.stdin })
-  .on("line", async (line) => console.log(JSON.stringify(await answer(...JSON.parse(line)))))
-  .on("close", () => process.exit());
+  set_many: async (ids) => cache.setMany(await entries(ids)),
+});

@@ -11,10 +11,10 @@ require __DIR__ . '/serve.php';
 
 // It connects on first use, which is after the fork.
 $redis = new RedisManager(null, 'phpredis', [
-    'options' => ['prefix' => 'laravel_database_'],
+    'options' => ['prefix' => 'laravel-database-'],
     'cache' => ['host' => '127.0.0.1', 'port' => getenv('CACHE_PORT'), 'database' => 1],
 ]);
-$cache = new Repository(new RedisStore($redis, 'laravel_cache', 'cache'));
+$cache = new Repository(new RedisStore($redis, 'laravel-cache-', 'cache'));
 
 serve(function (string $action, array $ids) use ($cache) {
     $keys = array_map(fn ($id) => "product:$id", $ids);

@@ -6,6 +6,8 @@ use Symfony\Component\Cache\Adapter\RedisAdapter;
 use Symfony\Component\Cache\LockRegistry;
 
 require 'Symfony/Component/Cache/autoload.php';
+// Debian's autoloader lacks this class, whose name is one odd byte.
+require_once 'Symfony/Component/Cache/Traits/ValueWrapper.php';
 require __DIR__ . '/serve.php';
 
 // The adapter logs its failures as warnings, and goes on.

@@ -60,6 +60,13 @@ impl Connection {
 }
 
 #[derive(Clone, Copy, PartialEq)]
+pub enum Read {
+    Get,
+    Getex,
+    Exists,
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Store {
     Set,
     Add,
@@ -105,8 +112,8 @@ impl Cache {
         reply
     }
 
-    /// It is a `GETEX` if it `prolongs` the key.
-    pub async fn get(&self, prolongs: bool) -> Option<Bytes> {
+    pub async fn read(&self, how: Read) -> Option<Bytes> {
+        let prolongs = how == Read::Getex;
         let (sidecar, RoutedKey { route, key }, asked_at) =
             (&self.sidecar, &self.routed, self.sidecar.now());
         let read = async || {
@@ -136,10 +143,11 @@ impl Cache {
                 2.. => Behind::SameKey,
                 _ => Behind::Nothing,
             };
-            let (request, miss) = (
+            let (mut request, miss) = (
                 MissedRequest::new(&connection.builds, &behind),
                 if is_trusted { Miss::Fill } else { Miss::Bypass },
             );
+            request.is_probe = how == Read::Exists;
             connection.reads.update(|count| count + 1);
             let built = waiter.wait(&self.routed, miss, Priority::Normal, &request).await.unwrap();
             connection.reads.update(|count| count - 1);

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use strum::VariantArray;
 use tokio::time::sleep;
 
-use super::cache::{Cache, Store};
+use super::cache::{Cache, Read, Store};
 use crate::clock::milliseconds;
 use crate::postgres_model::version_of;
 
@@ -22,8 +22,12 @@ pub enum Habit {
     AddAndReread,
     /// dogpile.cache: `GET`, the process's own lock, and `GET` again.
     LockAndLookAgain,
+    /// Laravel's `has`, which is a `GET`, before another.
+    LookTwice,
     /// `EXISTS` before `GET`.
     AskFirst,
+    /// Flask-Caching: `EXISTS` after a `GET` that has missed.
+    AskAfter,
     /// Wagtail. Here each write comes up to 200 ms after its hit.
     WriteBack,
     /// The same, where the value holds the time of its writing.
@@ -68,12 +72,19 @@ impl Library {
         let habit =
             if self.habit == Habit::Mix { *fastrand::choice(others).unwrap() } else { self.habit };
         let (cache, mut _lock) = (&self.cache, None);
-        let mut found = cache.get(habit == Habit::Getex).await;
-        if found.is_none() && matches!(habit, Habit::LockAndLookAgain | Habit::AskFirst) {
+        if habit == Habit::AskFirst {
+            cache.read(Read::Exists).await;
+        }
+        let mut found =
+            cache.read(if habit == Habit::Getex { Read::Getex } else { Read::Get }).await;
+        if found.is_none() && habit == Habit::AskAfter && cache.read(Read::Exists).await.is_some() {
+            found = cache.read(Read::Get).await;
+        }
+        if found.is_none() && matches!(habit, Habit::LockAndLookAgain | Habit::LookTwice) {
             if habit == Habit::LockAndLookAgain {
                 _lock = Some(self.lock.lock().await);
             }
-            found = cache.get(false).await;
+            found = cache.read(Read::Get).await;
         }
         let Some(value) = found else { return self.build(habit).await };
         on_hit(version_of(&value[..8]));
@@ -127,7 +138,7 @@ impl Library {
         };
         self.cache.set(self.encode(version), how).await;
         if habit == Habit::AddAndReread {
-            self.cache.get(false).await;
+            self.cache.read(Read::Get).await;
         }
     }
 

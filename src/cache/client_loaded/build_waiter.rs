@@ -19,6 +19,7 @@ use super::miss_count::{admit_to_redis, count_miss};
 use super::owed_builds::{Behind, OwedBuilds};
 use super::record_call::{Look, MissKind, RecordCall};
 use super::record_store::RecordStore;
+use super::row_check::{CHECK_AFTER, check_row};
 use super::shared_look::{LookOutcome, SharedLook};
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
@@ -37,6 +38,8 @@ const LONGEST_KEY: usize = 4096;
 pub struct MissedRequest<'a> {
     builds: &'a OwedBuilds,
     behind: &'a dyn Fn() -> Behind,
+    /// Whether it only asks if the key exists. A read of the value usually comes before or after.
+    pub is_probe: bool,
     asked_at: Instant,
     /// The application cannot build one key while it waits for another.
     must_build: Cell<bool>,
@@ -46,7 +49,7 @@ pub struct MissedRequest<'a> {
 impl<'a> MissedRequest<'a> {
     pub fn new(builds: &'a OwedBuilds, behind: &'a dyn Fn() -> Behind) -> Self {
         let (must_build, admission) = Default::default();
-        Self { builds, behind, asked_at: now(), must_build, admission }
+        Self { builds, behind, is_probe: false, asked_at: now(), must_build, admission }
     }
 }
 
@@ -82,7 +85,12 @@ impl BuildWaiter {
         let kind = match miss {
             Miss::Refresh => MissKind::Refresh,
             _ if request.builds.is_reread(key, request.asked_at) => MissKind::Reread,
+
+            _ if request.is_probe && route.builds.misses.is_being_built(key, now()) => {
+                MissKind::Reread
+            }
             Miss::Bypass => MissKind::Untrusted,
+            _ if request.is_probe => MissKind::Probe,
             _ if key.len() > LONGEST_KEY => MissKind::Unleased,
             _ => match self.hold(routed, request).await {
                 Ok(value) => return Ok(Some(value)),
@@ -91,11 +99,11 @@ impl BuildWaiter {
         };
         request.must_build.update(|must| must || kind == MissKind::Leased);
         // Before any wait, so that the connection's other reads of the key know of it.
-        if kind != MissKind::Reread {
+        if !request.is_probe && kind != MissKind::Reread {
             request.builds.owe(route, key, now());
         }
         if is_guarded
-            && !matches!(kind, MissKind::Refresh | MissKind::Reread)
+            && !matches!(kind, MissKind::Refresh | MissKind::Reread | MissKind::Probe)
             && let Err(refusal) = request.admission.get_or_init(admit).await
         {
             if kind == MissKind::Leased {
@@ -111,7 +119,7 @@ impl BuildWaiter {
             return Ok(Some(StoredValue::new(value)));
         }
         if !is_guarded && kind != MissKind::Reread {
-            route.builds.misses.open(key, None, now(), now());
+            route.builds.misses.open(key, false, None, now(), now());
         }
 
         Ok(None)
@@ -153,6 +161,12 @@ impl BuildWaiter {
             if request.must_build.get()
                 || !builds.may_wait(route, key, behind, others_wait, seen_at)
             {
+                break;
+            }
+            if seen_at - request.asked_at >= CHECK_AFTER {
+                check_row(&self.cache, routed, seen_at);
+            }
+            if let Some(LocalValue::Absent) = self.cache.local.fresh(route, key, seen_at) {
                 break;
             }
             let (waiter, _) = waiter.get_or_insert_with(|| (waiters.join(), builds.hold_read()));

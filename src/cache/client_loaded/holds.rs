@@ -29,6 +29,7 @@ struct State {
     period_end: Option<Instant>,
     passed_keys: RecentKeys<()>,
     local_leases: RecentKeys<()>,
+    checked_rows: RecentKeys<()>,
     /// Since the last fill of any key.
     empty_holds: FailedHolds,
 }
@@ -85,7 +86,19 @@ impl Holds {
 
     /// The key may now have something to be filled with.
     pub fn note_change(&self, key: &[u8], now: Instant) {
-        self.state.lock().passed_keys.remove(key, now);
+        let mut state = self.state.lock();
+        state.passed_keys.remove(key, now);
+        state.checked_rows.remove(key, now);
+    }
+
+    /// False if the key's row has been looked up lately.
+    pub fn take_row_check(&self, key: &[u8], now: Instant) -> bool {
+        let checked = &mut self.state.lock().checked_rows;
+        let is_due = checked.get(key, now).is_none();
+        if is_due {
+            checked.insert(key, (), now + PASS_FOR, now);
+        }
+        is_due
     }
 
     pub fn is_passed(&self, key: &[u8], now: Instant) -> bool {

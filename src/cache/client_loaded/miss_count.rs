@@ -33,7 +33,13 @@ pub async fn count_miss(
         if receipt.is_some() && !builds.misses.is_recorded(key, asked_at) {
             builds.allowance.take(key, asked_at);
         }
-        builds.misses.open(key, receipt.map(|it| (own, it)), asked_at, now());
+        builds.misses.open(
+            key,
+            kind == MissKind::Probe,
+            receipt.map(|it| (own, it)),
+            asked_at,
+            now(),
+        );
     }
     None
 }
@@ -49,7 +55,7 @@ pub fn admit_to_redis(RoutedKey { route, key }: &RoutedKey, priority: Priority) 
     }
     // Any other fill is judged by whether its row has changed, like one that answers no miss.
     if route.config.kind.serving().strict || route.history(key, now) != KeyHistory::Unchanged {
-        builds.misses.open(key, None, now, now);
+        builds.misses.open(key, false, None, now, now);
     }
     false
 }

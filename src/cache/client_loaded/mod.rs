@@ -16,6 +16,7 @@ mod record_allowance;
 pub mod record_call;
 pub mod record_store;
 pub mod route_builds;
+mod row_check;
 pub mod shared_look;
 pub mod suspects;
 pub mod write;

@@ -84,10 +84,12 @@ impl OpenMisses {
         own.recorded += sent.unrecorded;
     }
 
-    /// A reader who asked at `asked_at` gets nil. `counted` is the call that recorded that.
+    /// A reader who asked at `asked_at` gets nil. `counted` is the call that recorded that. A probe
+    /// says nothing of how many build.
     pub fn open(
         &self,
         key: &[u8],
+        is_probe: bool,
         counted: Option<(OwnMisses, Receipt)>,
         asked_at: Instant,
         now: Instant,
@@ -121,7 +123,8 @@ impl OpenMisses {
             fills: 0,
             filled_at,
         }));
-        (build.misses, build.last_miss_at) = (build.misses.saturating_add(1), now);
+        (build.misses, build.last_miss_at) =
+            (build.misses.saturating_add(u32::from(!is_probe)), now);
         // From before the script ran, so that the record lasts longer.
         keys.insert(key, misses, until.max(asked_at + self.build_timeout), now);
     }
@@ -135,6 +138,10 @@ impl OpenMisses {
     pub fn has_any(&self, key: &[u8], now: Instant) -> bool {
         let mut keys = self.keys.lock();
         keys.get(key, now).is_some_and(|(_, it)| it.own.recorded > 0 || it.own.unrecorded > 0)
+    }
+
+    pub fn is_being_built(&self, key: &[u8], now: Instant) -> bool {
+        self.latest_build(key, now).is_some_and(|it| it.misses > 0 && it.fills == 0)
     }
 
     pub fn latest_build(&self, key: &[u8], now: Instant) -> Option<Build> {

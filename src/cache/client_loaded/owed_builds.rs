@@ -110,11 +110,14 @@ impl OwedBuilds {
         now: Instant,
     ) -> bool {
         let (habits, own_misses) = (&route.builds.habits, self.own_misses(route, key, now));
-        let is_built_here =
-            || route.builds.misses.latest_build(key, now).is_some_and(|it| it.fills == 0);
+
         match own_misses {
             _ if self.is_waiting_forbidden.get() || behind == Behind::OtherWork => false,
-            _ if habits.locks_and_looks_again(now) && is_built_here() => false,
+            _ if habits.locks_and_looks_again(now)
+                && route.builds.misses.is_being_built(key, now) =>
+            {
+                false
+            }
             0 => self.owed.borrow().is_empty() || self.failed_holds.get().allows_another(now),
             1 => false,
             _ => habits.shares_connections() || others_wait || behind == Behind::SameKey,

@@ -73,8 +73,10 @@ pub enum MissKind {
     Unleased,
     /// Whatever Redis holds, the reader may not have it.
     Untrusted,
-    /// It seems to be a builder's look at what it has just stored, so it is open only briefly.
+    /// It seems to be a builder's second look, which no fill follows, so it is open only briefly.
     Reread,
+    /// An `EXISTS`, which takes no lease.
+    Probe,
     /// The key has a value that is about to expire.
     Refresh,
 }

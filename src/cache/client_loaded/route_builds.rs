@@ -61,6 +61,6 @@ impl RouteBuilds {
         // An earlier miss may be that of a build which failed.
         self.holds.note_fill(key, closed.map(|it| now - it.last_miss_at), now);
         closed.inspect(|build| self.habits.note_fill(build));
-        closed.map(|_| first.map_or(0, |it| it.misses - 1))
+        closed.map(|_| first.map_or(0, |it| it.misses.saturating_sub(1)))
     }
 }

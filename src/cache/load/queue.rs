@@ -109,7 +109,12 @@ impl LoadQueue {
             .codec
             .readings(key)
             .map_err(|invalid| Refusal::Failed(invalid.to_string().into()))?;
-        let query = plan.load.clone().ok_or(Refusal::Failed("the route has no SQL".into()))?;
+        let query = plan
+            .load
+            .as_ref()
+            .or(plan.row_check.as_ref())
+            .cloned()
+            .ok_or(Refusal::Failed("the route has no SQL".into()))?;
         let mut found = None;
         for params in readings {
             let loaded = self

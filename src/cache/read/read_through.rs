@@ -76,7 +76,7 @@ impl ReadThrough {
         let precheck = Precheck::of_valid_key(&self.cache.local, route, key, Miss::Fill, now);
         let is_absent = precheck.rules_out() && self.cache.routes().is_loadable(route, key);
         route.metrics.observe(Finding::AbsentMisses, key, u32::from(is_absent));
-        route.builds.misses.open(key, None, now, now);
+        route.builds.misses.open(key, false, None, now, now);
         route.metrics.served(Served::Client).add(1);
         ReadReply::Nil
     }

@@ -26,6 +26,8 @@ pub struct Plan {
     pub codec: KeyCodec,
     /// A client-loaded route has none.
     pub load: Option<Arc<LoadQuery>>,
+    /// It may have this instead, which finds a key's row and gives nothing of it.
+    pub row_check: Option<Arc<LoadQuery>>,
     pub keys: Option<KeysQuery>,
     /// By the position of their entries among the route's dependencies.
     pub lookups: BTreeMap<usize, LookupQuery>,
@@ -83,6 +85,7 @@ impl LoadQuery {
 impl Connection {
     /// Needs a new connection, since an old one remembers statements from before a schema change.
     pub async fn plan(&mut self, route: &RouteConfig, names: &Names) -> Result<Plan, Error> {
+        let mut row_check = None;
         let (load, keys) = match &route.source {
             Source::Table { table, value, condition } => {
                 let (load, keys) = self
@@ -95,7 +98,10 @@ impl Connection {
             }
             Source::Client(client) => match (&client.keys, &client.table) {
                 (None, Some(table)) if route.filter != Some(false) => {
-                    (None, Some(self.plan_table(route, table, Some("1"), None, names).await?.1))
+                    let (check, keys) =
+                        self.plan_table(route, table, Some("1"), None, names).await?;
+                    row_check = Some(check);
+                    (None, Some(keys))
                 }
                 (keys, _) => (None, keys.clone()),
             },
@@ -129,7 +135,14 @@ impl Connection {
             Err(error) if error.is_permanent() => Vec::new(),
             columns => columns?,
         };
-        Ok(Plan { codec, load, keys, lookups, text_columns })
+        Ok(Plan {
+            row_check: row_check.filter(|it| it.kinds == kinds),
+            codec,
+            load,
+            keys,
+            lookups,
+            text_columns,
+        })
     }
 
     /// The load, and a query that lists the keys.

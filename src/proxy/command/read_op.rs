@@ -32,9 +32,8 @@ impl ReadOp {
         match self {
             Self::Get | Self::Mget => route.value_type() == ValueType::String,
             Self::Hash(_) => route.value_type() == ValueType::Hash,
-            Self::Exists | Self::Getex if !route.kind.is_sql() => {
-                self == Self::Exists || route.value_type() == ValueType::String
-            }
+            Self::Exists if !route.kind.is_sql() => route.kind.is_guarded(),
+            Self::Getex if !route.kind.is_sql() => route.value_type() == ValueType::String,
             Self::Exists => route.kind.loading().also_load.exists,
             Self::Getex => route.kind.loading().also_load.getex,
         }

@@ -177,7 +177,8 @@ impl PendingRead {
             read;
         tokio::task::spawn_local(async move {
             let behind = || self.client.behind(tag);
-            let missed = MissedRequest::new(&self.client.in_flight.builds, &behind);
+            let mut missed = MissedRequest::new(&self.client.in_flight.builds, &behind);
+            missed.is_probe = self.op == ReadOp::Exists;
             let load = async |it: &MissedKey| {
                 let mut waits = waits;
                 let part = self.read_through(it, &owned, &missed, barrier, &mut waits).await;
