@@ -43,6 +43,74 @@ fn a_hit_that_is_written_back_replaces_nothing_newer_and_does_not_outlive_its_ca
 }
 
 #[test]
+fn a_hit_that_passes_for_a_failed_builds_fill_after_the_cap_is_capped_again() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}build_timeout = '2s'\nhold = '0s'"));
+    let mut writer = sidecar.client();
+    await_settled(&world, &sidecar);
+    writer.call("SET product:1 old");
+    world.pg.change_product(&world.redis, 1);
+    for _ in 0..4 {
+        assert_eq!(sidecar.client().call("GET product:1"), NIL);
+        writer.call("SET product:1 old; SET product:1 old");
+        assert_ne!(world.redis.life("product:1"), -1);
+        eventually(|| world.redis.life("product:1"), -2);
+    }
+}
+
+#[test]
+fn a_hash_that_is_written_field_by_field_is_one_fill() {
+    let fields =
+        "HSET product:1 a 1; HSET product:1 b 2; HSET product:1 c 3; EXPIRE product:1 9000";
+    for setting in ["", STRICT] {
+        let world = World::new();
+        let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{setting}type = 'hash'"));
+        let mut client = sidecar.client();
+        for _ in 0..3 {
+            assert_eq!(client.call("HGETALL product:1"), "[]");
+            assert_has(client.call(&format!("MULTI; {fields}; EXEC")), "[1, 1, 1, 1]");
+            assert_eq!(
+                (world.redis.call("HLEN product:1"), world.redis.life("product:1") > 1000),
+                ("3".into(), true)
+            );
+            world.pg.sql("update products set name = name || '!' where id = 1");
+            eventually(|| world.redis.life("product:1"), -2);
+        }
+        // The rest of a build whose start has been deleted.
+        assert_eq!(
+            (client.call("HSET product:1 c 3"), world.redis.life("product:1")),
+            ("1".into(), -2)
+        );
+    }
+}
+
+#[test]
+fn one_readers_pipeline_does_not_wait_for_itself() {
+    for (setting, reads) in [
+        ("", "GET product:1; GET product:1; GET product:1"),
+        ("type = 'hash'", &["HGET product:1 a"; 12].join("; ")),
+    ] {
+        let world = World::new();
+        let sidecar = world.sidecar(&format!("{BUILT}{HOLDING}{setting}"));
+        assert_eq!(sidecar.client().call(reads), vec![NIL; reads.split(';').count()].join("; "));
+    }
+}
+
+#[test]
+fn a_strict_route_of_any_type_has_the_barrier_for_hashes() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}type = 'any'"));
+    let mut client = sidecar.client();
+    for _ in 0..30 {
+        assert_eq!(
+            client.call("HGET product:1 a; HSET product:1 a v; HGET product:1 a"),
+            "(nil); 1; v"
+        );
+        world.pg.sql("update products set name = name || '!' where id = 1");
+    }
+}
+
+#[test]
 fn an_add_replaces_the_old_value_that_took_its_place() {
     let world = World::new();
     let sidecar = world.sidecar(&format!("{BUILT}{PATIENT}"));
@@ -75,6 +143,14 @@ fn a_library_sees_its_own_ttl_and_cannot_lift_the_cap() {
             "{said}"
         );
     }
+    let script = "SET product:1 v EX 9000; TTL product:1; EXPIRE product:1 700 GT; EXPIRE product:1 800 LT; \
+        MULTI; TTL product:1; EXPIREAT product:1 9000000000; EXEC; EXPIRETIME product:1";
+    assert_has(
+        client.call(script).replace("8999;", "9000;").replace("[799", "[800"),
+        "OK; 9000; 0; 1; OK; QUEUED; QUEUED; [800, 1]; 9000000000",
+    );
+    world.redis.call("ACL SETUSER app on >a ~product:* +@all");
+    assert_eq!(sidecar.client().call("AUTH app a; EXPIRETIME product:1"), "OK; 9000000000");
     client.call("PERSIST product:1");
     assert_eq!(client.call("TTL product:1; TTL product:2"), "-1; -2");
     assert!(world.redis.life("product:1") > 0);
@@ -302,7 +378,7 @@ fn a_key_that_encodes_its_column_is_followed_or_else_named() {
     let route = |key: &str, rest: &str| {
         format!("[[route]]\nkey = '{key}:{{email}}'\ntable = 'plans'\n{rest}\n")
     };
-    let (client_loaded, url) = ("loader = 'client'\n", "params.email = { encoding = 'url' }\n");
+    let (client_loaded, url) = ("loader = 'client'\n", "params.email = { encoding = 'form' }\n");
     let routes = [
         route("built", &format!("{client_loaded}{url}")),
         route("loaded", &format!("value = 'plan'\n{url}")),

@@ -127,7 +127,7 @@ fn entries_for_one_key_in_one_script_call_see_each_other() {
         let guard = FillGuard::new(cache, &invalidator);
         let fill = async |it: &RoutedKey| {
             let words = ["SET".into(), it.key.clone(), "v".into()].into();
-            guard.store(it, &[Write { effect: Effect::Set, words }]).await
+            guard.store(it, &[Write { effect: Effect::Set, words }], false).await
         };
         try_join_all(keys[..3].iter().map(fill)).await.unwrap();
         assert_eq!(open_misses(), [1, 0]);

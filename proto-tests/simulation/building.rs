@@ -140,7 +140,7 @@ async fn store(builder: Rc<Builder>, Fill { route, row, version, built_from }: F
         [b"SET", &routed.key, &version.to_be_bytes(), b"PX", b"3600000", &began.to_be_bytes()];
     let write = Write { effect: Effect::Set, words: words.map(Bytes::copy_from_slice).into() };
     builder.sidecar.log(|| format!("fills {:?} with {version}", routed.key));
-    builder.guard.store(&routed, &[write]).await.ok();
+    builder.guard.store(&routed, &[write], false).await.ok();
 }
 
 /// Refuses a fill once its build, with those that it overlaps, has run for `build_timeout`.

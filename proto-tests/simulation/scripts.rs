@@ -155,7 +155,7 @@ impl Server {
             (b"MGET", []) => Value::List(vec![text(strings.get(key, now))]),
             (b"EXISTS", []) => Value::Integer(until.is_some().into()),
             (b"DEL" | b"UNLINK", []) => Value::Integer(strings.0.remove(key).is_some().into()),
-            (b"PTTL", []) => {
+            (b"PTTL" | b"pttl", []) => {
                 Value::Integer(until.map_or(-2, |until| (*until - now).as_millis() as i64))
             }
             (b"PEXPIRE", [time]) => {

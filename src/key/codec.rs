@@ -92,7 +92,7 @@ impl KeyCodec {
             if (placeholder.width > 0 || rule.is_numeric()) && !is_number {
                 return Err(format!("{{{name}}} is no integer; remove its padding, min and max"));
             }
-            if rule.is_url_encoded && !kind.is_text() {
+            if rule.encoding.is_some() && !kind.is_text() {
                 return Err(format!("{{{name}}} is not text; remove its `encoding`"));
             }
             if rule.ignores_case && !kind.is_text() {
@@ -125,10 +125,9 @@ impl KeyCodec {
     /// Whether spellings of a key differ in more than zeros, signs, dashes and hex digits.
     pub fn needs_normalizing(&self) -> bool {
         self.fold.is_some()
-            || self
-                .parts
-                .iter()
-                .any(|it| it.rule.is_url_encoded || matches!(it.kind, Kind::Char | Kind::Numeric))
+            || self.parts.iter().any(|it| {
+                it.rule.encoding.is_some() || matches!(it.kind, Kind::Char | Kind::Numeric)
+            })
     }
 
     /// The parameters of the first of its `readings`.
@@ -406,7 +405,11 @@ mod tests {
 
     #[test]
     fn every_url_encoders_spelling_meets_in_one_key() {
-        let rule = || Rule { is_url_encoded: true, max_length: Some(7), ..Rule::default() };
+        let rule = || Rule {
+            encoding: Some(crate::key::Encoding::Form),
+            max_length: Some(7),
+            ..Rule::default()
+        };
         for spelling in ["a%20b%2B%28%C3%A9~%2F", "a+b%2B%28%C3%A9%7E%2F", "a%20b%2b(%c3%a9~/"] {
             assert_eq!(canonical("{x}", Kind::Text, rule(), spelling.as_bytes()), None);
             let rule = Rule { max_length: Some(8), ..rule() };
@@ -415,6 +418,8 @@ mod tests {
                 "a%20b%2B%28%C3%A9~%2F"
             );
         }
+        let url = Rule { encoding: Some(crate::key::Encoding::Url), ..Rule::default() };
+        assert_eq!(canonical("{x}", Kind::Text, url, b"a+b@x").unwrap(), "a%2Bb%40x");
         let codec =
             KeyCodec::new(&Template::parse("{x}").unwrap(), &[Kind::Text], &[rule()]).unwrap();
         let mut keys = Vec::new();

@@ -15,5 +15,5 @@ pub use codec::{Invalid, KeyCodec, Unreadable};
 pub use except::Except;
 pub use glob::{glob_escaped, glob_matcher, glob_of_any};
 pub use param::{Kind, Param};
-pub use rule::{MOST_KEYS_PER_ROW, Pattern, Rule};
+pub use rule::{Encoding, MOST_KEYS_PER_ROW, Pattern, Rule};
 pub use template::Template;

@@ -15,7 +15,15 @@ pub struct Rule {
     pub max_length: Option<usize>,
     pub values: Option<Vec<String>>,
     pub ignores_case: bool,
-    pub is_url_encoded: bool,
+    pub encoding: Option<Encoding>,
+}
+
+/// How a key writes a column's text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Encoding {
+    Url,
+    /// The same, where a plus stands for a space.
+    Form,
 }
 
 #[derive(Clone, Debug)]

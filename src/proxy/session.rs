@@ -154,7 +154,7 @@ impl Session {
             return Box::pin(transaction.take(client, upstream, command, request)).await;
         }
         if matches!(command, Command::Write(_))
-            && writes.routes.has_guarded_routes()
+            && !writes.routes.is_empty()
             && worker.commands().is_empty()
         {
             // A fill does not need them, but a plain `SET` does.

@@ -140,7 +140,7 @@ impl Cache {
             }
             let behind = || match connection.reads.get() {
                 _ if connection.other_work_at.get() > Some(asked_at) => Behind::OtherWork,
-                2.. => Behind::SameKey,
+                reads @ 2.. => Behind::SameKey(reads),
                 _ => Behind::Nothing,
             };
             let (mut request, miss) = (
@@ -159,12 +159,11 @@ impl Cache {
     }
 
     pub async fn ttl(&self) -> Option<Duration> {
-        let key = &self.routed.key;
+        let (RoutedKey { route, key }, call) = (&self.routed, RecordCall::own_ttl("pttl", false));
+        // A key that was never capped gets Redis's own answer.
         let left =
-            self.sidecar.redis(|redis, now| redis.values.0.get(key)?.1.checked_duration_since(now));
-        let left = left.await.unwrap()?;
-        let Some((_, guard)) = &self.parts else { return Some(left) };
-        Some(left + Duration::from_millis(guard.hidden_ttl(&self.routed).await.try_into().unwrap()))
+            Unlimited(self.sidecar.clone()).run(route, key, &call).await.unwrap().integer()?;
+        left.try_into().ok().map(Duration::from_millis)
     }
 
     pub async fn set(&self, value: Bytes, how: Store) {
@@ -190,7 +189,14 @@ impl Cache {
                 let mut words = vec!["SET".into(), key.clone(), value.clone()];
                 words.extend((how == Store::Add).then(|| "NX".into()));
                 words.extend(["PX".into(), TTL.as_millis().to_string().into()]);
-                guard.store(&self.routed, &[Write { effect, words }]).await.unwrap();
+                guard
+                    .store(
+                        &self.routed,
+                        &[Write { effect, words }],
+                        connection.builds.owes(key, sidecar.now()),
+                    )
+                    .await
+                    .unwrap();
             }
             connection.builds.note_write(key, effect, sidecar.now());
             connection.builds.wake();

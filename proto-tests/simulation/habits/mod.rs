@@ -61,7 +61,8 @@ fn broken_promises(
     let promises = [
         ("a stale value outlives its cap", eventual.longest_stale < longest_stale || is_hopeless),
         ("too many builds", eventual.builds <= most_builds || is_hopeless),
-        ("a stampede is not stopped", eventual.stampedes[1] <= 2),
+        // Each of the two sidecars may learn from one.
+        ("a stampede is not stopped", eventual.stampedes.iter().filter(|it| **it > 2).count() <= 2),
         ("a read waits for a whole hold", eventual.longest_wait < Duration::from_secs(2)),
         ("a strict read is stale", strict.stale_reads == 0 || is_seen_first && strict.has_problem),
         ("strict hits are lost in silence", strict.hits * 2 > baseline.hits || strict.has_problem),
@@ -84,7 +85,7 @@ fn row(trial: &Trial, [baseline, eventual, strict]: &[Outcome; 3]) -> String {
             eventual.longest_stale.as_secs_f64(),
             named(eventual)
         ),
-        format!("{} / {}, {}", baseline.stampedes[0], eventual.stampedes[0], eventual.stampedes[1]),
+        format!("{} / {}, {}", baseline.stampedes[0], eventual.stampedes[0], eventual.stampedes[4]),
         format!("{} ms", eventual.longest_wait.as_millis()),
         format!("{}, {}%{}", strict.stale_reads, strict.hits * 100 / strict.reads, named(strict)),
     ];

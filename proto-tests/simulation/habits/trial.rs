@@ -48,8 +48,8 @@ pub struct Outcome {
     /// The longest time from a commit to such a read.
     pub longest_stale: Duration,
     pub longest_wait: Duration,
-    /// The builds for `CROWD` readers at once, and for as many more a little later.
-    pub stampedes: [u32; 2],
+    /// The builds for `CROWD` readers at once, several times over.
+    pub stampedes: [u32; 5],
     pub has_problem: bool,
 }
 

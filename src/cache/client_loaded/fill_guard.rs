@@ -18,6 +18,7 @@ use super::write::{Effect, FillFacts, KeyHistory, Write};
 use crate::cache::cache::Cache;
 use crate::cache::filter::bloom::FilterVerdict;
 use crate::cache::lease::invalidator::Invalidator;
+use crate::cache::routes::coverage::Coverage;
 use crate::cache::routes::route::{Route, RoutedKey};
 use crate::cache::routes::table::Spelling;
 use crate::metrics::Verdict;
@@ -78,8 +79,13 @@ impl FillGuard {
     }
 
     /// Carries out one key's writes as one step, and gives Redis's reply to each.
-    pub async fn store(&self, routed: &RoutedKey, writes: &[Write]) -> Result<Vec<Value>, Failure> {
-        let facts = self.begin(routed);
+    pub async fn store(
+        &self,
+        routed: &RoutedKey,
+        writes: &[Write],
+        is_from_reader: bool,
+    ) -> Result<Vec<Value>, Failure> {
+        let facts = self.begin(routed, is_from_reader);
         let filled = self.invalidator.records.fill(routed, &facts, writes).await;
         self.conclude(routed, writes, facts, filled)
     }
@@ -90,9 +96,10 @@ impl FillGuard {
         &self,
         routed: RoutedKey,
         writes: Vec<Write>,
+        is_from_reader: bool,
         is_first: bool,
     ) -> (Request, SentFill) {
-        let facts = self.begin(&routed);
+        let facts = self.begin(&routed, is_from_reader);
         let request =
             self.invalidator.records.request(&routed, &RecordCall::fill(&facts, &writes), is_first);
         (request, SentFill { routed, writes, facts })
@@ -107,13 +114,22 @@ impl FillGuard {
         self.conclude(&routed, &writes, facts, filled)
     }
 
-    /// How many ms a cap has taken off the key's TTL, or -1 if the key was meant to have none.
-    pub async fn hidden_ttl(&self, routed: &RoutedKey) -> i64 {
-        let answer = self.invalidator.records.run::<Value>(routed, RecordCall::hidden_ttl()).await;
-        answer.ok().and_then(|it| it.integer()).unwrap_or(0)
+    /// The reply to `command`, such as `ttl`, that the key would give without its cap. None if it has none.
+    pub async fn own_ttl(&self, routed: &RoutedKey, command: &str) -> Option<i64> {
+        self.invalidator
+            .records
+            .run::<Value>(routed, RecordCall::own_ttl(command, true))
+            .await
+            .ok()?
+            .integer()
     }
 
-    fn begin(&self, RoutedKey { route, key }: &RoutedKey) -> FillFacts {
+    /// The same for a caller who sends it in the command's place. Its reply is a list of the answer.
+    pub fn own_ttl_request(&self, routed: &RoutedKey, command: &str) -> Request {
+        self.invalidator.records.request(routed, &RecordCall::own_ttl(command, false), true)
+    }
+
+    fn begin(&self, RoutedKey { route, key }: &RoutedKey, is_from_reader: bool) -> FillFacts {
         let (builds, now) = (&route.builds, now());
         let left = if let Recency::Changed(left) = route.recency(key, now) {
             left
@@ -121,6 +137,7 @@ impl FillGuard {
             builds.build_timeout
         };
         FillFacts {
+            is_from_reader,
             history: self.history(route, key, now),
             cap: builds.draw_cap(left),
             own: builds.misses.begin_call(key, self.invalidator.era(), now),
@@ -153,6 +170,9 @@ impl FillGuard {
                 .max_by_key(|it| it.len())
                 .inspect(|value| self.check_for_row(route, key, value));
             is_trusted = verdict == Verdict::Stored;
+            if verdict == Verdict::Capped && facts.history == KeyHistory::Unchanged {
+                builds.changes.note_cap(key, now);
+            }
         }
         // In a bulk of changes Redis keeps no record of each, so it may have had none to judge by.
         if is_trusted && facts.own.recorded == 0 {
@@ -206,6 +226,10 @@ impl FillGuard {
                 self.report(route, text);
                 KeyHistory::Unfollowable
             }
+            // Sidecars that agree with the leader would serve it, and the leader may not make our misses stale.
+            _ if route.config.kind.serving().strict && route.coverage() == Coverage::Uncovered => {
+                KeyHistory::Unfollowable
+            }
             _ => route.history(key, now),
         }
     }
@@ -248,6 +272,6 @@ impl FillGuard {
             let text = "a write was judged only after Redis had stored it, so a strict read could see it; keep scripts, WATCH and other keys out of fills, and allow their Redis user +multi";
             self.report(route, text);
         }
-        self.store(routed, &writes).await.map(drop)
+        self.store(routed, &writes, false).await.map(drop)
     }
 }

@@ -14,8 +14,11 @@ use tokio::sync::Notify;
 use super::holds::FailedHolds;
 use super::write::Effect;
 use crate::cache::routes::route::Route;
+use crate::config::ValueType;
 
 const MAX_OWED: usize = 256;
+/// So many reads of one key at once are not one reader's.
+const CROWD: usize = 6;
 /// Django reads a key again straight after its `SET NX`.
 const REREAD_WITHIN: Duration = Duration::from_millis(100);
 
@@ -46,8 +49,8 @@ struct Owed {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Behind {
     Nothing,
-    /// Nothing but other reads of the same key, behind it or ahead.
-    SameKey,
+    /// Nothing but reads of the same key, of which there are this many.
+    SameKey(usize),
     OtherWork,
 }
 
@@ -120,7 +123,12 @@ impl OwedBuilds {
             }
             0 => self.owed.borrow().is_empty() || self.failed_holds.get().allows_another(now),
             1 => false,
-            _ => habits.shares_connections() || others_wait || behind == Behind::SameKey,
+            _ => match behind {
+                // One reader may well ask for several fields at once.
+                Behind::SameKey(_) if route.config.value_type() == ValueType::Hash => false,
+                Behind::SameKey(CROWD..) => true,
+                _ => habits.shares_connections() || others_wait,
+            },
         }
     }
 
@@ -151,6 +159,10 @@ impl OwedBuilds {
         if !was_for_own_miss && !self.owed.borrow().is_empty() {
             self.failed_holds.update(|it| it.one_more(now));
         }
+    }
+
+    pub fn owes(&self, key: &[u8], now: Instant) -> bool {
+        self.owed.borrow().iter().any(|it| it.key == key && it.until > now)
     }
 
     pub fn note_write(&self, key: &Bytes, effect: Effect, now: Instant) {

@@ -83,6 +83,13 @@ impl RecentChanges {
         state.keys.get(key, now).is_some_and(|(until, ())| until > now + self.settling())
     }
 
+    /// The key is capped, though not for a change that is still recent. So it is settling.
+    pub fn note_cap(&self, key: &[u8], now: Instant) {
+        let keys = &mut self.state.lock().keys;
+        let until = keys.get(key, now).map_or(now, |(until, ())| until);
+        keys.insert(key, (), until.max(now + self.settling()), now);
+    }
+
     pub fn note_everything(&self, age: Duration, now: Instant) {
         let mut state = self.state.lock();
         state.everything_until = state.everything_until.max(Some(self.end(age, now)));

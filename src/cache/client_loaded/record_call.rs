@@ -38,7 +38,7 @@ pub enum RecordScript {
     Fill,
     /// The same script, for writes that have been made.
     Judge,
-    HiddenTtl,
+    OwnTtl,
 }
 
 impl RecordScript {
@@ -51,7 +51,7 @@ impl RecordScript {
             Self::Judge => {
                 with_records!("#!lua flags=allow-oom\n", "lua/judge.lua", "lua/fill.lua")
             }
-            Self::HiddenTtl => with_records!("", "lua/hidden_ttl.lua"),
+            Self::OwnTtl => include_str!("lua/own_ttl.lua"),
         }
     }
 }
@@ -127,15 +127,20 @@ impl<'a> RecordCall<'a> {
         let is_made = writes.iter().all(|write| write.words.is_empty());
         let script = if is_made { RecordScript::Judge } else { RecordScript::Fill };
         let call = Self { writes, ..Self::of(script) }.text(facts.history.into()).time(facts.cap);
-        let call =
-            call.number(facts.has_unasked_writes).own_misses(facts.own).number(writes.len() as f64);
+        let call = call
+            .number(facts.has_unasked_writes)
+            .number(facts.is_from_reader)
+            .own_misses(facts.own)
+            .number(writes.len() as f64);
         writes
             .iter()
             .fold(call, |call, it| call.text(it.effect.into()).number(it.words.len() as f64))
     }
 
-    pub fn hidden_ttl() -> Self {
-        Self::of(RecordScript::HiddenTtl)
+    /// `command` is in lower case. If it `is_optional`, a key with no cap gives nil.
+    pub fn own_ttl(command: &str, is_optional: bool) -> Self {
+        let packed = command.bytes().chain(is_optional.then_some(b'?')).collect();
+        Self { packed, ..Self::of(RecordScript::OwnTtl) }
     }
 
     fn of(script: RecordScript) -> Self {

@@ -43,7 +43,8 @@ pub enum KeyHistory {
     Unchanged,
     /// It has changed within `build_timeout`, or may have.
     Changed,
-    /// The feed spells it otherwise, and so would never delete it.
+    /// The feed spells it otherwise, and so would never delete it. Or the route is strict, and the
+    /// leader does not cover it.
     Unfollowable,
 }
 
@@ -55,4 +56,6 @@ pub struct FillFacts {
     pub cap: Duration,
     pub own: OwnMisses,
     pub has_unasked_writes: bool,
+    /// Whether it comes on a connection that has had nil for the key.
+    pub is_from_reader: bool,
 }

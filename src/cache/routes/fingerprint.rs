@@ -85,7 +85,7 @@ fn reach_beyond_columns(route: &RouteConfig) -> Vec<serde_json::Value> {
         if rule.ignores_case {
             reach.push(serde_json::json!({ "ignores_case": at }));
         }
-        if rule.is_url_encoded {
+        if rule.encoding.is_some() {
             reach.push(serde_json::json!({ "url": at }));
         }
     }

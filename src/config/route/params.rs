@@ -5,7 +5,7 @@ use toml::de::DeValue;
 
 use crate::config::section::Section;
 use crate::config::value::{integer, one_of, parsed, text};
-use crate::key::{Pattern, Rule, Template};
+use crate::key::{Encoding, Pattern, Rule, Template};
 
 pub fn read_rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
     let mut params = section.section("params", "`params`, which names the key's placeholders");
@@ -19,9 +19,8 @@ pub fn read_rules(section: &mut Section<'_>, key: &Template) -> Vec<Rule> {
             max_length: param.get("max_length", integer(1..=65_536)),
             values: param.get("values", values),
             ignores_case: param.get("case", case).unwrap_or(false),
-            is_url_encoded: param
-                .get("encoding", one_of(&[("none", false), ("url", true)]))
-                .unwrap_or(false),
+            encoding: param
+                .get("encoding", one_of(&[("url", Encoding::Url), ("form", Encoding::Form)])),
         };
         if rule.min.zip(rule.max).is_some_and(|(min, max)| min > max) {
             param.fault("min", "`min` is above `max`, so no key would be valid; swap them");

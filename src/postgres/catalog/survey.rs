@@ -265,7 +265,7 @@ fn watched_columns(
     for (at, name) in dependency.columns.iter().enumerate() {
         let ignores_case = held.is_some_and(|held| route.rules[held[at]].ignores_case);
         let column = table.column(name)?;
-        let is_encoded = held.is_some_and(|held| route.rules[held[at]].is_url_encoded);
+        let is_encoded = held.is_some_and(|held| route.rules[held[at]].encoding.is_some());
         spells_key &=
             column.key_kind(ignores_case)?.is_printed_as_stored() && !ignores_case && !is_encoded;
         names.push(column.name.clone());

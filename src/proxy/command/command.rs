@@ -15,10 +15,8 @@ pub enum Command {
     Read(ReadOp),
     /// Reads a part of a string, or a fact about it. Only Redis can answer it.
     Peek,
-    /// Gives a key's TTL or its end, in units of so many milliseconds.
-    Ttl {
-        unit: u16,
-    },
+    /// Gives a key's TTL or its end. This is its name.
+    Ttl(TtlName),
     /// A write that does more to a routed key than to end its load.
     Write(WriteOp),
     Ping,
@@ -73,6 +71,15 @@ pub enum LoginCommand {
     Reply,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum TtlName {
+    Ttl,
+    Pttl,
+    Expiretime,
+    Pexpiretime,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Channels {
     Plain,
@@ -102,8 +109,10 @@ impl Command {
             (b"exists", 2..) => Self::Read(ReadOp::Exists),
             (b"getex", 2..) => Self::Read(ReadOp::Getex),
             (b"strlen" | b"getrange" | b"substr" | b"getbit" | b"digest", 2..) => Self::Peek,
-            (b"ttl" | b"expiretime", 2) => Self::Ttl { unit: 1000 },
-            (b"pttl" | b"pexpiretime", 2) => Self::Ttl { unit: 1 },
+            (b"ttl", 2) => Self::Ttl(TtlName::Ttl),
+            (b"pttl", 2) => Self::Ttl(TtlName::Pttl),
+            (b"expiretime", 2) => Self::Ttl(TtlName::Expiretime),
+            (b"pexpiretime", 2) => Self::Ttl(TtlName::Pexpiretime),
             (b"getdel", 2) => Self::Write(WriteOp::GETDEL),
             (b"setex", 4) => Self::Write(WriteOp::setex(1000)),
             (b"psetex", 4) => Self::Write(WriteOp::setex(1)),
@@ -200,7 +209,7 @@ impl Command {
             self,
             Self::Read(_)
                 | Self::Peek
-                | Self::Ttl { .. }
+                | Self::Ttl(_)
                 | Self::Write(_)
                 | Self::Other
                 | Self::Ping

@@ -31,7 +31,7 @@ impl ReadOp {
     pub fn loads(self, route: &RouteConfig) -> bool {
         match self {
             Self::Get | Self::Mget => route.value_type() == ValueType::String,
-            Self::Hash(_) => route.value_type() == ValueType::Hash,
+            Self::Hash(_) => route.redis_type() != Some(ValueType::String),
             Self::Exists if !route.kind.is_sql() => route.kind.is_guarded(),
             Self::Getex if !route.kind.is_sql() => route.value_type() == ValueType::String,
             Self::Exists => route.kind.loading().also_load.exists,

@@ -4,7 +4,6 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -13,8 +12,8 @@ use super::field_writes::RowWrite;
 use super::fill_batch::FillBatch;
 use super::pending_read::ClientContext;
 use super::preloads::Preloads;
-use super::write_plan::stored_key;
-use crate::cache::{ReadAccess, Recency, RouteTable, RoutedKey, SentFill};
+use super::ttl_read::TtlRead;
+use crate::cache::{ReadAccess, RouteTable, RoutedKey, SentFill};
 use crate::proxy::command::{Command, WriteOp};
 use crate::proxy::transaction::Queued;
 use crate::redis::{Reply, decoded};
@@ -24,8 +23,9 @@ pub enum Amendment {
     Read(BatchedRead),
     /// Redis was sent a script in its place.
     Field(RowWrite),
-    /// A library that finds a capped TTL would take the value for one about to expire. The unit is in ms.
-    Ttl(RoutedKey, i64),
+    Ttl(TtlRead),
+    /// Redis may have been sent a script in its place, when the key had yet to settle.
+    SettledTtl,
 }
 
 #[derive(Default)]
@@ -49,13 +49,14 @@ impl Amendments {
         let scripted = commands.iter().filter(|it| it.is_scripted);
         let fields =
             scripted.filter_map(|it| Some((it.place, Amendment::Field(RowWrite::of(routes, it)?))));
+        let ttl = |it: &Queued| {
+            (it.place, TtlRead::of(routes, it).map_or(Amendment::SettledTtl, Amendment::Ttl))
+        };
         let mut all: Vec<_> = reads
             .into_iter()
             .map(|(place, read)| (place, Amendment::Read(read)))
             .chain(fields)
-            .chain(
-                commands.iter().filter_map(|it| Some((it.place, Amendment::of_ttl(routes, it)?))),
-            )
+            .chain(commands.iter().filter(|it| matches!(it.command, Command::Ttl(_))).map(ttl))
             .collect();
         all.sort_by_key(|(place, _)| *place);
         if all.is_empty() { Self::None } else { Self::Several(all, preloads) }
@@ -99,18 +100,6 @@ impl Amendments {
 }
 
 impl Amendment {
-    /// For a command that asks for the TTL of a key which may be capped.
-    pub fn of_ttl(
-        routes: &RouteTable,
-        Queued { command, db, request, .. }: &Queued,
-    ) -> Option<Self> {
-        let Command::Ttl { unit } = *command else { return None };
-        let route = routes.find(*db, request.word(1)).filter(|it| it.config.kind.is_guarded())?;
-        let routed = stored_key(routes, route, request.word(1));
-        (route.recency(&routed.key, Instant::now()) != Recency::Settled)
-            .then_some(Self::Ttl(routed, unit.into()))
-    }
-
     async fn apply(
         &self,
         client: &ClientContext,
@@ -120,15 +109,8 @@ impl Amendment {
     ) -> Bytes {
         match self {
             Self::Read(read) => read.amend(client, preloads, reply, made).await,
-            Self::Ttl(routed, unit) => match Value::decode(&reply) {
-                Value::Integer(ttl @ 0..) => {
-                    match client.worker.worker_cache.fill_guard.hidden_ttl(routed).await {
-                        ..0 => resp::number(-1),
-                        hidden => resp::number(ttl.saturating_add(hidden / unit)),
-                    }
-                }
-                _ => reply,
-            },
+            Self::Ttl(ttl) => ttl.amend(&client.worker, reply).await,
+            Self::SettledTtl => TtlRead::unwrapped(reply),
             Self::Field(write) if let Some(reply) = write.reply(&reply) => reply,
             Self::Field(write) => {
                 preloads.has_repeat.set(true);

@@ -141,7 +141,8 @@ impl<'a> FillBatch<'a> {
         let mut parts = vec![Some(Parts::new()); self.commands.len()];
         let all: Vec<_> = self.keys.iter().zip(permissions).collect();
         for together in all.chunks(CALLS_AT_ONCE) {
-            let stores = together.iter().map(|(key, checked)| self.store(key, checked.is_ok()));
+            let stores =
+                together.iter().map(|(key, checked)| self.store(key, checked.is_ok(), builds));
             for ((of_key, _), replies) in together.iter().zip(join_all(stores).await) {
                 for (at, (write, request)) in of_key.writes.iter().zip(&of_key.requests).enumerate()
                 {
@@ -179,12 +180,21 @@ impl<'a> FillBatch<'a> {
         })
     }
 
-    async fn store(&self, of_key: &KeyWrites, is_checked: bool) -> Option<Vec<Value>> {
+    async fn store(
+        &self,
+        of_key: &KeyWrites,
+        is_checked: bool,
+        builds: &OwedBuilds,
+    ) -> Option<Vec<Value>> {
         if !is_checked {
             return self.store_in_memory(of_key);
         }
         let (Worker { worker_cache, cache, .. }, routed) = (self.worker, &of_key.key);
-        let stored = worker_cache.fill_guard.store(routed, &of_key.writes);
+        let stored = worker_cache.fill_guard.store(
+            routed,
+            &of_key.writes,
+            builds.owes(&routed.key, Instant::now()),
+        );
         let replies = match stored.await {
             Ok(replies) => replies,
             Err(failure) if failure.is_unavailable() => {

@@ -14,6 +14,7 @@ mod preparation;
 pub mod reads;
 mod respelling;
 pub mod tracking;
+mod ttl_read;
 mod window;
 mod write_plan;
 pub mod writes;

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::pending_read::{ClientContext, PendingRead, PinnedRoute};
 use super::respelling::respelt;
 use crate::cache::{ReadAccess, Route, RouteTable};
-use crate::config::RouteId;
+use crate::config::{RouteId, ValueType};
 use crate::feed::BarrierResult;
 use crate::proxy::client::connection::{ClientConnection, Step};
 use crate::proxy::command::{Command, ReadOp};
@@ -179,7 +179,10 @@ impl RoutedReads {
         // Behind a blocked command, an answer from here would be old by the time that it was due.
         let may_skip_redis = (route.config.kind.serving().local
             || route.config.kind.loading().filter_first)
-            && matches!(read.op, ReadOp::Get | ReadOp::Mget | ReadOp::Hash(_))
+            && match read.op {
+                ReadOp::Hash(_) => route.config.value_type() == ValueType::Hash,
+                op => matches!(op, ReadOp::Get | ReadOp::Mget),
+            }
             && read.may_run(now)
             && read.trusts_redis(route)
             && client.in_flight.writes.get() == 0

@@ -19,6 +19,7 @@ use super::pending_write::PendingWrite;
 use super::plain_set::PlainSet;
 use super::preloads::{Preloads, Wanted};
 use super::preparation::{Preparation, revoke_leases};
+use super::ttl_read::TtlRead;
 use super::write_plan::{
     WritePlan, as_stored, is_row, keys, normalized, stored_key, touches_routes,
 };
@@ -137,6 +138,9 @@ impl RoutedWrites {
         let is_routed = touches_routes(&self.routes, queued.db, command, spec, &queued.request);
         if is_routed {
             self.restate(&mut queued, spec);
+            if let Some(ttl) = TtlRead::of(&self.routes, &queued) {
+                ttl.script(&self.worker, upstream, &mut queued);
+            }
             let context = self.context(client, upstream);
             if let Some(write) = RowWrite::of(&self.routes, &queued)
                 .filter(|_| spec.is_some_and(|it| it.accepts(&queued.request)))
@@ -216,6 +220,8 @@ impl RoutedWrites {
             }
         }
         self.restate(&mut own, spec);
+        let is_from_reader =
+            plan.built.iter().any(|(it, ..)| client.in_flight.builds.owes(&it.key, Instant::now()));
         for (RoutedKey { key, .. }, effect, _) in &plan.built {
             client.in_flight.builds.note_write(key, *effect, Instant::now());
         }
@@ -256,13 +262,16 @@ impl RoutedWrites {
                 }
                 Amendments::None
             }
-            _ if let Some(ttl) = Amendment::of_ttl(&self.routes, &own) => {
-                Amendments::One(ttl, preloads)
-            }
+            _ if let Some(ttl) = TtlRead::of(&self.routes, &own) => Amendments::One(
+                Amendment::Ttl(ttl.script(&self.worker, upstream, &mut own)),
+                preloads,
+            ),
             _ => match turn.reads.pop() {
                 Some((_, read)) => Amendments::One(Amendment::Read(read), preloads),
                 None => access
-                    .and_then(|it| self.script_fill(upstream, it, &mut own, &mut plan))
+                    .and_then(|it| {
+                        self.script_fill(upstream, it, &mut own, &mut plan, is_from_reader)
+                    })
                     .unwrap_or_default(),
             },
         };
@@ -278,6 +287,7 @@ impl RoutedWrites {
         access: &Arc<ReadAccess>,
         own: &mut Queued,
         plan: &mut WritePlan,
+        is_from_reader: bool,
     ) -> Option<Amendments> {
         let op = FillBatch::command(&self.worker, &self.routes, own.db, own.command, &own.request)
             .filter(|op| {
@@ -286,8 +296,12 @@ impl RoutedWrites {
         let (routed, ..) = plan.built.pop()?;
 
         let is_first = !std::mem::replace(&mut self.preparation.has_sent_fill_script, true);
-        let (script, fill) =
-            self.worker.worker_cache.fill_guard.request(routed, op.writes(&own.sent), is_first);
+        let (script, fill) = self.worker.worker_cache.fill_guard.request(
+            routed,
+            op.writes(&own.sent),
+            is_from_reader,
+            is_first,
+        );
         Some(Amendments::Fill(
             Box::new(fill),
             op,

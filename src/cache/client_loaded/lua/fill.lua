@@ -1,6 +1,6 @@
 -- Carries out clients' writes, and limits how long each value stays. For each key, packed in one:
 -- what the sidecar knows of it; a cap in ms; 1 if the application writes keys that it has not
--- missed; four for `add_lost_misses`; the number of writes; and each write's effect and number of
+-- missed; 1 if the writer's connection had the miss; four for `add_lost_misses`; the number of writes; and each write's effect and number of
 -- words. The words follow. A write with none has been carried out already.
 -- Gives for each key its record's `id` and `last`, a habit that it shows, and each write's reply
 -- and verdict. Gives 0 instead, having made none of them, if snowshed's user may not make them all.
@@ -44,12 +44,13 @@ local function carry_out(key, record, fill, decision, before)
     return SUSPECT
   end
   record.value = fill.digest
-  if fill.has_unasked_writes or fill.fresh + fill.stale == 0 then record.is_rewritten = true end
+  if fill.has_unasked_writes or not fill.is_asked then record.is_rewritten = true end
   if decision == STORE then
     record.expires, record.cap_until = nil, math.min(record.cap_until, now)
     return STORED
   end
   local limit = decision == CAP and now + fill.cap or record.cap_until
+  if decision == CAP_AGAIN then limit = now + math.ceil(build_timeout / 5) end
   if decision == CUT then limit = limit > now and math.min(limit, now + SUSPECT_LIFE) or now + SUSPECT_LIFE end
   cap(key, record, limit > now and limit or now + fill.cap)
   return decision == CUT and SUSPECT or CAPPED
@@ -67,61 +68,93 @@ local function skip_forbidden(packed, from, writes)
   return not is_allowed
 end
 
--- Gives the reply, the verdict, any habit that the write shows, and whether it ends a build.
-local function write(key, record, fill, effect, words)
-  fill.fresh, fill.stale = total(record.fresh_misses), total(record.stale_misses)
+-- Notes how things stand before a value is written. `is_made` if that is too late.
+local function begin_fill(key, record, fill, effect, is_made)
+  fill.fresh, fill.stale = total(record.fresh_misses), total(record.stale_misses) + total_in_format_1(record)
+  fill.is_asked = fill.fresh + fill.stale > 0
   fill.is_changed = fill.known ~= 'unchanged' or record.changed_until > now or fill.stale > 0
-  local is_asked, is_judged = fill.fresh + fill.stale > 0, is_watched(record, fill)
-  local reply, had_value, before, held = 1
-  if words > 0 and effect ~= 'expire' then
-    if is_judged then before, held = read_value(key) end
-    had_value = before or is_strict and not is_asked and redis.call('EXISTS', key) == 1
-    if not had_value then record.value = nil end
-    -- What is there is what this write was meant to replace, or has taken its place.
-    local is_displaced = is_judged and not is_strict and not is_asked and is_old(record, record.value)
-    if effect == 'add' and (record.is_refreshing or is_displaced) then redis.call('UNLINK', key) end
+  fill.is_judged, fill.before, fill.had_value = is_watched(record, fill), nil, nil
+  if is_made then return end
+  if fill.is_judged then
+    local value, held = read_value(key)
+    fill.before, fill.had_value = held == 'string' and value, value
+  elseif is_strict and not fill.is_asked then
+    fill.had_value = redis.call('EXISTS', key) == 1
   end
-  if words > 0 then
-    reply, cursor = redis.pcall(unpack(ARGV, cursor, cursor + words - 1)), cursor + words
-  end
-  if type(reply) == 'table' and reply.err then return reply, NO_VERDICT end
-  fill.digest = is_judged and effect ~= 'expire' and digest_of(key)
+  if not fill.had_value then record.value = nil end
+  -- What is there is what this write was meant to replace, or has taken its place.
+  local is_displaced = fill.is_judged and not is_strict and not fill.is_asked and is_old(record, record.value)
+  if effect == 'add' and (record.is_refreshing or is_displaced) then redis.call('UNLINK', key) end
+end
+
+-- Gives the verdict, any habit that the write shows, and whether it ends a build.
+local function end_fill(key, record, fill, effect)
+  local digest, held
+  if fill.is_judged then digest, held = digest_of(key) end
+  fill.digest, fill.is_part = digest, held == 'hash'
   -- A script may only have read the value.
-  if effect == 'expire' or effect == 'other' and fill.digest and fill.digest == record.value then
+  if effect == 'other' and digest and digest == record.value then
     if record.cap_until > now then cap(key, record, record.cap_until) end
-    return reply, NO_VERDICT, nil, effect == 'other'
+    return NO_VERDICT, nil, true
   end
   if effect ~= 'set' and effect ~= 'add' and redis.call('EXISTS', key) == 0 then
-    return reply, NO_VERDICT, nil, effect == 'other'
+    return NO_VERDICT, nil, effect == 'other'
   end
-  local verdict, habit = STORED, not is_asked and (had_value or fill.is_changed) and 'unasked_writes'
-  if fill.digest then
+  local verdict, habit = STORED, not fill.is_asked and (fill.had_value or fill.is_changed) and 'unasked_writes'
+  if digest then
     local decision = fill.known == 'unfollowable' and CUT or judge(record, fill)
-    verdict = carry_out(key, record, fill, decision, held == 'string' and before)
+    verdict = carry_out(key, record, fill, decision, fill.before)
     if decision == DROP and record.drops >= MANY_DROPS then
-      habit = is_asked and 'unfilled_misses' or 'dropped_writes'
+      habit = fill.is_asked and 'unfilled_misses' or 'dropped_writes'
     end
   end
   close_miss(record)
   record.is_refreshing = nil
-  return reply, verdict, habit, is_asked or verdict ~= SUSPECT
+  return verdict, habit, fill.is_asked or verdict ~= SUSPECT
+end
+
+-- A condition such as GT must meet the TTL that the client set.
+local function lift_cap(key, record)
+  if not record.expires or not has_cap(record, redis.call('PTTL', key)) then return end
+  if record.expires < 0 then redis.call('PERSIST', key) else redis.call('PEXPIREAT', key, record.expires) end
 end
 
 local function write_all(at, packed)
-  local known, life, has_unasked_writes, id, last, recorded, unrecorded, writes, from =
-    struct.unpack('<sddssddd', packed)
+  local known, life, has_unasked_writes, is_from_reader, id, last, recorded, unrecorded, writes, from =
+    struct.unpack('<sdddssddd', packed)
   if skip_forbidden(packed, from, writes) then return 0 end
-  local fill = {known = known, cap = life, has_unasked_writes = has_unasked_writes == 1}
-  local record, is_lease_spent = read_record(at), false
+  local fill = {known = known, cap = life, has_unasked_writes = has_unasked_writes == 1,
+    is_from_reader = is_from_reader == 1}
+  local key, record, is_lease_spent = KEYS[at], read_record(at), false
   add_lost_misses(record, id, last, recorded, unrecorded)
-  local answer = {record.id, stamp, ''}
+  local answer, open_effect, open_at = {record.id, stamp, ''}
+  local function end_open_fill()
+    if open_at then
+      local verdict, habit, ends_build = end_fill(key, record, fill, open_effect)
+      answer[3], answer[open_at], is_lease_spent = habit or answer[3], verdict, is_lease_spent or ends_build
+    end
+    open_effect, open_at = nil, nil
+  end
   for number = 1, writes do
     local effect, words, rest = struct.unpack('<sd', packed, from)
-    local reply, verdict, habit, ends_build = write(KEYS[at], record, fill, effect, words)
-    answer[3], from, is_lease_spent = habit or answer[3], rest, is_lease_spent or ends_build
-    answer[2 * number + 2] = type(reply) == 'table' and reply.ok or reply
-    answer[2 * number + 3] = verdict
+    local reply, is_whole = 1, effect == 'set' or effect == 'add'
+    -- Writes to parts of a value, and the EXPIREs among them, are one fill.
+    if is_whole then end_open_fill() end
+    if effect ~= 'expire' and not open_at then begin_fill(key, record, fill, effect, words == 0) end
+    if words > 0 then
+      if effect == 'expire' then lift_cap(key, record) end
+      reply = redis.pcall(unpack(ARGV, cursor, cursor + words - 1))
+    end
+    answer[2 * number + 2], answer[2 * number + 3] = type(reply) == 'table' and reply.ok or reply, NO_VERDICT
+    if effect == 'expire' then
+      if record.cap_until > now then cap(key, record, record.cap_until) end
+    elseif type(reply) ~= 'table' or not reply.err then
+      open_effect, open_at = effect, 2 * number + 3
+    end
+    if is_whole then end_open_fill() end
+    cursor, from = cursor + words, rest
   end
+  end_open_fill()
   if is_lease_spent then spent_leases[#spent_leases + 1] = KEYS[count + at] end
   write_record(at, record)
   return answer

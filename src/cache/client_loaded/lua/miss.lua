@@ -8,7 +8,10 @@ for at = 1, count do
   local kind, patience, window, id, last, recorded, unrecorded =
     struct.unpack('<sddssdd', ARGV[FIRST_ENTRY + at - 1])
   local value, held
-  if kind ~= 'untrusted' and kind ~= 'reread' then value, held = read_value(key) end
+  if kind ~= 'untrusted' and kind ~= 'reread' then
+    value, held = read_value(key)
+    if not value then record.value = nil end
+  end
   if value and kind == 'refresh' and record.refreshed_until <= now then
     local left = redis.call('PTTL', key)
     if left >= 0 and left <= window and redis.call('SET', lease, 'building', 'NX', 'PX', window) then

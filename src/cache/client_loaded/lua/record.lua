@@ -7,7 +7,7 @@
 --   fresh_misses    the open misses since the last change, counted by when they expire
 --   stale_misses    those from before a change
 --   missed_until    a sidecar may think that a miss is open, and must find the record that held it
---   changed_until   some sidecar may not have heard of the last change
+--   changed_until   some sidecar may not have heard of the last change; `aged_for` is the same
 --   refreshed_until one reader has been told to rebuild the value early; see `is_refreshing`
 --   cap_until       the value must expire by then; `expires` is when its writer meant it to
 --   value, old      digests of the value, and of those that were replaced or deleted
@@ -16,7 +16,8 @@ local count, wanted, build_timeout = #KEYS / 3, ARGV[1], tonumber(ARGV[2])
 local is_strict, FIRST_ENTRY = ARGV[3] == '1', 4
 -- A hit from just before a cap ended may be written back for this long. As in recent_changes.rs.
 local AFTER_CAP = math.max(3000, math.floor(build_timeout / 2))
-local zeroed = {__index = {missed_until = 0, changed_until = 0, refreshed_until = 0, cap_until = 0, drops = 0}}
+local zeroed = {__index = {missed_until = 0, changed_until = 0, aged_for = 0, refreshed_until = 0,
+  cap_until = 0, drops = 0, extra_caps = 0}}
 -- One call may name a key twice, so what it writes takes the place of what it first found.
 local now, stamp, found
 local written = {}
@@ -31,11 +32,11 @@ local function read_value(key)
   return '*' .. #parts .. '\r\n' .. table.concat(parts), 'hash'
 end
 
--- Nothing if the key holds no value of the route's.
+-- Gives nothing if the key holds no value of the route's, and otherwise its type too.
 local function digest_of(key)
   local value, held = read_value(key)
   if not value or held ~= wanted and wanted ~= 'any' then return nil end
-  return held == 'other' and stamp or string.sub(redis.sha1hex(value), 1, 16)
+  return held == 'other' and stamp or string.sub(redis.sha1hex(value), 1, 16), held
 end
 
 local function total(misses)
@@ -53,6 +54,20 @@ local function open_misses(record, kind, number, life)
   record.missed_until = math.max(record.missed_until, deadline)
 end
 
+-- Format 1 counts misses in fields of its own, which stay as they are. Here they all count as stale.
+local function total_in_format_1(record)
+  local function while_open(number, deadline) return (deadline or 0) > now and number or 0 end
+  return while_open(record.fresh, record.fresh_until) + while_open(record.stale, record.stale_until)
+    + while_open(1, record.uncounted_until)
+end
+
+local function age_misses(record)
+  for deadline, number in pairs(record.fresh_misses) do
+    record.stale_misses[deadline] = (record.stale_misses[deadline] or 0) + number
+  end
+  record.fresh_misses, record.aged_for, record.value, record.voted = {}, record.changed_until, nil, nil
+end
+
 local function read_record(at)
   if not now then
     local time = redis.call('TIME')
@@ -67,12 +82,8 @@ local function read_record(at)
       if tonumber(deadline) <= now then record[name][deadline] = nil end
     end
   end
-  -- Format 1 counted misses in these. Which came before a change is not known here.
-  local earlier = (record.fresh or 0) + (record.stale or 0) + (record.uncounted_until and 1 or 0)
-  if earlier > 0 then
-    open_misses(record, 'stale_misses', earlier, build_timeout)
-    record.fresh, record.stale, record.older, record.uncounted_until, record.voted = nil
-  end
+  -- A leader that writes format 1 has recorded a change, and knows nothing of these misses.
+  if record.changed_until > record.aged_for then age_misses(record) end
   if record.expires and record.cap_until <= now then
     record.old, record.value, record.expires = {record.value}, nil, nil
   end
@@ -81,7 +92,7 @@ end
 
 local function write_record(at, record)
   local last = math.max(record.missed_until, record.changed_until, record.refreshed_until,
-    record.cap_until + (record.is_rewritten and AFTER_CAP or 0))
+    record.fresh_until or 0, record.stale_until or 0, record.cap_until + (record.is_rewritten and AFTER_CAP or 0))
   for _, name in ipairs({'fresh_misses', 'stale_misses'}) do
     if not next(record[name]) then record[name] = nil end
   end
@@ -105,11 +116,6 @@ local function add_lost_misses(record, id, last, recorded, unrecorded)
     record.voted = nil
   end
   record.last = stamp
-end
-
--- How many ms the cap has taken off the value's TTL, or -1 if it was meant to have none.
-local function hidden_ttl(record)
-  return record.expires < 0 and -1 or math.max(record.expires - record.cap_until, 0)
 end
 
 -- Whether a TTL of `left` ms is the one that the cap gave. The clock moves while a script runs.

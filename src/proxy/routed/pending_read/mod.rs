@@ -45,7 +45,7 @@ impl ClientContext {
     fn behind(&self, tag: u64) -> Behind {
         let later = self.replies.last_tag().wrapping_sub(tag) as usize;
         match self.in_flight.reads_of_one_key() {
-            Some(reads) if reads > later.max(1) => Behind::SameKey,
+            Some(reads) if reads > later.max(1) => Behind::SameKey(reads),
             _ if later == 0 => Behind::Nothing,
             _ => Behind::OtherWork,
         }
