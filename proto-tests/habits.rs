@@ -218,10 +218,9 @@ fn a_record_in_the_first_format_makes_a_fill_suspect() {
     world.redis.call(&format!("SET {name} {record}"));
     let other = world.sidecar(&format!("{BUILT}{PATIENT}{STRICT}"));
     assert_eq!(other.client().call("GET product:1; SET product:1 old"), "(nil); OK");
-    assert_eq!(
-        (world.redis.life("product:1"), world.redis.open_misses("product:1", "stale_misses")),
-        (-2, 2)
-    );
+    assert_eq!(world.redis.life("product:1"), -2);
+    let kept = world.redis.call(&format!("GET {name}"));
+    assert!(kept.contains(r#""stale":1"#) && kept.contains(r#""fresh":1"#), "{kept}");
 }
 
 #[test]

@@ -105,6 +105,7 @@ impl Trial {
                 world.redis.borrow_mut().values.0.clear();
                 join_all(run.processes.iter().cycle().take(CROWD).map(|it| it.read(|_| ()))).await;
                 *stampede = builds.take();
+                sleep(Duration::from_secs(1)).await;
             }
             outcome.longest_wait =
                 run.processes.iter().map(|it| it.cache.longest_wait.get()).max().unwrap();
