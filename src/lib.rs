@@ -4,6 +4,7 @@
 //! link it, and anything in it may change in any release.
 
 mod admin;
+pub mod analysis;
 mod app;
 pub mod cache;
 pub mod cli;
