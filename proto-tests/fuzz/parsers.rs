@@ -122,7 +122,9 @@ fn replication_messages(input: &[u8]) {
         relations: [1].into(),
         columns,
         padded: Vec::new(),
-        spells_key: true,
+        identity: vec!["id".into()],
+        read: Some(vec!["id".into()]),
+        needs_old_rows: true,
     }];
     let (mut decoder, mut changes) = (Decoder::default(), HashSet::new());
     for message in input.split(|byte| *byte == 0xff) {

@@ -102,6 +102,7 @@ impl Term {
 
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());
         let takeover = Takeover {
+            lookups: 0,
             term,
             era,
             inherited,
@@ -233,8 +234,9 @@ impl Term {
                 (Some(sidecar.postgres(|postgres| postgres.catalog).await), sidecar.now());
         }
         let Some(catalog) = self.catalog.take() else { return };
-        let basis = Basis { catalog: catalog.to_string(), definitions: None };
+        let basis = Basis { catalog: catalog.to_string(), definitions: None, listing: None };
         let facts = |route: &Arc<Route>| RouteFacts {
+            lookups: 0,
             route: route.id,
             basis: Some(basis.clone()),
 

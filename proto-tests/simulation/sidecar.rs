@@ -47,8 +47,8 @@ impl Sidecar {
         for route in cache.routes().guarded() {
             let codec =
                 KeyCodec::new(&route.config.key, &[Kind::Int8], &route.config.rules).unwrap();
-            let (load, row_check, keys, lookups, text_columns) = Default::default();
-            route.set_plan(Ok(Plan { codec, load, row_check, keys, lookups, text_columns }));
+            let (load, row_check, keys, derivation, text_columns) = Default::default();
+            route.set_plan(Ok(Plan { codec, load, row_check, keys, derivation, text_columns }));
         }
         let topology = Topology::new(&config.redis, metrics);
         Rc::new(Self {

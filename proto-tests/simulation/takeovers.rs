@@ -38,7 +38,7 @@ impl Fleet {
 
     /// From a leader that had every route covered.
     fn takeover(&self, marks: Vec<StoredMark>) -> Takeover {
-        let basis = Basis { catalog: String::new(), definitions: None };
+        let basis = Basis { catalog: String::new(), definitions: None, listing: None };
         let routes = self.cache.routes();
         let epochs = routes.iter().map(|route| {
             (
@@ -59,6 +59,7 @@ impl Fleet {
             ..LeaderState::default()
         };
         Takeover {
+            lookups: 0,
             term: "new".into(),
             era: self.topology.era(),
             inherited: Some(state),

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use sqlparser::ast::visit_relations;
 
 use super::catalog::{Catalog, Relation};
-use super::dependency::{Dependency, Listing, Reach};
+use super::dependency::{Dependency, Listing};
 use super::model::model::Model;
 use super::model::term::{Comparisons, Parameter};
 use super::resolve::resolver::resolve;
@@ -56,7 +56,8 @@ pub fn analyse(
     on_large_stack(|| {
         let model = resolve(sql, parameters, &[], catalog)?;
         let shown = model.flows.shown().collect();
-        let shown = model.uses().map(|(row, it)| (it.name.clone(), model.columns_among(row, &shown)));
+        let shown =
+            model.uses().map(|(row, it)| (it.name.clone(), model.columns_among(row, &shown)));
         Ok(Analysed {
             dependencies: uses::dependencies(&model)?,
             shown: shown.collect(),
@@ -83,7 +84,8 @@ pub fn analyse_keys(
 
 /// For a lookup: each index that it lacks, as the rest of a `CREATE INDEX ON`.
 pub fn missing_indexes(sql: &str, parameters: &[Parameter], catalog: &Catalog) -> Vec<String> {
-    on_large_stack(|| Ok(indexes::missing(&resolve(sql, parameters, &[], catalog)?))).unwrap_or_default()
+    on_large_stack(|| Ok(indexes::missing(&resolve(sql, parameters, &[], catalog)?)))
+        .unwrap_or_default()
 }
 
 fn key_table(model: &Model<'_>) -> Option<Dependency> {
@@ -94,12 +96,10 @@ fn key_table(model: &Model<'_>) -> Option<Dependency> {
             && it.held.values().all(|(column, _)| column.is_readable)
             && it.table.unique.iter().any(|columns| it.holds_all_of(columns))
     })?;
-    let (held, columns): (_, Vec<_>) =
-        member.held.iter().map(|(at, (column, _))| (*at, column.name.clone())).unzip();
-    Some(Dependency {
-        read: Some(columns.iter().cloned().collect()),
-        shapes_values: false,
-        listing: Listing::NewRows,
-        ..Dependency::new(&member.table.name, columns, Reach::Placeholders(held))
-    })
+    let columns: Vec<_> = member.held.values().map(|(column, _)| column.name.clone()).collect();
+    Some(Dependency::listing_keys(
+        &member.table.name,
+        columns.clone(),
+        Some(columns.into_iter().collect()),
+    ))
 }

@@ -2,6 +2,7 @@
 //!
 //! Invariant: merging dependencies never loses a key that one of them would reach.
 
+use crate::key::Rule;
 use std::collections::BTreeSet;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +26,10 @@ pub enum Reach {
     Placeholders(Vec<usize>),
     /// Those that the query finds, with the columns for its parameters. It gives these placeholders,
     /// or if the user wrote it, those that its number of columns implies.
-    Lookup { sql: String, gives: Option<Vec<usize>> },
+    Lookup {
+        sql: String,
+        gives: Option<Vec<usize>>,
+    },
 }
 
 /// Which rows of the table can bring a key into the route's list of keys.
@@ -70,6 +74,17 @@ impl Dependency {
         Self::new(table, Vec::new(), reach)
     }
 
+    /// On a table that has a row for each key, in which `columns` hold all the placeholders.
+    pub fn listing_keys(table: &str, columns: Vec<String>, read: Option<BTreeSet<String>>) -> Self {
+        let reach = Reach::Placeholders((0..columns.len()).collect());
+        Self {
+            read,
+            shapes_values: false,
+            listing: Listing::NewRows,
+            ..Self::new(table, columns, reach)
+        }
+    }
+
     /// The column that holds the placeholder at this position.
     pub fn column_for(&self, placeholder: usize) -> Option<&str> {
         let Reach::Placeholders(held) = &self.reach else { return None };
@@ -78,6 +93,20 @@ impl Dependency {
 
     pub fn lookup(&self) -> Option<&str> {
         if let Reach::Lookup { sql, .. } = &self.reach { Some(sql) } else { None }
+    }
+
+    /// The placeholders that a row leads to. None for a lookup of the user's.
+    pub fn given(&self) -> Option<&[usize]> {
+        match &self.reach {
+            Reach::EveryKey(_) => Some(&[]),
+            Reach::Placeholders(held) => Some(held),
+            Reach::Lookup { gives, .. } => gives.as_deref(),
+        }
+    }
+
+    /// Whether each key that a row leads to can be named: any placeholder that is not given has few values.
+    pub fn names_keys(&self, rules: &[Rule]) -> bool {
+        self.given().is_none_or(|given| Rule::can_list_others(rules, given))
     }
 
     /// Whether it reaches every key that `other` does, for a row that both act on.

@@ -14,7 +14,7 @@ mod syntax;
 mod tests;
 
 pub use analysed::{Analysed, analyse, analyse_keys, missing_indexes, missing_relations};
-pub use catalog::{Catalog, Column, Relation, Table, Type, View};
+pub use catalog::{Catalog, Column, Relation, Table, Type, View, quoted};
 pub use dependency::{Dependency, Gap, Listing, Reach, merge};
 pub use model::term::{Comparisons, Parameter};
 pub use syntax::Unreadable;

@@ -49,16 +49,15 @@ pub fn parse(sql: &str) -> Result<Box<Query>, Unreadable> {
         .map_err(|error| Unreadable::Syntax(error.to_string()))?;
     tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
     let set_operators = [Keyword::UNION, Keyword::EXCEPT, Keyword::INTERSECT];
-    let arms = tokens
-        .iter()
-        .filter(|it| matches!(&it.token, Token::Word(word) if set_operators.contains(&word.keyword)));
+    let arms = tokens.iter().filter(
+        |it| matches!(&it.token, Token::Word(word) if set_operators.contains(&word.keyword)),
+    );
     if tokens.len() > MOST_TOKENS || arms.count() > DEEPEST {
         return Err(Unreadable::TooLarge);
     }
     let parser = Parser::new(&dialect).with_recursion_limit(DEEPEST_BRACKETS);
-    let mut statements = (parser.with_tokens_with_locations(tokens).parse_statements()).map_err(
-        |error| Unreadable::Syntax(error.to_string().replace("sql parser error: ", "")),
-    )?;
+    let mut statements = (parser.with_tokens_with_locations(tokens).parse_statements())
+        .map_err(|error| Unreadable::Syntax(error.to_string().replace("sql parser error: ", "")))?;
     match (statements.pop(), statements.is_empty()) {
         (Some(Statement::Query(query)), true) if query.visit(&mut Depth(0)).is_continue() => {
             Ok(query)
@@ -109,7 +108,9 @@ pub fn visit_children(
     skipped: usize,
     visit: impl FnMut(Child<'_>) -> Result<(), Unreadable>,
 ) -> Result<(), Unreadable> {
-    node.visit(&mut Children { depth: 0, wanted: skipped + 1, visit }).break_value().map_or(Ok(()), Err)
+    node.visit(&mut Children { depth: 0, wanted: skipped + 1, visit })
+        .break_value()
+        .map_or(Ok(()), Err)
 }
 
 struct Children<F> {

@@ -43,7 +43,8 @@ fn catalog() -> Catalog {
         });
         let columns: Vec<_> = columns.collect();
         let primary_key: Vec<_> = columns[..in_key].iter().map(|it| it.name.clone()).collect();
-        let table = Table { name: name.into(), columns, unique: vec![primary_key.clone()], primary_key };
+        let table =
+            Table { name: name.into(), columns, unique: vec![primary_key.clone()], primary_key };
         catalog.relations.insert(format!("\"{name}\""), Some(Relation::Table(table)));
     }
     let view = View {
@@ -149,8 +150,12 @@ i | select (select 1 from f() where id = $1) from orders | orders*
 #[test]
 fn each_shape_reaches_the_keys_that_it_can_affect() {
     let wrong = CASES.trim_start_matches('\n').lines().filter_map(|line| {
-        let [kinds, sql, expected] = line.split(" | ").collect::<Vec<_>>()[..] else { panic!("{line}") };
-        Some(reach(kinds, sql)).filter(|found| found != expected).map(|found| format!("{sql}: {found}"))
+        let [kinds, sql, expected] = line.split(" | ").collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        Some(reach(kinds, sql))
+            .filter(|found| found != expected)
+            .map(|found| format!("{sql}: {found}"))
     });
     assert_eq!(wrong.collect::<Vec<_>>().join("\n"), "");
 }
@@ -162,7 +167,10 @@ fn a_column_is_read_only_if_it_can_change_the_result() {
         ("select n from (select id, name n, price * 2 from products) p where id = $1", "id name"),
         ("select 1 from (select distinct id, name from products) p where id = $1", "id name"),
         ("select 1 from (select id, unnest(f(price)) from products) p where id = $1", "id price"),
-        ("select id from (select id, price p from products where id = $1 order by p) t", "id price"),
+        (
+            "select id from (select id, price p from products where id = $1 order by p) t",
+            "id price",
+        ),
         ("select 1 where exists (select * from products where id = $1)", "id"),
         ("select f(x => price) from products p where id = $1", "id price"),
         ("select to_json(p) from products p where id = $1", "all"),
@@ -194,14 +202,19 @@ fn an_index_counts_only_by_its_first_column() {
     let missing = |sql| missing_indexes(sql, &parameters("ii"), &catalog());
     assert_eq!(missing("select order_id from items where product = $1"), ["items (\"product\")"]);
     assert!(missing("select count from items where product = $1 and order_id = $2").is_empty());
-    assert!(missing("select name from products join items on id = product where order_id = $1").is_empty());
+    assert!(
+        missing("select name from products join items on id = product where order_id = $1")
+            .is_empty()
+    );
 }
 
 #[test]
 fn sql_of_any_depth_or_size_is_analysed_or_refused() {
-    let around = |before: &str, core: &str, after: &str, n| before.repeat(n) + core + &after.repeat(n);
+    let around =
+        |before: &str, core: &str, after: &str, n| before.repeat(n) + core + &after.repeat(n);
     for n in [30, 90, 190, 990, 20_000] {
-        let doubling = (1..n).map(|at| format!(", t{at} as (select 1 from t{0} a, t{0} b)", at - 1));
+        let doubling =
+            (1..n).map(|at| format!(", t{at} as (select 1 from t{0} a, t{0} b)", at - 1));
         let doubling = doubling.collect::<String>();
         for sql in [
             format!("select {} from orders", around("(", "id", ")", n)),
@@ -213,7 +226,12 @@ fn sql_of_any_depth_or_size_is_analysed_or_refused() {
             around("select * from (", "select * from orders", ") t", n),
             around("", "select id from orders", " union select 1", n),
             around("", "select id from orders where id = $1", " or id = $1", n),
-            around("", "select id from orders where true", " and (id = tenant or id = customer)", n),
+            around(
+                "",
+                "select id from orders where true",
+                " and (id = tenant or id = customer)",
+                n,
+            ),
             around("", "select 1 from orders", " join (select 1) t on true", n),
             around("", "select 1 from orders", " left join orders using (id)", n),
             format!("with t0 as (select 1 from orders){doubling} select 1 from t{}", n - 1),

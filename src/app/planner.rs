@@ -37,7 +37,7 @@ pub async fn keep_planning(context: Arc<Context>, database: Arc<Database>) {
     let (mut has_failed, mut rest) = (false, Duration::ZERO);
     loop {
         let routes = context.cache.routes();
-        let planned = || routes.iter().filter(|route| route.config.needs_postgres());
+        let planned = || routes.iter().filter(|route| route.config.has_tables());
         let is_unsettled = has_failed || planned().any(|route| route.plan().is_err());
         let is_at_fault =
             planned().any(|it| it.standing() != Standing::Sound && !it.config.kind.is_observed());

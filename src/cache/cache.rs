@@ -21,6 +21,7 @@ use super::routes::coverage::Coverage;
 use super::routes::route::Route;
 use super::routes::table::RouteTable;
 use crate::config::Config;
+use crate::key::PartialKey;
 use crate::metrics::Metrics;
 use crate::postgres::Database;
 use crate::problems::Problem;
@@ -103,6 +104,21 @@ impl Cache {
         }
         route.filter.add(key);
         self.local.forget(route, key);
+    }
+
+    /// Any key with these parts may have changed, whether or not Redis had it.
+    pub fn forget_partial(&self, route: &Route, partial: PartialKey, now: Instant) {
+        if route.config.kind.is_guarded() {
+            route.builds.changes.note_partial(partial, Duration::ZERO, now);
+        }
+        route.forget_local_entries();
+    }
+
+    /// For a guarded route that has just heard a heartbeat.
+    pub fn undo_overtaken_writes(&self, route: &Arc<Route>, now: Instant) {
+        for key in route.builds.changes.take_overtaken(now) {
+            self.owed_deletes.add(&RoutedKey { route: route.clone(), key: key.into() });
+        }
     }
 
     /// The same for a key that a client wrote, which may have no row.

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, ValueEnum};
 
+use super::check::report::Format;
 use super::options::{Options, Servers};
 use super::setup::SetupChoices;
 
@@ -61,6 +62,9 @@ pub enum Subcommand {
     /// Check the settings, Redis and Postgres, and say how to mend each fault. Changes nothing
     #[command(after_help = "Example:\n  snowshed check --config snowshed.toml")]
     Check {
+        /// How to print the findings
+        #[arg(long, value_enum, default_value_t, ignore_case = true)]
+        format: Format,
         #[command(flatten)]
         options: Options,
     },

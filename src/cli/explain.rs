@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytes::Bytes;
 
+use super::dependency_text::describe;
 use super::encoding::Encoding;
 use super::status::client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
@@ -112,12 +113,18 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
     if let Some(database) = parts.context.database.as_ref().filter(|_| route.config.has_tables()) {
         show_changes(
             route,
+            key,
             inspect(&parts.context, &parts.table, database).await.ok().and_then(|it| it.survey),
         );
         let name = parts.context.cache.keyspace.beside(Companion::BuildRecord, key);
         if let Ok(Value::Text(record)) = redis.call(&[b"GET", &name]).await {
             let record: serde_json::Value = serde_json::from_slice(&record).unwrap_or_default();
-            let [fresh, stale] = ["fresh", "stale"].map(|it| record[it].as_u64().unwrap_or(0));
+            let [fresh, stale] = ["fresh", "stale"].map(|kind| {
+                let by_deadline =
+                    record[format!("{kind}_misses")].as_object().into_iter().flatten();
+                let counts = by_deadline.map(|(_, it)| it).chain([&record[kind]]);
+                counts.filter_map(|it| it.as_u64()).fold(0, u64::saturating_add)
+            });
             row(
                 "builds",
                 format_args!(
@@ -139,10 +146,21 @@ async fn explain_build(parts: &Parts, redis: &Client, route: &Route, key: &[u8])
     });
 }
 
-fn show_changes(route: &Route, survey: Option<Survey>) {
+fn show_changes(route: &Route, key: &[u8], survey: Option<Survey>) {
     let mut lines = vec!["not followed, so a value lasts until its TTL or a delete".to_owned()];
     match survey {
-        Some(survey) if survey.can_follow(route.id) => lines = vec!["followed".into()],
+        Some(survey) if survey.can_follow(route.id) => {
+            let found = &survey.routes[&route.id];
+            let values = route.plan().ok().and_then(|plan| plan.codec.params(key).ok());
+            let values: Option<Vec<_>> =
+                values.map(|all| all.iter().map(|it| shown(it.text().as_bytes())).collect());
+            let dependencies = found.derivation.dependencies.iter().filter(|it| it.shapes_values);
+            lines = vec!["followed, so a change to any of these deletes the key".into()];
+            lines.extend(dependencies.map(|it| describe(it, &route.config, values.as_deref())));
+            lines.extend(found.blind_spots.iter().map(|it| {
+                format!("{}: other rows too, when they are updated or deleted, as the log lacks their old {}", it.table, it.column)
+            }));
+        }
         Some(survey) => {
             lines.extend(survey.routes[&route.id].own_obstacles());
             lines.splice(1..1, survey.obstacles);
@@ -214,7 +232,7 @@ async fn explain_load(
             }
         },
     );
-    show_changes(route, survey);
+    show_changes(route, key, survey);
     let (read, is_same) = (settings.value_type().read_command(), |one: &Bytes, other: &Bytes| {
         is_same_value(settings.value_type(), one, other)
     });

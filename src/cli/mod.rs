@@ -4,6 +4,7 @@
 mod arguments;
 mod audit;
 mod check;
+mod dependency_text;
 mod encoding;
 mod explain;
 mod init;
@@ -43,7 +44,9 @@ pub fn main() -> ExitCode {
 async fn dispatch(command: Subcommand, log: &Log) -> Result<ExitCode> {
     match command {
         Subcommand::Run { options } => run::command::run(&options, log).await?,
-        Subcommand::Check { options } => return check::command::check(&options).await,
+        Subcommand::Check { format, options } => {
+            return check::command::check(&options, format).await;
+        }
         Subcommand::Init { tables, children, from_redis, servers } => {
             init::command::init(&servers, &tables, children, from_redis).await?
         }

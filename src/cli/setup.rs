@@ -40,7 +40,9 @@ pub async fn setup(
     let (server, slots) = (connection.server(names).await?, connection.slots(names).await?);
     let durable = slots.iter().find(|slot| slot.ours && !slot.temporary);
     let method = choose_method(config, database, &server, durable.is_some());
-    let survey = connection.survey(database, Some(method), parts.table.configs()).await?;
+    let derivations = connection.derive_all(database, parts.table.configs()).await?;
+    let survey =
+        connection.survey(database, Some(method), parts.table.configs(), &derivations).await?;
     let of_routes = parts.table.iter().flat_map(|route| {
         survey.routes[&route.id]
             .obstacles
@@ -57,7 +59,7 @@ pub async fn setup(
         bail!(Faults(obstacles));
     }
     if !print && !is_possible {
-        bail!("no route has a table to follow; give query routes `depends_on`");
+        bail!("no route has a table to follow; give client-loaded routes `table` or `reads`");
     }
     obstacles.iter().for_each(|obstacle| complain(format_args!("warning: {obstacle}")));
 

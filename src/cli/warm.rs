@@ -36,7 +36,9 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     let stream = ChangeStream::new(&parts.context.cache, &parts.redis);
 
     let mut routes = parts.routes(name)?;
-    routes.retain(|route| route.config.can_list_keys());
+    routes.retain(|route| {
+        route.with_plan(|plan| plan.keys.is_some()).unwrap_or(route.config.can_list_keys())
+    });
     if routes.is_empty() {
         bail!(
             "a query route can be warmed only if it has `keys`: a query that lists every key's columns"

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use overrides::Overrides;
-pub use route::dependency::{Dependency, Reach};
+
 pub use route::id::RouteId;
 pub use route::kind::{Expiry, Jitter, Loading, RouteKind, Serving};
 pub use route::route::{OnInvalid, RouteConfig};

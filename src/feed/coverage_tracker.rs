@@ -47,7 +47,7 @@ pub struct CoverageTracker {
 
 impl CoverageTracker {
     pub fn new(routes: &RouteTable) -> Self {
-        let state = if routes.iter().any(|it| it.expects_feed) {
+        let state = if routes.iter().any(|it| it.expects_feed()) {
             FeedState::Starting
         } else {
             FeedState::Off
@@ -78,18 +78,18 @@ impl CoverageTracker {
             && (view.server.as_ref().zip(database.current_server.latest()))
                 .is_some_and(|((id, since), ours)| ours.identity.id != *id && ours.at > *since);
         let (mut doubt, mut foreign, mut has_lost_one) = (None, Vec::new(), false);
-        let routes = cache.routes();
+        let (routes, mut is_purging) = (cache.routes(), false);
         self.records.retain(|id, _| routes.get(*id).is_some());
         for route in routes.iter() {
             let (is_followable, is_unsound) =
                 (route.is_followable(), route.standing() == Standing::Unsound);
             // With no feed, it would be served as if its TTL were enough.
-            let is_at_fault = (is_unsound || route.expects_feed && !is_followable)
+            let is_at_fault = (is_unsound || route.expects_feed() && !is_followable)
                 && !route.config.kind.is_observed()
                 && !route.config.lives_on_ttl;
             // With no leader, a route that has lost its feed is soon purged, and only once.
             let is_led = is_followable || is_recent && view.is_beating(now);
-            let epoch = view.epoch(route).filter(|_| is_led && !is_unsound && route.expects_feed);
+            let epoch = view.epoch(route).filter(|_| is_led && !is_unsound && route.expects_feed());
             let is_unguarded = route.config.kind.serving().strict
                 && view.beat.as_ref().is_some_and(|it| it.state.unguarded.contains(&route.name));
             let coverage = match epoch {
@@ -116,6 +116,12 @@ impl CoverageTracker {
                     foreign.push(format!("a sidecar lacks the strict route {name:?} {UNGUARDED}"))
                 }
                 _ if is_elsewhere => doubt = Some(ELSEWHERE.to_owned()),
+                // That is ordinary work, and the feed has missed nothing.
+                _ if is_recent
+                    && view.beat.as_ref().is_some_and(|it| it.purged_for_rows.contains(name)) =>
+                {
+                    is_purging = true
+                }
                 Some(Some(why)) if is_recent => {
                     doubt = Some(format!("route {name:?} is not covered, because {why}"))
                 }
@@ -132,8 +138,9 @@ impl CoverageTracker {
                 .is_some_and(|since| coverage == Coverage::Lagging || now - since >= max_lag);
             route.set_neglected(is_overdue && may_take_writes && !route.config.kind.is_observed());
         }
-        let is_live =
-            !foreign.is_empty() || routes.iter().any(|it| it.coverage() == Coverage::Live);
+        let is_live = is_purging
+            || !foreign.is_empty()
+            || routes.iter().any(|it| it.coverage() == Coverage::Live);
         let state = match self.state {
             FeedState::Off | FeedState::Starting if doubt.is_some() => FeedState::Starting,
             _ if doubt.is_some() || has_lost_one => FeedState::Stale,
@@ -174,6 +181,9 @@ impl Record {
         database: &Database,
     ) {
         let epoch = listed.map(|it| it.epoch);
+        if listed.is_some() || keys_epoch.is_none() {
+            route.note_leaders_listing(listed.and_then(|it| it.basis.listing.as_deref()));
+        }
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
             route.forget_local_entries();
             self.was_swapped &= epoch.is_none();

@@ -95,7 +95,7 @@ impl Feed {
     pub fn set_leader(&self, is_leader: bool) {
         let mut view = self.view.lock();
         (view.is_leader, view.trouble, view.unguarded) = (is_leader, None, None);
-        view.reads_abridged = false;
+        (view.reads_abridged, view.has_key_index, view.reads_partial_keys) = (false, false, None);
     }
 
     pub fn report_trouble(&self, trouble: String) {

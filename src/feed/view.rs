@@ -31,6 +31,9 @@ pub struct FeedView {
     pub unguarded: Option<BTreeSet<String>>,
     /// Whether this leader has seen that every member can read an abridged heartbeat.
     pub reads_abridged: bool,
+    /// Whether this leader has a use for partial keys, and whether it has seen that every member reads them.
+    pub has_key_index: bool,
+    pub reads_partial_keys: Option<bool>,
     pub retained_wal: Option<u64>,
     /// What the last look at the catalog found wrong.
     pub warnings: Vec<String>,

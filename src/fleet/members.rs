@@ -24,6 +24,7 @@ pub struct Member {
     /// It is `warm` or `audit`, and has no clients.
     pub command: bool,
     pub reads_abridged: bool,
+    pub reads_partial_keys: bool,
     /// A digest of its `Routes`.
     pub routes: String,
     /// Its `fleet_queries_per_second`, or 0.

@@ -164,6 +164,7 @@ impl Membership {
             leader: self.context.feed.view.lock().is_leader,
             command: self.is_command.get(),
             reads_abridged: true,
+            reads_partial_keys: true,
             routes: sha1_smol::Sha1::from(serde_json::json!(routes).to_string()).hexdigest(),
             budget: budget.unwrap_or(0.0) as u32,
             totals: Totals {

@@ -19,7 +19,8 @@ pub async fn watch_rollouts(context: Arc<Context>, members: Rc<Members>, own_id:
         let has_looked = context.feed.view.lock().unguarded.is_some();
         tokio::time::sleep(if has_looked { LOOK_EVERY } else { HEARTBEAT_SPREAD / 2 }).await;
         let table = context.cache.routes();
-        if !(table.has_guarded_routes() || table.iter().len() > FEW_ROUTES)
+        let has_key_index = context.feed.view.lock().has_key_index;
+        if !(has_key_index || table.has_guarded_routes() || table.iter().len() > FEW_ROUTES)
             || !context.feed.view.lock().is_leader
         {
             continue;
@@ -27,6 +28,8 @@ pub async fn watch_rollouts(context: Arc<Context>, members: Rc<Members>, own_id:
         let Ok(list) = members.list().await else { continue };
         context.feed.view.lock().reads_abridged =
             list.iter().all(|(_, member, _)| member.reads_abridged);
+        context.feed.view.lock().reads_partial_keys =
+            Some(list.iter().all(|(_, member, _)| member.reads_partial_keys));
         // A member whose routes Redis has lost will soon send them again.
         let sidecars = list.into_iter().filter(|(id, member, _)| *id != own_id && !member.command);
         let Some(theirs) = sidecars.map(|(.., routes)| routes).collect::<Option<Vec<_>>>() else {

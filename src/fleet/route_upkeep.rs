@@ -132,7 +132,9 @@ impl RouteUpkeep {
         let has_leader = self.context.feed.view.lock().is_beating(Instant::now());
         for (field, record) in &records {
             let lost = own.get(field).filter(|it| {
-                it.expects_feed && it.standing() != Standing::Sound && !it.config.kind.is_observed()
+                it.expects_feed()
+                    && it.standing() != Standing::Sound
+                    && !it.config.kind.is_observed()
             });
             if own.contains_key(field) && lost.is_none() && record.is_purged {
                 self.served.store(field, &record.with_purged(false)).await?;
@@ -153,11 +155,14 @@ impl RouteUpkeep {
                     self.purge(route, table.clone(), "it has lost its feed").await?;
                     self.served.store(field, &record.with_purged(true)).await?;
                 }
+                // There is no telling yet which tables the other routes need.
+                None if table.iter().any(|it| {
+                    it.expects_feed() && it.standing() == Standing::Sound && it.plan().is_err()
+                }) => {}
                 None => {
                     self.purge_removed(record, &table).await?;
                     let kept = records.iter().filter(|(field, it)| is_in_use(field, it));
-                    let own_tables =
-                        table.iter().flat_map(|it| it.config.dependencies()).map(|it| it.table);
+                    let own_tables = table.iter().flat_map(|it| it.tables());
                     let kept: BTreeSet<_> =
                         kept.flat_map(|(_, it)| it.tables.clone()).chain(own_tables).collect();
                     self.unpublish(&record.tables, &kept).await?;
@@ -175,7 +180,7 @@ impl RouteUpkeep {
         };
         let is_successor = |it: &&Arc<Route>| it.name == record.name;
         if let Some(successor) = table.iter().find(is_successor) {
-            if successor.expects_feed || successor.config.kind.is_observed() {
+            if successor.expects_feed() || successor.config.kind.is_observed() {
                 return Ok(());
             }
             // The user may have changed these to say that some keys are not the route's.
@@ -219,14 +224,14 @@ impl RouteUpkeep {
             let mut published = BTreeSet::new();
             for table in tables.iter().chain(kept) {
                 let family = match connection.family(table, names).await {
-                    Err(error) if error.is_permanent() => Vec::new(),
+                    Err(error) if error.is_permanent() => Arc::default(),
                     family => family?,
                 };
-                for member in family.into_iter().filter(|it| !it.memberships.is_empty()) {
+                for member in family.iter().filter(|it| !it.memberships.is_empty()) {
                     if kept.contains(table) {
                         published.remove(&member.name)
                     } else {
-                        published.insert(member.name)
+                        published.insert(member.name.clone())
                     };
                 }
             }

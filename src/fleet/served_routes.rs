@@ -28,7 +28,7 @@ pub struct ServedRoute {
     params: Vec<StoredRule>,
     except: Vec<String>,
     pub kinds: Vec<Kind>,
-    /// As its config spells them.
+    /// As SQL names them.
     pub tables: Vec<String>,
     /// Whether no purge is owed for its having lost its feed, or left the config.
     pub is_purged: bool,
@@ -63,7 +63,7 @@ impl ServedRoute {
             max_length: it.max_length,
             values: it.values.clone(),
         };
-        let tables = config.dependencies().into_iter().filter(|_| route.expects_feed);
+
         Some(Self {
             format: FORMAT,
             name: route.name.clone(),
@@ -74,7 +74,7 @@ impl ServedRoute {
             params: config.rules.iter().map(rule).collect(),
             except: config.except.globs().to_vec(),
             kinds: route.evidence.kinds()?,
-            tables: tables.map(|it| it.table).collect(),
+            tables: if route.expects_feed() { route.tables() } else { Vec::new() },
             is_purged: false,
         })
     }
@@ -94,12 +94,12 @@ impl ServedRoute {
                 &route.ownership_fingerprint
             ],
             [
-                route.expects_feed,
+                route.expects_feed(),
                 config.kind.serving().strict,
                 config.lives_on_ttl,
                 config.kind.loading().has_own_ttl
             ],
-            config.kind.loading().ignore_tables,
+            config.ignore_tables,
         ]);
         sha1_smol::Sha1::from(settings.to_string()).hexdigest()[..16].to_owned()
     }

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::{CaseFold, Kind, Param, Rule, Template};
+use super::{CaseFold, Kind, Param, PartialKey, Rule, Template};
 
 /// The longest placeholder, in bytes, where a route sets no `max_length`. An index holds a third of this.
 const LONGEST_PART: usize = 8 * 1024;
@@ -223,6 +223,16 @@ impl KeyCodec {
             visit(&key);
         }
         if count == 0 { Err(Unreadable) } else { Ok(()) }
+    }
+
+    /// The keys of such a row, where the placeholders that it lacks may be anything.
+    pub fn partial_key(&self, row: &[Option<&[u8]>]) -> Result<PartialKey, Unreadable> {
+        let spelt = |(part, text): (&Part, &Option<&[u8]>)| {
+            let stored = text.map(|text| self.stored_spelling(part, text)).transpose()?;
+            Ok(stored.map(|it| part.rule.encoded(&it).into_owned()))
+        };
+        let parts = self.parts.iter().zip(row).map(spelt).collect::<Result<Vec<_>, _>>()?;
+        Ok(PartialKey::new(&self.template, &parts))
     }
 
     fn render<'a>(&self, values: impl Iterator<Item = &'a [u8]>, key: &mut Vec<u8>) {

@@ -53,6 +53,13 @@ impl Rule {
         self.count().is_some_and(|count| count <= MOST_KEYS_PER_ROW)
     }
 
+    /// Whether a row that gives these placeholders has few enough keys to name them all.
+    pub fn can_list_others(rules: &[Self], given: &[usize]) -> bool {
+        let open = rules.iter().enumerate().filter(|(at, _)| !given.contains(at));
+        rules.is_empty()
+            || !given.is_empty() && Self::keys_per_row(open.map(|(_, it)| ("", it))).is_ok()
+    }
+
     /// How many keys a row has if it leaves these placeholders open, or why that is too many.
     pub fn keys_per_row<'a>(
         open: impl IntoIterator<Item = (&'a str, &'a Self)>,

@@ -1,6 +1,6 @@
 //! What a source of changes hands over.
 //!
-//! Invariant: a row whose columns cannot be told changes every key of its route.
+//! Invariant: a column that cannot be told counts as changed, and as having had any value.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -8,14 +8,21 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::config::RouteId;
+use crate::key::PartialKey;
 
 /// A batch ends at about this many rows, however large the transaction.
 pub const BATCH: usize = 4096;
 /// A route that has more keys than this in one batch is purged instead.
 pub const MOST_KEYS_PER_BATCH: usize = 50_000;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Method {
+    Logical,
+    Outbox,
+}
+
 /// One table behind one route.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Watch {
     pub route: RouteId,
     /// Its position among the route's dependencies.
@@ -24,54 +31,64 @@ pub struct Watch {
     pub columns: Vec<String>,
     /// Those that are `char(n)`, whose padding counts in no comparison.
     pub padded: Vec<String>,
-    /// Whether the columns are the placeholders, printed just as a key spells them.
-    pub spells_key: bool,
+    /// The table's columns whose old values the log has, in every partition.
+    pub identity: Vec<String>,
+    /// An update that changes none of these is passed over.
+    pub read: Option<Vec<String>>,
+    pub needs_old_rows: bool,
 }
 
-/// A changed row, as one `Watch` saw it.
+/// A row before or after a change, as one `Watch` saw it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowChange {
     pub route: RouteId,
     pub dependency: usize,
-    /// Nothing if they cannot be told, and nothing within for a NULL.
-    pub columns: Option<Vec<Option<Vec<u8>>>>,
+    /// False only if it is known to be from before the change.
+    pub may_be_new: bool,
+    pub columns: Vec<Cell<Vec<u8>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Change {
     Key(RouteId, Bytes),
+    /// Any key with these parts. Those that Redis had are in the same batch, each as a `Key`.
+    Partial(RouteId, PartialKey),
     Everything(RouteId),
     /// Any value may have changed, but the route has the same keys as before.
     EveryValue(RouteId),
 }
 
 /// One column of a changed row.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ColumnValue<'a> {
-    Text(&'a [u8]),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cell<T> {
+    Text(T),
     Null,
-    /// Left out of a new row, because it is as it was.
-    Unchanged,
     Unknown,
 }
 
 impl Watch {
-    pub fn change<'a>(&self, cell: impl Fn(&str) -> ColumnValue<'a>) -> RowChange {
+    pub fn heeds_update(&self, has_changed: impl Fn(&str) -> bool) -> bool {
+        self.read.as_ref().is_none_or(|read| read.iter().any(|it| has_changed(it)))
+    }
+
+    pub fn change<'a>(&self, may_be_new: bool, cell: impl Fn(&str) -> Cell<&'a [u8]>) -> RowChange {
         let value = |column: &String| match cell(column) {
-            ColumnValue::Text(text) if self.padded.contains(column) => {
+            Cell::Text(text) if self.padded.contains(column) => {
                 let padding = text.iter().rev().take_while(|byte| **byte == b' ').count();
-                Some(Some(text[..text.len() - padding].to_vec()))
+                Cell::Text(text[..text.len() - padding].to_vec())
             }
-            ColumnValue::Text(text) => Some(Some(text.to_vec())),
-            ColumnValue::Null => Some(None),
-            ColumnValue::Unchanged | ColumnValue::Unknown => None,
+            Cell::Text(text) => Cell::Text(text.to_vec()),
+            Cell::Null => Cell::Null,
+            Cell::Unknown => Cell::Unknown,
         };
-        let columns = self.columns.iter().map(value).collect();
-        RowChange { route: self.route, dependency: self.dependency, columns }
+        let columns: Vec<_> = self.columns.iter().map(value).collect();
+        // It matters only where the keys cannot be named, and a row that is known twice is handled once.
+        let may_be_new = may_be_new || !columns.contains(&Cell::Unknown);
+        RowChange { route: self.route, dependency: self.dependency, may_be_new, columns }
     }
 
     pub fn truncation(&self) -> RowChange {
-        self.change(|_| ColumnValue::Unknown)
+        self.change(true, |_| Cell::Unknown)
     }
 }
 

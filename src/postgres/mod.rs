@@ -5,20 +5,22 @@ mod catalog;
 mod change;
 mod changes;
 mod connect;
+mod derivation;
 mod error;
 mod query;
+mod survey;
 
+pub use catalog::definitions::Definitions;
 pub use catalog::foreign_keys::ForeignKey;
 pub use catalog::publication::{
     adopt_publication, create_publication, create_trial_publication, publish_table, unpublish_table,
 };
-pub use catalog::reads::{Reads, TableRead};
 pub use catalog::relations::{Relation, ServerFacts};
 pub use catalog::slots::Slot;
 pub use catalog::sql_text::SqlText;
-pub use catalog::survey::{Method, Survey};
 pub use change::{
-    Batch, Change, Health, MOST_KEYS_PER_BATCH, RowChange, SourceStart, Stoppage, Watch,
+    Batch, Cell, Change, Health, MOST_KEYS_PER_BATCH, Method, RowChange, SourceStart, Stoppage,
+    Watch,
 };
 pub use changes::outbox::{install_outbox, rearm_trigger, remove_outbox};
 pub use changes::pending_batch::PendingBatch;
@@ -30,8 +32,11 @@ pub use connect::database::Database;
 pub use connect::names::Names;
 pub use connect::server_identity::STRICT_AGE;
 pub use connect::session::{DATE_STYLE, Purpose, UTC};
+pub use derivation::derivation::{Derivation, StatementResult};
 pub use error::Error;
-pub use query::generic_plan::{Comparison, GenericPlan, PlanNode};
 pub use query::load::Row;
+pub use query::lookup::LookupQuery;
 pub use query::plan::{LoadQuery, Plan};
 pub use query::separated_values::SeparatedValues;
+pub use survey::route_survey::RouteSurvey;
+pub use survey::survey::{Derivations, Survey};

@@ -18,9 +18,16 @@ pub enum Condition {
     When(Vec<Range<Row>>, Box<Condition>),
     /// A subquery's column has its value from `source`. With a `barrier`, a row inside can also
     /// change the results that have other values, as under a `LIMIT`.
-    Gives { column: Variable, source: Operand, barrier: Option<&'static str> },
+    Gives {
+        column: Variable,
+        source: Operand,
+        barrier: Option<&'static str>,
+    },
     /// A subquery. Unless `is_required`, the query around it can have a result with no row of it.
-    Inner { body: Box<Condition>, is_required: bool },
+    Inner {
+        body: Box<Condition>,
+        is_required: bool,
+    },
 }
 
 impl Condition {
@@ -59,7 +66,8 @@ impl Condition {
                 (Self::All(parts), has_row)
             }
             Self::Any(branches) => {
-                let mut branches: Vec<_> = branches.iter().map(|it| it.narrow(row, found)).collect();
+                let mut branches: Vec<_> =
+                    branches.iter().map(|it| it.narrow(row, found)).collect();
                 // If another branch holds, this one changes nothing.
                 match branches.iter().position(|(_, has_row)| *has_row) {
                     Some(at) => branches.swap_remove(at),

@@ -107,7 +107,7 @@ impl Term {
             Type::CollatedText if target == TEXT => Some(self),
             own if own.is_like(&target) => Some(Self { compared_as: target, ..self }),
             Type::Key(Kind::Citext | Kind::Date) | Type::Other(_) => None,
-            _ if target == TEXT => Some(self.as_text(Form::AsText)),
+            _ if target == TEXT => Some(self.into_text(Form::AsText)),
             _ => None,
         }
     }
@@ -115,7 +115,7 @@ impl Term {
     pub fn cast_parameter(self, target: Type, parameter: &Parameter) -> Self {
         let own = &parameter.compared_as;
         let is_faithful = match &target {
-            Type::Key(Kind::Text) => return self.as_text(Form::AsText),
+            Type::Key(Kind::Text) => return self.into_text(Form::AsText),
             Type::Key(Kind::Citext) => parameter.is_caseless(),
             Type::Enum(_) => *own == TEXT || *own == target,
             _ => *own == target || *own != Type::Key(Kind::Numeric) && own.is_like(&target),
@@ -134,9 +134,9 @@ impl Term {
             // A key that ignores case is in lower case already.
             (Some(parameter), _) => {
                 let is_loose = self.is_loose || !parameter.is_caseless();
-                Some(Self { is_loose, ..self.as_text(Form::AsText) })
+                Some(Self { is_loose, ..self.into_text(Form::AsText) })
             }
-            (None, Type::Key(kind)) if kind.is_text() => Some(self.as_text(Form::Lowered)),
+            (None, Type::Key(kind)) if kind.is_text() => Some(self.into_text(Form::Lowered)),
             (None, _) => None,
         }
     }
@@ -156,7 +156,7 @@ impl Term {
         }
     }
 
-    fn as_text(self, form: Form) -> Self {
+    fn into_text(self, form: Form) -> Self {
         Self { operand: self.operand.in_form(form), compared_as: TEXT, ..self }
     }
 }

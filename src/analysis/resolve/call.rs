@@ -40,7 +40,9 @@ impl Resolver<'_> {
         self.children(&call.within_group, scope, clause)?;
         clause.returns_set |= self.catalog.set_returning.contains(&function);
         match &call.over {
-            Some(WindowType::NamedWindow(base)) => clause.windows.push((Vec::new(), Some(name(base)))),
+            Some(WindowType::NamedWindow(base)) => {
+                clause.windows.push((Vec::new(), Some(name(base))))
+            }
             Some(WindowType::WindowSpec(window)) => {
                 let by = self.window(window, scope, clause)?;
                 clause.windows.push((by, window.window_name.as_ref().map(name)));
@@ -67,7 +69,10 @@ impl Resolver<'_> {
             let value = match argument {
                 FunctionArg::ExprNamed { name, arg, operator } => {
                     let is_label = matches!(name, Expr::Identifier(_))
-                        && matches!(operator, FunctionArgOperator::RightArrow | FunctionArgOperator::Assignment);
+                        && matches!(
+                            operator,
+                            FunctionArgOperator::RightArrow | FunctionArgOperator::Assignment
+                        );
                     if !is_label {
                         self.expression(name, scope, clause)?;
                     }

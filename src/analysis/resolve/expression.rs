@@ -26,7 +26,9 @@ impl Resolver<'_> {
             }
             Expr::Value(it) => {
                 let Value::Placeholder(number) = &it.value else { return Ok(None) };
-                let at = number.strip_prefix('$').and_then(|it| it.parse::<usize>().ok()?.checked_sub(1));
+                let at = number
+                    .strip_prefix('$')
+                    .and_then(|it| it.parse::<usize>().ok()?.checked_sub(1));
                 let term = at.and_then(|at| this.parameter(at));
                 clause.mentions.extend(term.iter().map(|it| (it.operand.variable, Flow::Computed)));
                 Ok(term)
@@ -42,7 +44,12 @@ impl Resolver<'_> {
         })
     }
 
-    fn untied(&mut self, expr: &Expr, scope: Scope<'_>, clause: &mut Clause) -> Result<(), Unreadable> {
+    fn untied(
+        &mut self,
+        expr: &Expr,
+        scope: Scope<'_>,
+        clause: &mut Clause,
+    ) -> Result<(), Unreadable> {
         match expr {
             Expr::BinaryOp { left, right, .. } => {
                 self.expression(left, scope, clause)?;
@@ -61,7 +68,8 @@ impl Resolver<'_> {
             }
             // With no NULL on either side, only an equal row can change the answer.
             Expr::In { expr: left, target: InTarget::Subquery(query), .. } => {
-                let condition = self.membership(left, query, |it| it.is_never_null, scope, clause)?;
+                let condition =
+                    self.membership(left, query, |it| it.is_never_null, scope, clause)?;
                 self.optional(condition, clause);
                 Ok(())
             }
@@ -123,7 +131,9 @@ impl Resolver<'_> {
                 let changes_rows = self.catalog.aggregates.contains(column)
                     || self.catalog.set_returning.contains(column);
                 if changes_rows && named(&source.columns, column).is_none() && source.is_closed() {
-                    return Err(Unreadable::Unsupported("an aggregate that is written as a column"));
+                    return Err(Unreadable::Unsupported(
+                        "an aggregate that is written as a column",
+                    ));
                 }
                 source.column(column, &mut clause.mentions)
             }

@@ -186,7 +186,11 @@ impl<'a> Resolver<'a> {
                 }
                 (alias, Rows { columns: level.columns, condition })
             }
-            _ => return Err(Unreadable::Unsupported("something in FROM that snowshed does not know")),
+            _ => {
+                return Err(Unreadable::Unsupported(
+                    "something in FROM that snowshed does not know",
+                ));
+            }
         };
         rename(&mut columns, alias.iter().flat_map(column_aliases));
         let whole = whole.unwrap_or_else(|| columns.iter().map(|it| it.variable).collect());
@@ -229,7 +233,8 @@ impl<'a> Resolver<'a> {
         let row = self.new_use(table)?;
         let columns = table.columns.iter().enumerate().map(|(at, column)| {
             let variable = Variable::Column(row, at);
-            let term = column.compared_as.clone().map(|it| Term::new(variable, it, column.is_never_null));
+            let term =
+                column.compared_as.clone().map(|it| Term::new(variable, it, column.is_never_null));
             Output { name: Some(column.name.clone()), variable, term }
         });
         Ok(Rows { columns: columns.collect(), condition: Condition::Use(row) })

@@ -10,6 +10,7 @@ use crate::analysis::model::condition::Condition;
 use crate::analysis::model::flow::Mention;
 use crate::analysis::model::term::{Form, Term, Variable};
 use crate::analysis::syntax::Unreadable;
+use crate::key::Kind;
 
 const LONGEST_QUOTE: usize = 80;
 /// A longer list is no use to look into.
@@ -25,9 +26,15 @@ impl Resolver<'_> {
         self.deeper(|this| match expr {
             Expr::Nested(inside) => this.predicate(inside, scope, clause),
             Expr::BinaryOp { left, op: op @ (BinaryOperator::And | BinaryOperator::Or), right } => {
-                let both =
-                    vec![this.predicate(left, scope, clause)?, this.predicate(right, scope, clause)?];
-                Ok(if *op == BinaryOperator::And { Condition::All(both) } else { Condition::Any(both) })
+                let both = vec![
+                    this.predicate(left, scope, clause)?,
+                    this.predicate(right, scope, clause)?,
+                ];
+                Ok(if *op == BinaryOperator::And {
+                    Condition::All(both)
+                } else {
+                    Condition::Any(both)
+                })
             }
             _ => {
                 let before = (clause.subqueries.len(), clause.mentions.len());
@@ -137,10 +144,16 @@ impl Resolver<'_> {
             (None, Some(at)) => (at, other, one),
             _ => return None,
         };
-        let (seen, side) =
-            (&mut self.model.comparisons[at], parameter.beside(&column, &self.model.parameters[at]));
-        seen.columns.extend(column.compared_as.kind());
-        seen.is_compared_as_text |= column.compared_as.is_text() && column.operand.form != Form::Lowered;
+        let (seen, side) = (
+            &mut self.model.comparisons[at],
+            parameter.beside(&column, &self.model.parameters[at]),
+        );
+        if column.operand.form == Form::Lowered {
+            seen.casts.push(Kind::Citext);
+        } else {
+            seen.columns.extend(column.compared_as.kind());
+            seen.is_compared_as_text |= column.compared_as.is_text();
+        }
         seen.is_tied |= side.is_some();
         Some(Condition::Equal(side?, column.operand))
     }

@@ -11,7 +11,8 @@ use crate::analysis::syntax::Unreadable;
 
 impl Resolver<'_> {
     pub(super) fn query(&mut self, query: &Query, outer: Scope<'_>) -> Result<Rows, Unreadable> {
-        let scope = query.with.as_ref().map_or(outer, |it| Scope::With(it, it.cte_tables.len(), &outer));
+        let scope =
+            query.with.as_ref().map_or(outer, |it| Scope::With(it, it.cte_tables.len(), &outer));
         let rows = self.body(&query.body, query.order_by.as_ref(), scope)?;
         let has_limit = match &query.limit_clause {
             None | Some(LimitClause::LimitOffset { limit: None, offset: None, .. }) => false,
@@ -52,7 +53,9 @@ impl Resolver<'_> {
                     rename(&mut rows.columns, (1..=width).map(|n| format!("column{n}")));
                     rows
                 }
-                _ => return Err(Unreadable::Unsupported("a query that does not start with SELECT")),
+                _ => {
+                    return Err(Unreadable::Unsupported("a query that does not start with SELECT"));
+                }
             };
             let Some(order) = order else { return Ok(rows) };
             let level = Level { sources: Vec::new(), columns: rows.columns.clone() };

@@ -115,7 +115,9 @@ impl<'a> Resolver<'a> {
 
     pub(super) fn new_use(&mut self, table: &'a Table) -> Result<Row, Unreadable> {
         self.model.rows.push(Some(table));
-        (self.model.uses().count() <= MOST_USES).then_some(self.next_row() - 1).ok_or(Unreadable::TooLarge)
+        (self.model.uses().count() <= MOST_USES)
+            .then_some(self.next_row() - 1)
+            .ok_or(Unreadable::TooLarge)
     }
 
     pub(super) fn parameter(&self, at: usize) -> Option<Term> {

@@ -100,7 +100,8 @@ impl<'a> Scope<'a> {
     }
 
     fn levels(self) -> impl Iterator<Item = &'a Level> {
-        self.chain().filter_map(|it| if let Self::Columns(level, _) = it { Some(level) } else { None })
+        self.chain()
+            .filter_map(|it| if let Self::Columns(level, _) = it { Some(level) } else { None })
     }
 
     /// The `WITH` query of that name, and what it can see.
@@ -161,8 +162,7 @@ impl Source {
     /// A name that is no column may be a function of the row.
     pub fn column(&self, column: &str, mentions: &mut Vec<Mention>) -> Option<Term> {
         let Some(found) = named(&self.columns, column) else {
-            let is_column =
-                SYSTEM_COLUMNS.contains(&column) || !self.is_closed();
+            let is_column = SYSTEM_COLUMNS.contains(&column) || !self.is_closed();
             let flow = if is_column { Flow::Computed } else { Flow::InRow };
             mentions.extend(self.whole.iter().map(|it| (*it, flow)));
             return None;

@@ -26,7 +26,13 @@ impl Resolver<'_> {
         outer: Scope<'_>,
     ) -> Result<Rows, Unreadable> {
         let first = self.next_row();
-        let (level, mut filters) = self.sources(&select.from, outer)?;
+        let (mut level, mut filters) = self.sources(&select.from, outer)?;
+        let GroupByExpr::Expressions(groups, _) = &select.group_by else {
+            return Err(Unreadable::Unsupported("GROUP BY ALL"));
+        };
+        if groups.iter().any(is_grouping_set) {
+            level.make_nullable();
+        }
         let scope = Scope::Columns(&level, &outer);
         let mut clause = Clause { from: first..self.next_row(), ..Clause::default() };
         if let Some(condition) = &select.selection {
@@ -35,9 +41,6 @@ impl Resolver<'_> {
         self.test(&mut clause.mentions);
         let mut columns = self.select_list(select, &level, scope, &mut clause)?;
 
-        let GroupByExpr::Expressions(groups, _) = &select.group_by else {
-            return Err(Unreadable::Unsupported("GROUP BY ALL"));
-        };
         let before = clause.subqueries.len();
         self.by_name_or_number(groups, &columns, scope, &mut clause)?;
         filters.extend(clause.subqueries.drain(before..));
@@ -82,9 +85,10 @@ impl Resolver<'_> {
         for item in &select.projection {
             let star = match item {
                 SelectItem::Wildcard(_) => &level.columns,
-                SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(of), _) => {
-                    &scope.source(&name_parts(of))?.columns
-                }
+                SelectItem::QualifiedWildcard(
+                    SelectItemQualifiedWildcardKind::ObjectName(of),
+                    _,
+                ) => &scope.source(&name_parts(of))?.columns,
                 SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }
                     if !is_star(expr) =>
                 {
@@ -148,7 +152,9 @@ impl Resolver<'_> {
             }
             let is_meant = |(at, column): &(usize, &Computed)| match expr {
                 Expr::Identifier(word) => column.name.as_ref().is_none_or(|it| *it == name(word)),
-                Expr::Value(it) => matches!(&it.value, Value::Number(n, _) if n.parse() == Ok(at + 1)),
+                Expr::Value(it) => {
+                    matches!(&it.value, Value::Number(n, _) if n.parse() == Ok(at + 1))
+                }
                 expr => is_grouping_set(expr) || matches!(expr, Expr::Tuple(_)),
             };
             let meant: Vec<_> = columns.iter().enumerate().filter(is_meant).collect();
@@ -161,7 +167,9 @@ impl Resolver<'_> {
                     terms.extend(meant.into_iter().find(is_alias).and_then(|it| it.1.term.clone()));
                 }
                 Expr::Value(_) => terms.extend(meant.first().and_then(|it| it.1.term.clone())),
-                _ => terms.extend(self.expression(expr, scope, clause)?.filter(|_| meant.is_empty())),
+                _ => {
+                    terms.extend(self.expression(expr, scope, clause)?.filter(|_| meant.is_empty()))
+                }
             }
             Ok(())
         })?;

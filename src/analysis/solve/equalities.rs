@@ -84,10 +84,14 @@ impl<'a> Equalities<'a> {
     fn bears_on(&self, condition: &Condition) -> bool {
         let is_known = |it: &Operand| it.variable.row().is_some_and(|row| self.real.contains(&row));
         match condition {
-            Condition::All(parts) | Condition::Any(parts) => parts.iter().any(|it| self.bears_on(it)),
+            Condition::All(parts) | Condition::Any(parts) => {
+                parts.iter().any(|it| self.bears_on(it))
+            }
             Condition::Equal(one, other) => is_known(one) || is_known(other),
             Condition::Gives { column, .. } => self.forms_of(*column).next().is_some(),
-            Condition::When(_, inside) | Condition::Inner { body: inside, .. } => self.bears_on(inside),
+            Condition::When(_, inside) | Condition::Inner { body: inside, .. } => {
+                self.bears_on(inside)
+            }
             Condition::Use(_) => false,
         }
     }

@@ -21,7 +21,8 @@ pub fn missing(model: &Model<'_>) -> Vec<String> {
             sides.map(|(_, side)| index_on(side)).collect()
         };
         let indexed = left.iter().position(|it| ways_in(it).iter().any(|(_, is_there)| *is_there));
-        let Some(at) = indexed.or_else(|| left.iter().position(|it| !ways_in(it).is_empty())) else {
+        let Some(at) = indexed.or_else(|| left.iter().position(|it| !ways_in(it).is_empty()))
+        else {
             return missing;
         };
         let member = left.remove(at);

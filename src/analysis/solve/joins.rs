@@ -32,12 +32,18 @@ impl<'a> Joins<'a> {
     pub fn new(model: &Model<'a>, classes: &[Vec<Operand>]) -> Self {
         let (mut members, mut has_parameter) = (BTreeMap::<Row, Member<'a>>::new(), Vec::new());
         for (number, class) in classes.iter().enumerate() {
-            let parameters: Vec<_> = (class.iter())
-                .filter_map(|it| if let Variable::Parameter(at) = it.variable { Some(at) } else { None })
-                .collect();
+            let is_spelt_alike =
+                |form, at: usize| form != Form::Lowered || model.parameters[at].is_caseless();
+            let parameter = |it: &Operand| match it.variable {
+                Variable::Parameter(at) if is_spelt_alike(it.form, at) => Some(at),
+                _ => None,
+            };
+            let parameters: Vec<_> = class.iter().filter_map(parameter).collect();
             has_parameter.push(!parameters.is_empty());
             for &Operand { variable, form } in class {
-                let Some((row, column)) = variable.row().zip(model.column(variable)) else { continue };
+                let Some((row, column)) = variable.row().zip(model.column(variable)) else {
+                    continue;
+                };
                 let Some(table) = model.rows[row] else { continue };
                 let new = || Member { table, sides: BTreeMap::new(), held: BTreeMap::new() };
                 let member = members.entry(row).or_insert_with(new);
@@ -47,8 +53,9 @@ impl<'a> Joins<'a> {
                     member.sides.insert(number, Side { column, form });
                 }
                 for at in &parameters {
-                    let is_spelt_alike = form != Form::Lowered || model.parameters[*at].is_caseless();
-                    if is_spelt_alike && member.held.get(at).is_none_or(|(it, _)| is_better(it)) {
+                    if is_spelt_alike(form, *at)
+                        && member.held.get(at).is_none_or(|(it, _)| is_better(it))
+                    {
                         member.held.insert(*at, (column, number));
                     }
                 }

@@ -101,7 +101,8 @@ fn rank(member: &Member<'_>, placeholders: usize) -> (u8, usize, Option<Reverse<
 fn dependency(path: &[&Member<'_>]) -> Dependency {
     let (changed, joined) = (path[0], &path[1..]);
     if joined.is_empty() {
-        let (held, columns) = changed.held.iter().map(|(at, (it, _))| (*at, it.name.clone())).unzip();
+        let (held, columns) =
+            changed.held.iter().map(|(at, (it, _))| (*at, it.name.clone())).unzip();
         return Dependency::new(&changed.table.name, columns, Reach::Placeholders(held));
     }
     let mut columns = Vec::<String>::new();
@@ -115,7 +116,8 @@ fn dependency(path: &[&Member<'_>]) -> Dependency {
     };
     let mut conditions = Vec::new();
     for (step, pair) in path.windows(2).enumerate() {
-        let pairs = if step == 0 { changed.join_from_log(pair[1]) } else { pair[0].join_to(pair[1]) };
+        let pairs =
+            if step == 0 { changed.join_from_log(pair[1]) } else { pair[0].join_to(pair[1]) };
         for (from, to) in pairs {
             let from = in_form(from, value(step, &from.column.name));
             conditions.push(format!("{} = {from}", in_form(to, value(step + 1, &to.column.name))));
@@ -123,14 +125,21 @@ fn dependency(path: &[&Member<'_>]) -> Dependency {
     }
     let mut given = BTreeMap::new();
     for (step, member) in path.iter().enumerate().rev() {
-        for (at, (column, _)) in member.held.iter().filter(|(_, it)| step > 0 || it.0.is_in_identity) {
+        for (at, (column, _)) in
+            member.held.iter().filter(|(_, it)| step > 0 || it.0.is_in_identity)
+        {
             given.entry(*at).or_insert_with(|| value(step, &column.name));
         }
     }
-    let tables: Vec<_> = joined.iter().zip(1..).map(|(it, n)| format!("{} t{n}", it.table.name)).collect();
+    let tables: Vec<_> =
+        joined.iter().zip(1..).map(|(it, n)| format!("{} t{n}", it.table.name)).collect();
     let (gives, given): (Vec<_>, Vec<_>) = given.into_iter().unzip();
-    let sql =
-        format!("select {} from {} where {}", given.join(", "), tables.join(", "), conditions.join(" and "));
+    let sql = format!(
+        "select {} from {} where {}",
+        given.join(", "),
+        tables.join(", "),
+        conditions.join(" and ")
+    );
     Dependency::new(&changed.table.name, columns, Reach::Lookup { sql, gives: Some(gives) })
 }
 

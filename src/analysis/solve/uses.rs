@@ -45,8 +45,11 @@ impl Use<'_, '_> {
         let placeholders = self.model.parameters.len();
         let joins = Joins::new(self.model, &known.classes());
         let path = Path::best(&joins, self.row, placeholders);
-        let is_exact = placeholders == 0 || path.as_ref().is_some_and(|it| it.gives_all(placeholders));
-        if let Some(branches) = known.take_choice().filter(|it| !is_exact && it.len() <= *branches_left) {
+        let is_exact =
+            placeholders == 0 || path.as_ref().is_some_and(|it| it.gives_all(placeholders));
+        if let Some(branches) =
+            known.take_choice().filter(|it| !is_exact && it.len() <= *branches_left)
+        {
             *branches_left -= branches.len();
             let reach = |branch| self.reach(known.clone().and(branch), branches_left);
             return branches.iter().flat_map(reach).collect();
@@ -54,7 +57,8 @@ impl Use<'_, '_> {
         match path {
             Some(path) => path.dependencies(self.read.clone()),
             None => {
-                let all = Dependency::on_every_key(&self.table.name, placeholders, self.gap(&joins));
+                let all =
+                    Dependency::on_every_key(&self.table.name, placeholders, self.gap(&joins));
                 vec![Dependency { read: self.read.clone(), ..all }]
             }
         }
@@ -81,7 +85,9 @@ impl Use<'_, '_> {
                 "have the SQL compare a column with a placeholder, as in column = $1",
             ),
             (None, Some(barrier)) if comparisons.iter().any(|it| it.is_tied) => Gap::new(
-                format!("it is read under {barrier}, where one row can change the result for any key"),
+                format!(
+                    "it is read under {barrier}, where one row can change the result for any key"
+                ),
                 "compare it with the placeholders inside that subquery",
             ),
             _ => Gap::new(

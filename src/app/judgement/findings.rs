@@ -10,6 +10,8 @@ pub struct Findings {
     pub faults: Vec<Fault>,
     /// What costs something, and makes no value wrong.
     pub warnings: Vec<String>,
+    /// The same, where it may well be meant, so that it is no problem of a running sidecar's.
+    pub advice: Vec<String>,
     pub survey: Option<Survey>,
     /// Whether some route could not be judged just now.
     pub is_incomplete: bool,
@@ -73,6 +75,6 @@ impl Fault {
 
     pub fn is_of(&self, route: &Route) -> bool {
         self.route
-            .map_or(route.expects_feed && !route.config.kind.is_observed(), |id| id == route.id)
+            .map_or(route.expects_feed() && !route.config.kind.is_observed(), |id| id == route.id)
     }
 }

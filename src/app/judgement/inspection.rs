@@ -3,6 +3,7 @@
 //! Invariant: it changes nothing in Postgres. A route gets a new plan only together with the
 //! judgement of that plan, and keeps both if either cannot be had just now.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -10,7 +11,7 @@ use super::findings::{Fault, FaultKind, Findings};
 use super::route_judge::{Judgement, RouteJudge};
 use crate::cache::{Route, RouteTable, Standing};
 use crate::context::Context;
-use crate::postgres::{Connection, Database, Error, Plan, Purpose, Survey};
+use crate::postgres::{Connection, Database, Derivation, Error, Plan, Purpose, Survey};
 
 const OR_NO_FEED: &str =
     ". If a value may be as old as its `ttl`, set consistency = \"ttl\" on the route";
@@ -36,8 +37,16 @@ async fn try_inspect(
     connection.identity.ensure_primary()?;
     let mut findings = Findings::default();
     routes.iter().for_each(|route| route.note_time_zone(connection.is_in_utc));
+    let derivations = connection.derive_all(database, routes.configs()).await?;
+    for (route, derived) in
+        routes.iter().filter_map(|it| Some((it, derivations.get(&it.id)?.as_ref().ok()?)))
+    {
+        route
+            .reads_tables
+            .store(derived.reads_tables() || route.config.kind.serving().strict, SeqCst);
+    }
     let survey = match context.followed_database() {
-        Some(_) => Some(connection.survey(database, None, routes.configs()).await?),
+        Some(_) => Some(connection.survey(database, None, routes.configs(), &derivations).await?),
         None => None,
     };
     if let Some(survey) = &survey {
@@ -45,22 +54,29 @@ async fn try_inspect(
         findings.warnings.extend(unfit_tables(&mut connection, database, survey).await?);
         context.feed.view.lock().retained_wal = survey.retained_wal;
     }
-    for route in routes.iter().filter(|route| route.config.needs_postgres()) {
-        let (plan, mut found) =
-            match judge_route(&mut connection, database, survey.as_ref(), route).await {
-                Err(error @ Error::Unreachable(_)) => return Err(error),
-                Err(error) => {
-                    route.set_plan(Err(error.to_string().into()));
-                    findings.is_incomplete = true;
-                    continue;
-                }
-                Ok(judged) => judged,
-            };
+    for route in routes.iter().filter(|route| route.config.has_tables()) {
+        let (plan, mut found) = match judge_route(
+            &mut connection,
+            database,
+            survey.as_ref(),
+            route,
+            derivations[&route.id].clone(),
+        )
+        .await
+        {
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            Err(error) => {
+                route.set_plan(Err(error.to_string().into()));
+                findings.is_incomplete = true;
+                continue;
+            }
+            Ok(judged) => judged,
+        };
         if let Some(survey) = &survey {
             judge_feed(route, survey, plan.as_ref().err(), &mut found);
         }
         let lacks_feed =
-            route.expects_feed && survey.as_ref().is_some_and(|it| !it.can_follow(route.id));
+            route.expects_feed() && survey.as_ref().is_some_and(|it| !it.can_follow(route.id));
         let standings = found.faults.iter().map(|it| it.kind.standing());
         route.set_standing(
             standings
@@ -68,13 +84,16 @@ async fn try_inspect(
                 .max()
                 .unwrap_or(Standing::Sound),
         );
-        route.has_unfollowed_keys.store(found.has_unfollowed_keys, SeqCst);
+        if plan.is_ok() {
+            route.can_have_filter.store(found.can_have_filter, SeqCst);
+        }
         match found.faults.iter().find(|it| it.kind == FaultKind::SecretExposed) {
             Some(fault) => route.withdraw_plan(fault.text.as_str().into()),
             None => routes.set_plan(route, plan.map_err(|error| error.to_string().into())),
         }
         findings.faults.append(&mut found.faults);
         findings.warnings.append(&mut found.warnings);
+        findings.advice.append(&mut found.advice);
         route.is_admitted.fetch_or(!findings.faults.iter().any(|it| it.is_of(route)), SeqCst);
     }
     context.feed.reassess(Instant::now());
@@ -88,9 +107,10 @@ async fn judge_route(
     database: &Database,
     survey: Option<&Survey>,
     route: &Route,
+    derivation: Result<Arc<Derivation>, Error>,
 ) -> Result<(Result<Plan, Error>, Judgement), Error> {
     let names = &database.names;
-    let plan = match connection.plan(&route.config, names).await {
+    let plan = match async { connection.plan(&route.config, derivation?, names).await }.await {
         Err(error) if error.is_permanent() => {
             let fault = Fault::new(route, route.config.source.setting(), FaultKind::Broken, &error);
             return Ok((Err(error), Judgement { faults: vec![fault], ..Judgement::default() }));
@@ -110,7 +130,7 @@ async fn judge_route(
 
 /// A route that only observes changes nothing, and so can do without a feed.
 fn judge_server(routes: &RouteTable, survey: &Survey, findings: &mut Findings) {
-    let followed = || routes.iter().filter(|route| route.expects_feed);
+    let followed = || routes.iter().filter(|route| route.expects_feed());
     let texts = survey.obstacles.iter().map(|it| format!("changes cannot be followed: {it}"));
     if followed().any(|route| !route.config.kind.is_observed()) {
         let fault = |text| Fault { route: None, setting: "changes", kind: FaultKind::NoFeed, text };
@@ -125,7 +145,11 @@ fn judge_feed(route: &Route, survey: &Survey, broken: Option<&Error>, found: &mu
     let mut obstacles = route_survey.own_obstacles();
     obstacles.retain(|it| broken.is_none_or(|error| error.to_string() != *it));
     for text in obstacles.iter().map(|it| format!("changes cannot be followed: {it}")) {
-        let setting = if route.config.source.table().is_some() { "table" } else { "depends_on" };
+        let setting = match &route.config.source {
+            source if source.table().is_some() => "table",
+            source if source.depends_on().is_empty() => source.setting(),
+            _ => "depends_on",
+        };
         match route.config.kind.is_observed() {
             true => found.warnings.push(format!("route {name:?}: {text}")),
             false => {

@@ -62,7 +62,7 @@ impl FillGuard {
     /// deleted the key just before, so the key goes again if the news of that follows.
     #[inline]
     pub fn note_trusted_write(&self, route: &Arc<Route>, key: &[u8]) {
-        if route.expects_feed && route.builds.changes.note_trusted_write(key, now()) {
+        if route.expects_feed() && route.builds.changes.note_trusted_write(key, now()) {
             self.cache
                 .owed_deletes
                 .add(&RoutedKey { route: route.clone(), key: key.to_vec().into() });
@@ -221,7 +221,7 @@ impl FillGuard {
             Spelling::Unknown(_) if route.has_ignored_capital(key) => KeyHistory::Unfollowable,
             // It may be the application's own counter or lock. Its record still shows a late fill.
             Spelling::Unknown(_) => KeyHistory::Unchanged,
-            Spelling::Alias(_) if route.expects_feed => {
+            Spelling::Alias(_) if route.expects_feed() => {
                 let text = "the application spells keys otherwise than Postgres prints their columns, so their values last a second at most; pad the template as in {id:08}, or write UUIDs in lower case with dashes";
                 self.report(route, text);
                 KeyHistory::Unfollowable

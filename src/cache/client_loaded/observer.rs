@@ -50,7 +50,7 @@ impl Observer {
                 None => has_invalidated = true,
             }
         }
-        if has_invalidated && route.expects_feed {
+        if has_invalidated && route.expects_feed() {
             let mark = self.cache.keyspace.beside(Companion::Invalidated, key);
             let redis = self.redis.in_db(route.config.db);
             redis.call(&[b"SET", &mark, b"", b"PX", &milliseconds(INVALIDATED_FOR)]).await?;

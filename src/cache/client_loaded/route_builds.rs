@@ -31,7 +31,7 @@ impl RouteBuilds {
         Self {
             hold,
             build_timeout,
-            changes: RecentChanges::new(build_timeout),
+            changes: RecentChanges::new(&config.key, build_timeout),
             misses: OpenMisses::new(build_timeout),
             holds: Holds::new(hold),
             habits: Habits::default(),

@@ -23,7 +23,7 @@ use crate::cache::routes::coverage::UNVOUCHED_LIFE;
 use crate::cache::routes::route::RoutedKey;
 use crate::redis::{CALLS_AT_ONCE, Client, Failure, Outage, Script};
 
-const KEYS_PER_COMMAND: usize = 512;
+pub const KEYS_PER_COMMAND: usize = 512;
 const RETRY: Duration = Duration::from_millis(50);
 /// What the records of changes may take, in each `CHANGE_IN_REDIS`.
 const MOST_RECORD_BYTES: usize = 256 * 1024;

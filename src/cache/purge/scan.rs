@@ -38,23 +38,50 @@ pub struct KeyScanner {
 impl KeyScanner {
     /// Removes every value of these routes, but for those on a shard that is down.
     pub async fn purge_by_scan(&self, routes: &[Arc<Route>]) -> Result<(), Failure> {
-        let outage = Outage::now(&self.invalidator.redis.topology);
+        let remove = async |mut page: Vec<RoutedKey>| {
+            page.retain(|it| it.route.owns_stored(&it.key));
+            self.invalidator.remove_values(&page).await
+        };
+        self.scan_twice(routes, async |page| self.invalidator.end_fills(page).await, remove).await
+    }
+
+    /// Hands `visit` each key of these routes that has a value, a lease or a build record.
+    pub async fn list_by_scan(
+        &self,
+        routes: &[Arc<Route>],
+        visit: impl Fn(RoutedKey),
+    ) -> Result<(), Failure> {
+        let visit = async |page: Vec<RoutedKey>| {
+            page.into_iter().for_each(&visit);
+            Ok(())
+        };
+        self.scan_twice(routes, &visit, &visit).await
+    }
+
+    /// Once for the keys that have a lease or a build record, and then for those that have a value.
+    async fn scan_twice(
+        &self,
+        routes: &[Arc<Route>],
+        being_made: impl AsyncFn(Vec<RoutedKey>) -> Result<(), Failure>,
+        stored: impl AsyncFn(Vec<RoutedKey>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let (outage, keyspace) =
+            (Outage::now(&self.invalidator.redis.topology), &self.invalidator.cache.keyspace);
         let mut routes = routes.to_vec();
         routes.sort_by_key(|route| route.config.db);
         for in_db in routes.chunk_by(|a, b| a.config.db == b.config.db) {
             let companions: Vec<_> = in_db.iter().map(|route| companion_of(route)).collect();
-            let pattern = self.invalidator.cache.keyspace.pattern(&companions, &prefixes(in_db));
-            let end_fills = async |page: Vec<Bytes>| {
-                let key_of = |name: &Bytes| {
-                    Some(name.slice_ref(self.invalidator.cache.keyspace.key_of(name)?))
-                };
-                let keys = page.iter().filter_map(key_of).filter_map(|key| self.routed(in_db, key));
-                self.invalidator.end_fills(keys.collect()).await
-            };
             let redis = self.invalidator.redis.in_db(in_db[0].config.db);
-            self.despite_moves(async || redis.scan(&pattern, &outage, &end_fills).await).await?;
-            let remove = async |page: Vec<RoutedKey>| self.invalidator.remove_values(&page).await;
-            self.despite_moves(async || self.scan_values(in_db, &outage, &remove).await).await?;
+            let first = async |page: Vec<Bytes>| {
+                let keys =
+                    page.iter().filter_map(|name| Some(name.slice_ref(keyspace.key_of(name)?)));
+                being_made(self.routed(in_db, keys)).await
+            };
+            let pattern = keyspace.pattern(&companions, &prefixes(in_db));
+            self.despite_moves(async || redis.scan(&pattern, &outage, &first).await).await?;
+            let second = async |page: Vec<Bytes>| stored(self.routed(in_db, page)).await;
+            let pattern = glob_of_any(&prefixes(in_db));
+            self.despite_moves(async || redis.scan(&pattern, &outage, &second).await).await?;
         }
         Ok(())
     }
@@ -92,7 +119,11 @@ impl KeyScanner {
         mut visit: impl AsyncFnMut(Vec<RoutedKey>) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(first) = routes.first() else { return Ok(()) };
-        let pages = async |page: Vec<Bytes>| visit(self.values_among(routes, page)).await;
+        let pages = async |page: Vec<Bytes>| {
+            let mut keys = self.routed(routes, page);
+            keys.retain(|it| it.route.owns_stored(&it.key));
+            visit(keys).await
+        };
         self.invalidator
             .redis
             .in_db(first.config.db)
@@ -100,18 +131,19 @@ impl KeyScanner {
             .await
     }
 
-    pub(super) fn values_among(
+    fn routed(
         &self,
         routes: &[Arc<Route>],
         keys: impl IntoIterator<Item = Bytes>,
     ) -> Vec<RoutedKey> {
-        let keys = keys.into_iter().filter_map(|key| self.routed(routes, key));
-        keys.filter(|it| it.route.owns_stored(&it.key)).collect()
-    }
-
-    pub(super) fn routed(&self, routes: &[Arc<Route>], key: Bytes) -> Option<RoutedKey> {
-        let route = self.table.find(routes.first()?.config.db, &key)?;
-        routes.iter().any(|it| it.id == route.id).then(|| RoutedKey { route: route.clone(), key })
+        let routed = |key: Bytes| {
+            let route = self.table.find(routes.first()?.config.db, &key)?;
+            routes
+                .iter()
+                .any(|it| it.id == route.id)
+                .then(|| RoutedKey { route: route.clone(), key })
+        };
+        keys.into_iter().filter_map(routed).collect()
     }
 }
 

@@ -130,7 +130,8 @@ impl FillPolicy {
             }
             Some(Claim::Absent) => {
                 // The other sidecar may have looked before the route was covered.
-                let longest = if self.route.expects_feed { UNVOUCHED_LIFE } else { Duration::MAX };
+                let longest =
+                    if self.route.expects_feed() { UNVOUCHED_LIFE } else { Duration::MAX };
                 let life = self.route.config.kind.loading().negative_ttl.min(longest);
                 self.remember(LocalValue::Absent, life, local, now);
                 return found(Answer::Absent);
@@ -168,7 +169,7 @@ impl FillPolicy {
         }
         // A purge would pass over a key that is still in doubt.
         let is_beyond_purges =
-            is_stored && self.route.expects_feed && !self.route.owns_stored(&self.key);
+            is_stored && self.route.expects_feed() && !self.route.owns_stored(&self.key);
         let life = match self.route.config.kind.loading().expiry.draw() {
             life if self.reservation.coverage != Coverage::Uncovered && !is_beyond_purges => life,
             life => Some(life.map_or(UNVOUCHED_LIFE, |life| life.min(UNVOUCHED_LIFE))),

@@ -2,7 +2,8 @@
 //!
 //! Invariant: they are stored, so the same settings must give the same digest in every release.
 
-use crate::config::{Reach, RouteConfig, Source, ValueType};
+use crate::analysis::Reach;
+use crate::config::{RouteConfig, Source, ValueType};
 use crate::key::Rule;
 use crate::postgres::{DATE_STYLE, Database, UTC};
 
@@ -25,17 +26,20 @@ pub fn ownership_fingerprint(route: &RouteConfig) -> String {
 /// Covers what decides a key's value, and nothing else. It is stored, so it must not change.
 /// `is_in_utc` is of the database's own time zone.
 pub fn fingerprint(route: &RouteConfig, database: Option<&Database>, is_in_utc: bool) -> String {
-    let tables = route.dependencies().into_iter().map(|it| (it.table, it.columns));
+    let tables = route.declared().into_iter().map(|it| (it.table, it.columns));
     let tables: Vec<_> = tables.collect();
     let mut sql = match &route.source {
         Source::Table { table, value, condition } => serde_json::json!([table, value, condition]),
         Source::Query { query, .. } => serde_json::json!([query, tables]),
-        Source::Client(_) if tables.is_empty() => serde_json::Value::Null,
+        Source::Client(it) if !it.has_tables() => serde_json::Value::Null,
         // A leader that only observes deletes nothing, and so must not vouch for one who does not.
         Source::Client(_) => {
             serde_json::json!({ "client": tables, "observe": route.kind.is_observed() })
         }
     };
+    if let Some(client) = route.client().filter(|it| !it.reads.is_empty()) {
+        sql = serde_json::json!({ "reads": client.reads, "beside": sql });
+    }
     if route.kind.loading().value_type == ValueType::Hash {
         sql = serde_json::json!({ "hash": sql });
     }
@@ -67,19 +71,25 @@ pub fn keys_fingerprint(route: &RouteConfig) -> String {
     sha1_smol::Sha1::from(keys.to_string()).hexdigest()[..16].to_owned()
 }
 
+/// The same on the sidecars whose filters need the same changes followed.
+pub fn listing_fingerprint(route: &RouteConfig) -> String {
+    sha1_smol::Sha1::from(route.source.keys().unwrap_or_default()).hexdigest()[..8].to_owned()
+}
+
 /// What leads from a row to its keys, besides the names of its columns.
 fn reach_beyond_columns(route: &RouteConfig) -> Vec<serde_json::Value> {
-    let dependencies = route.dependencies();
+    let dependencies = route.declared();
     let indirect = dependencies.iter().enumerate().filter_map(|(at, it)| match &it.reach {
-        Reach::Lookup(lookup) => Some(serde_json::json!([at, lookup])),
-        Reach::Placeholders(held) if it.enumerates(&route.key) => {
+        Reach::Lookup { sql: lookup, .. } => Some(serde_json::json!([at, lookup])),
+        Reach::Placeholders(held) if held.len() < route.rules.len() => {
             Some(serde_json::json!([at, held]))
         }
         _ => None,
     });
     let mut reach: Vec<_> = indirect.collect();
+    let may_enumerate = !reach.is_empty();
     for (at, rule) in route.rules.iter().enumerate() {
-        if route.may_enumerate() && rule.is_enumerable() {
+        if may_enumerate && rule.is_enumerable() {
             reach.push(serde_json::json!({ "at": at, "among": [rule.values, rule.min, rule.max] }));
         }
         if rule.ignores_case {

@@ -59,7 +59,7 @@ impl KeyEvidence {
         let kinds: Vec<_> = (0..route.rules.len()).map(|at| route.implied_kind(at)).collect();
         let codec = KeyCodec::new(&route.key, &kinds, &route.rules).ok();
         Self {
-            stand_in: RwLock::new(StandIn { codec, knows_types: !route.needs_postgres() }),
+            stand_in: RwLock::new(StandIn { codec, knows_types: !route.has_tables() }),
             separated: RwLock::default(),
             keys_left: 0.into(),
             keys_reported: 0.into(),
@@ -149,6 +149,12 @@ impl KeyEvidence {
         let mut known = self.separated.write();
         let hash = known.hasher.hash_one((placeholder, value));
         known.values.len() < MOST_VALUES && known.values.insert(hash)
+    }
+
+    /// It grows whenever a key that was in doubt may have become the route's.
+    pub fn known_values(&self) -> usize {
+        let known = self.separated.read();
+        known.values.len() + known.usual.values().sum::<usize>()
     }
 
     pub fn note_key_left(&self) {

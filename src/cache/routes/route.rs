@@ -13,7 +13,9 @@ use parking_lot::RwLock;
 use strum::VariantArray;
 
 use super::coverage::{Coverage, Standing};
-use super::fingerprint::{fingerprint, keys_fingerprint, ownership_fingerprint};
+use super::fingerprint::{
+    fingerprint, keys_fingerprint, listing_fingerprint, ownership_fingerprint,
+};
 use super::ownership::{KeyEvidence, Ownership};
 use crate::cache::client_loaded::recent_changes::Recency;
 use crate::cache::client_loaded::route_builds::RouteBuilds;
@@ -34,15 +36,21 @@ pub struct Route {
     pub keys_fingerprint: String,
     /// The same on those whose purges would remove the same keys.
     pub ownership_fingerprint: String,
+    /// The same on those whose filters need the same changes followed.
+    pub listing_fingerprint: String,
     pub config: RouteConfig,
     /// The earlier routes that may take some of its keys.
     pub shadowed_by: Vec<String>,
-    pub expects_feed: bool,
+    wants_feed: bool,
+    /// False once its SQL has been seen to read no table that is not ignored.
+    pub reads_tables: AtomicBool,
     standing: AtomicU8,
     /// Whether it has been without fault, here or elsewhere in the fleet.
     pub is_admitted: AtomicBool,
-    /// Whether a key can join those that it lists with no word in the feed.
-    pub has_unfollowed_keys: AtomicBool,
+    /// Whether it can list its keys, and each that joins them would be named by some change.
+    pub can_have_filter: AtomicBool,
+    /// Whether the leader follows other `keys` than its own, or none.
+    leader_lists_other_keys: AtomicBool,
     /// Whether the feed has stopped for it, while Postgres may be taking writes.
     is_neglected: AtomicBool,
     pub metrics: RouteMetrics,
@@ -72,9 +80,9 @@ impl Route {
         shadowed_by: Vec<String>,
         database: Option<&Database>,
     ) -> Self {
-        let expects_feed =
+        let wants_feed =
             config.wants_feed() && database.is_some_and(|it| it.settings.changes != Changes::Off);
-        let coverage = if expects_feed { Coverage::Uncovered } else { Coverage::Unfollowed };
+        let coverage = if wants_feed { Coverage::Uncovered } else { Coverage::Unfollowed };
         Self {
             id,
             name: config.name(),
@@ -82,13 +90,16 @@ impl Route {
             is_in_utc: AtomicBool::new(true),
             keys_fingerprint: keys_fingerprint(config),
             ownership_fingerprint: ownership_fingerprint(config),
+            listing_fingerprint: listing_fingerprint(config),
             evidence: KeyEvidence::new(config),
             config: config.clone(),
             shadowed_by,
-            expects_feed,
+            wants_feed,
+            reads_tables: AtomicBool::new(true),
             standing: AtomicU8::new(Standing::Sound as u8),
             is_admitted: AtomicBool::new(false),
-            has_unfollowed_keys: AtomicBool::new(false),
+            can_have_filter: AtomicBool::new(config.can_list_keys()),
+            leader_lists_other_keys: AtomicBool::new(false),
             is_neglected: AtomicBool::new(false),
             metrics: RouteMetrics::default(),
             filter: Filter::default(),
@@ -126,7 +137,8 @@ impl Route {
     /// A failure does not replace a plan that has worked.
     pub fn set_plan(&self, plan: Result<Plan, Arc<str>>) {
         if let Ok(plan) = &plan {
-            self.evidence.remember_kinds(&self.config, &plan.codec.kinds().collect::<Vec<_>>());
+            self.evidence.remember_kinds(&self.config, &plan.derivation.kinds);
+            self.builds.changes.expect_partial_keys(plan.derivation.may_give_partial_keys);
         }
         let mut current = self.plan.write();
         if plan.is_ok() || current.is_err() {
@@ -144,8 +156,13 @@ impl Route {
         Coverage::VARIANTS[usize::from(self.coverage.load(SeqCst))]
     }
 
+    #[inline]
+    pub fn expects_feed(&self) -> bool {
+        self.wants_feed && self.reads_tables.load(SeqCst)
+    }
+
     pub fn is_followable(&self) -> bool {
-        self.expects_feed && self.standing() == Standing::Sound
+        self.expects_feed() && self.standing() == Standing::Sound
     }
 
     pub fn standing(&self) -> Standing {
@@ -230,7 +247,7 @@ impl Route {
     #[inline]
     pub fn owns_stored(&self, key: &[u8]) -> bool {
         let ownership = self.ownership(key);
-        if ownership == Ownership::Doubtful && self.expects_feed {
+        if ownership == Ownership::Doubtful && self.expects_feed() {
             self.evidence.note_key_left();
         }
         ownership == Ownership::Owned
@@ -268,9 +285,25 @@ impl Route {
         self.coverage() != Coverage::Unfollowed && !self.config.kind.loading().filter_first
     }
 
+    /// `listing` is the fingerprint of what the leader follows for the filter, if it says.
+    pub fn note_leaders_listing(&self, listing: Option<&str>) {
+        let is_other = listing.is_some_and(|it| it != self.listing_fingerprint);
+        if !self.leader_lists_other_keys.swap(is_other, SeqCst) && is_other {
+            self.filter.doubt();
+        }
+    }
+
+    /// The tables behind it, as far as they are known.
+    pub fn tables(&self) -> Vec<String> {
+        let derived =
+            self.with_plan(|plan| plan.derivation.tables().into_iter().map(From::from).collect());
+        derived.unwrap_or_else(|_| self.config.declared().into_iter().map(|it| it.table).collect())
+    }
+
     pub fn wants_filter(&self) -> bool {
         self.config.filter.unwrap_or(self.coverage() != Coverage::Unfollowed)
-            && !self.has_unfollowed_keys.load(SeqCst)
+            && self.can_have_filter.load(SeqCst)
+            && !self.leader_lists_other_keys.load(SeqCst)
     }
 
     /// It is scanned only while no change can be missed, so that each key is either in the scan

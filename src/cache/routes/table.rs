@@ -121,6 +121,10 @@ impl RouteTable {
         self.iter().map(|route| (route.id, &route.config))
     }
 
+    pub fn named(&self, name: &str) -> Option<&Arc<Route>> {
+        self.iter().find(|route| route.name == name)
+    }
+
     pub fn get(&self, id: RouteId) -> Option<&Arc<Route>> {
         self.by_id.get(&id)
     }

@@ -7,16 +7,16 @@ use anyhow::Result;
 use super::encodings::check_encodings;
 use super::postgres::check_postgres;
 use super::redis::check_redis;
-use super::report::Report;
+use super::report::{Format, Report};
 use crate::app::{Parts, inspect};
 use crate::cli::options::Options;
-use crate::cli::terminal::say;
+
 use crate::config::{Config, RouteConfig};
 use crate::postgres::{Database, Error};
 use crate::redis::start_discovery;
 
-pub async fn check(options: &Options) -> Result<ExitCode> {
-    let mut report = Report::default();
+pub async fn check(options: &Options, format: Format) -> Result<ExitCode> {
+    let mut report = Report::printed_as(format);
     match options.load() {
         Ok(config) => {
             report.fine(format_args!("the settings are valid; routes: {}", config.routes.len()));
@@ -42,7 +42,7 @@ pub async fn check(options: &Options) -> Result<ExitCode> {
         }
         Err(faults) => faults.0.iter().for_each(|fault| report.fault(fault)),
     }
-    say(format_args!("faults: {}, warnings: {}", report.failures(), report.warnings));
+    report.conclude();
     Ok(if report.failures() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -54,7 +54,7 @@ async fn check_database(
 ) -> Result<(), Error> {
     let findings = inspect(&parts.context, &parts.table, database).await?;
     findings.faults.iter().for_each(|fault| report.fault(parts.placed(config, fault)));
-    findings.warnings.iter().for_each(|warning| report.warning(warning));
+    findings.warnings.iter().chain(&findings.advice).for_each(|warning| report.warning(warning));
     check_postgres(config, parts, &findings, parts.table.iter(), report).await?;
     parts.ensure_no_stranger().await
 }

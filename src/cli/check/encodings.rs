@@ -28,7 +28,7 @@ pub async fn check_encodings(
     deadline: Option<Instant>,
     report: &mut Report,
 ) -> Result<(), Failure> {
-    let is_checked = |route: &&Arc<Route>| route.config.needs_postgres();
+    let is_checked = |route: &&Arc<Route>| route.config.has_tables();
     let mut routes: Vec<_> = routes.filter(is_checked).map(|it| (it, Vec::new())).collect();
     routes.sort_by_key(|(route, _)| route.config.db);
     for in_db in routes.chunk_by_mut(|(a, _), (b, _)| a.config.db == b.config.db) {
@@ -41,7 +41,7 @@ pub async fn check_encodings(
                 let is_in_doubt = |key: &Bytes| {
                     parts.table.leads_to(route, key) && route.ownership(key) == Ownership::Doubtful
                 };
-                if route.expects_feed && page.iter().any(is_in_doubt) {
+                if route.expects_feed() && page.iter().any(is_in_doubt) {
                     in_doubt.insert(route.name.clone());
                 }
                 let own =

@@ -2,8 +2,9 @@
 
 pub mod command;
 pub mod encodings;
+mod lookups;
 pub mod postgres;
-pub mod query_plans;
+
 pub mod redis;
 pub mod redis_acl;
 pub mod report;

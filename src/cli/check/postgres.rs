@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 
-use super::query_plans::{check_comparisons, check_lookups};
+use super::lookups::check_lookups;
 use super::report::Report;
 use crate::app::{Findings, Parts};
 use crate::cache::{Route, Standing};
@@ -71,7 +71,7 @@ impl Check<'_> {
         let is_at_fault = self.findings.faults.iter().any(|it| it.is_of(state));
         let plan = match state.plan() {
             Ok(plan) => plan,
-            Err(why) if route.needs_postgres() && !is_at_fault => {
+            Err(why) if route.has_tables() && !is_at_fault => {
                 self.report.passing_fault(format_args!(
                     "route {name:?}: {why}; look for a lock in pg_locks, and try again"
                 ));
@@ -97,9 +97,7 @@ impl Check<'_> {
                 .passing_fault(format_args!("route {name:?}: a trial load failed: {error}")),
             Ok(()) => {}
         }
-        check_comparisons(route, &plan, &mut self.control, &self.database.names, self.report)
-            .await?;
-        check_lookups(route, &plan, &mut self.control, &self.database.names, self.report).await?;
+        check_lookups(&name, &plan.derivation, &mut self.control, self.report).await?;
         let is_followed =
             self.findings.survey.as_ref().is_some_and(|survey| survey.can_follow(state.id));
         if self.report.failures() == faults_before && !is_at_fault {
@@ -114,6 +112,9 @@ impl Check<'_> {
                 (false, false) => "is built by the application",
             };
             self.report.fine(format_args!("route {name:?} {source}, and {fate}"));
+            if is_followed {
+                self.report.dependencies(route, &plan.derivation.dependencies);
+            }
         }
         Ok(())
     }
@@ -122,8 +123,7 @@ impl Check<'_> {
         let Source::Table { table, .. } = &route.source else { return Ok(()) };
         let (family, name) =
             (self.control.family(table, &self.database.names).await?, route.name());
-        let columns = route.key.placeholders().iter().map(|it| family[0].column(&it.name));
-        let columns = columns.collect::<Result<Vec<_>, _>>()?;
+        let columns = family[0].key_columns(route)?;
         let mut stored = family.iter().filter(|table| matches!(table.kind, 'r' | 'm'));
         let compared =
             columns.iter().zip(&route.rules).map(|(it, rule)| it.compared(rule.ignores_case));

@@ -1,6 +1,6 @@
 //! A route that loads a row with its children, and with the rows that those refer to.
 //!
-//! Invariant: every table that its query reads is in its `depends_on`.
+//! Invariant: it leaves out every table and column that looks secret.
 
 use anyhow::Result;
 
@@ -20,10 +20,9 @@ pub async fn children_route(
         !links.is_empty(),
         "no foreign key refers to the primary key of {name}; leave out --children"
     );
-    let (mut fields, mut dependencies) = (vec![public_columns(table, "own.", notes)], Vec::new());
-    dependencies.push(dependency(name, primary_key, None));
+    let mut fields = vec![public_columns(table, "own.", notes)];
     for link in &links {
-        let child = connection.family(&link.table, names).await?.swap_remove(0);
+        let child = connection.relation(&link.table, names).await?;
         if child.holds_credentials() {
             notes.push(format!(
                 "{name} leaves out {}, whose rows look like credentials",
@@ -34,10 +33,9 @@ pub async fn children_route(
         let mut others = connection.foreign_keys(&link.table).await?;
         others.retain(|it| it.table == link.table && it != link);
         let mut child_fields = vec![public_columns(&child, "child.", notes)];
-        dependencies.push(dependency(&link.table, &link.columns, None));
+
         for other in &others {
-            let referenced =
-                connection.family(&other.referenced_table, names).await?.swap_remove(0);
+            let referenced = connection.relation(&other.referenced_table, names).await?;
             if referenced.holds_credentials() {
                 continue;
             }
@@ -47,17 +45,6 @@ pub async fn children_route(
                 other.referenced_table,
                 equal("other.", &other.referenced_columns, listed("child.", &other.columns)),
                 field_name(other, &others, |it| &it.referenced_table)
-            ));
-            let lookup = format!(
-                "select {} from {} where {}",
-                listed("", &link.columns).join(", "),
-                link.table,
-                equal("", &other.columns, parameters())
-            );
-            dependencies.push(dependency(
-                &other.referenced_table,
-                &other.referenced_columns,
-                Some(lookup),
             ));
         }
         let order = match listed("child.", &child.primary_key).join(", ") {
@@ -77,29 +64,17 @@ pub async fn children_route(
         fields.join(",\n  "),
         equal("own.", primary_key, parameters())
     );
-    let keys = format!("select {} from {name}", listed("", primary_key).join(", "));
-    let [key, query, keys] = [key, query, keys].map(toml::Value::from);
+    let [key, query] = [key, query].map(toml::Value::from);
     Ok(format!(
         r#"
 [[route]]
 # Spell the key as the application does. List keys that only look alike in `except`.
 key = {key}
-# Remove the children that the application does not need, here and in `depends_on`.
+# Remove the children that the application does not need.
 query = {query}
-keys = {keys}
-depends_on = [
-{}]
 ttl = "10m"
-"#,
-        dependencies.concat()
+"#
     ))
-}
-
-fn dependency(table: &str, columns: &[String], lookup: Option<String>) -> String {
-    let lookup =
-        lookup.map(|it| format!(", lookup = {}", toml::Value::from(it))).unwrap_or_default();
-    let (table, columns) = (toml::Value::from(table), toml::Value::from(columns.to_vec()));
-    format!("  {{ table = {table}, columns = {columns}{lookup} }},\n")
 }
 
 /// The table's name, with the key's columns if another key leads to the same table.

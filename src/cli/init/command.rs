@@ -39,7 +39,7 @@ pub async fn init(
     let (mut text, mut faults, mut notes) = (preamble(&redis, &settings), Vec::new(), Vec::new());
     for table in tables {
         let route = async {
-            let table = connection.family(table, &database.names).await?.swap_remove(0);
+            let table = connection.relation(table, &database.names).await?;
             match with_children {
                 true => children_route(&table, &mut connection, &database.names, &mut notes).await,
                 false => table_route(&table, &mut notes),
@@ -58,7 +58,9 @@ pub async fn init(
         bail!(Faults(faults));
     }
     let routes = Config::parse(None, &text, Overrides::default())?.routes;
-    let survey = connection.survey(&database, None, RouteId::sequence().zip(&routes)).await?;
+    let routes = || RouteId::sequence().zip(&routes);
+    let derivations = connection.derive_all(&database, routes()).await?;
+    let survey = connection.survey(&database, None, routes(), &derivations).await?;
     connection.close().await;
     text.lines().for_each(say);
     notes.iter().for_each(|note| complain(format_args!("note: {note}")));

@@ -54,8 +54,7 @@ async fn try_table(
     connection: &mut Connection,
     names: &Names,
 ) -> Result<Option<TableMatch>, Error> {
-    let (table, parts) =
-        (connection.family(name, names).await?.swap_remove(0), group.placeholders());
+    let (table, parts) = (connection.relation(name, names).await?, group.placeholders());
     if table.primary_key.len() != parts.len() || parts.is_empty() {
         return Ok(None);
     }

@@ -48,6 +48,7 @@ pub async fn admit_at_start(config: &Config, parts: &Parts) -> anyhow::Result<bo
             Ok(false)
         }
         Ok(findings) => {
+            findings.advice.iter().for_each(|text| tracing::info!("{text}"));
             publish_findings(&parts.context, Ok(findings));
             Ok(true)
         }
@@ -63,14 +64,12 @@ pub async fn admit(config: &Config, parts: &Parts) -> Result<Findings, Rejection
         parts.table.iter().filter(|it| it.is_admitted.load(SeqCst)).map(|it| it.id).collect();
     let outcome = inspect(&parts.context, &parts.table, database).await;
     let mut new = Vec::new();
-    for route in
-        parts.table.iter().filter(|it| it.config.needs_postgres() && !known.contains(&it.id))
-    {
+    for route in parts.table.iter().filter(|it| it.config.has_tables() && !known.contains(&it.id)) {
         if !records.as_ref().is_ok_and(|records| records.admit(route)) {
             new.push(route);
         }
     }
-    let mut report = Report { is_quiet: true, ..Report::default() };
+    let mut report = Report::default();
     let faults = outcome.iter().flat_map(|it| &it.faults);
     for fault in faults.filter(|fault| new.iter().any(|route| fault.is_of(route))) {
         report.fault(parts.placed(config, fault));

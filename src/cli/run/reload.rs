@@ -131,7 +131,7 @@ impl Reloader<'_> {
             })?;
         match routes
             .iter()
-            .filter(|it| it.config.needs_postgres() && !it.is_admitted.load(SeqCst))
+            .filter(|it| it.config.has_tables() && !it.is_admitted.load(SeqCst))
             .find_map(|it| Some((&it.name, it.plan().err()?)))
         {
             Some((name, why)) => Err(ReloadFailure::Untried(format!("route {name:?}: {why}"))),

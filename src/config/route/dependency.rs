@@ -1,108 +1,61 @@
-//! An entry of `depends_on`: a table, and how a changed row of it leads to keys.
-//!
-//! Invariant: a row leads to a bounded number of keys, or else to all of them.
+//! Reads `depends_on`. Invariant: an entry counts every column of its table as read.
 
 use toml::de::DeValue;
 
+use crate::analysis::{Dependency, Gap, Reach};
 use crate::config::section::Section;
 use crate::config::value::{names, parsed, sql, text};
-use crate::key::{Rule, Template};
+use crate::key::Template;
 
-/// A table whose changes invalidate a route.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Dependency {
-    pub table: String,
-    /// What is read from a changed row.
-    pub columns: Vec<String>,
-    pub reach: Reach,
+/// The table that has one row for each key, in columns named as its placeholders are.
+pub fn on_own_table(table: &str, key: &Template) -> Dependency {
+    let columns: Vec<_> = key.placeholders().iter().map(|each| each.name.clone()).collect();
+    Dependency::new(table, columns.clone(), Reach::Placeholders((0..columns.len()).collect()))
 }
 
-/// The keys that a changed row touches.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Reach {
-    EveryKey,
-    /// The position of the placeholder that each column holds, ascending. Any other placeholder
-    /// takes every value that its rule allows.
-    Placeholders(Vec<usize>),
-    /// Those that this query gives, with the columns for its parameters.
-    Lookup(String),
+pub fn read_depends_on(section: &mut Section<'_>, key: &Template) -> Vec<Dependency> {
+    let entries = section.sections("depends_on", "an entry of `depends_on`");
+    entries.into_iter().filter_map(|each| read(each, key)).collect()
 }
 
-impl Dependency {
-    /// The table that has one row for each key, in columns named as its placeholders are.
-    pub fn on_own_table(table: &str, key: &Template) -> Self {
-        let columns: Vec<_> = key.placeholders().iter().map(|each| each.name.clone()).collect();
-        Self {
-            table: table.into(),
-            reach: Reach::Placeholders((0..columns.len()).collect()),
-            columns,
-        }
+fn read(mut section: Section<'_>, key: &Template) -> Option<Dependency> {
+    if !section.has("table") {
+        section.fault("table", "an entry of `depends_on` needs a `table`");
     }
-
-    /// The column that holds the placeholder at this position.
-    pub fn column_for(&self, placeholder: usize) -> Option<&str> {
-        let Reach::Placeholders(held) = &self.reach else { return None };
-        held.iter().position(|at| *at == placeholder).map(|at| &*self.columns[at])
-    }
-
-    pub fn lookup(&self) -> Option<&str> {
-        if let Reach::Lookup(lookup) = &self.reach { Some(lookup) } else { None }
-    }
-
-    /// Whether it leaves some placeholders to their rules.
-    pub fn enumerates(&self, key: &Template) -> bool {
-        matches!(&self.reach, Reach::Placeholders(held) if held.len() < key.placeholders().len())
-    }
-
-    pub(in crate::config) fn read_all(
-        section: &mut Section<'_>,
-        key: &Template,
-        rules: &[Rule],
-    ) -> Vec<Self> {
-        let entries = section.sections("depends_on", "an entry of `depends_on`");
-        entries.into_iter().filter_map(|each| Self::read(each, key, rules)).collect()
-    }
-
-    fn read(mut section: Section<'_>, key: &Template, rules: &[Rule]) -> Option<Self> {
-        if !section.has("table") {
-            section.fault("table", "an entry of `depends_on` needs a `table`");
-        }
-        let table = section.get("table", parsed(sql));
-        let (columns, reach) = match section.get("lookup", parsed(sql)) {
-            Some(lookup) => {
-                let listed = |value: &DeValue<'_>| {
-                    names(value).map_err(|why| why + ": those for the lookup's $1, $2, in order")
-                };
-                if !section.has("columns") {
-                    section.fault(
-                        "lookup",
-                        "a `lookup` needs `columns`: those for its $1, $2, in order",
-                    );
-                }
-                if key.placeholders().is_empty() {
-                    section.fault("lookup", "the route has only one key; remove `lookup`");
-                }
-                (section.get("columns", listed)?, Reach::Lookup(lookup))
+    let table = section.get("table", parsed(sql));
+    let (columns, reach) = match section.get("lookup", parsed(sql)) {
+        Some(lookup) => {
+            let listed = |value: &DeValue<'_>| {
+                names(value).map_err(|why| why + ": those for the lookup's $1, $2, in order")
+            };
+            if !section.has("columns") {
+                section
+                    .fault("lookup", "a `lookup` needs `columns`: those for its $1, $2, in order");
             }
-            None => match section.get("columns", |value| held_columns(value, key, rules)) {
-                Some(held) if !held.is_empty() => {
-                    let (placeholders, columns) = held.into_iter().unzip();
-                    (columns, Reach::Placeholders(placeholders))
-                }
-                _ if key.placeholders().is_empty() => (Vec::new(), Reach::Placeholders(Vec::new())),
-                _ => (Vec::new(), Reach::EveryKey),
-            },
-        };
-        Some(Self { table: table?, columns, reach })
-    }
+            if key.placeholders().is_empty() {
+                section.fault("lookup", "the route has only one key; remove `lookup`");
+            }
+            (section.get("columns", listed)?, Reach::Lookup { sql: lookup, gives: None })
+        }
+        None => match section.get("columns", |value| held_columns(value, key)) {
+            Some(held) if !held.is_empty() => {
+                let (placeholders, columns) = held.into_iter().unzip();
+                (columns, Reach::Placeholders(placeholders))
+            }
+            _ => {
+                let gap = Gap::new(
+                    "its entry in `depends_on` has no `columns`",
+                    "remove that entry, if the route's SQL reads the table",
+                );
+                return Some(Dependency::on_every_key(&table?, key.placeholders().len(), gap));
+            }
+        },
+    };
+    Some(Dependency::new(&table?, columns, reach))
 }
 
 /// Each placeholder that a column holds, by position, with that column.
-fn held_columns(
-    value: &DeValue<'_>,
-    key: &Template,
-    rules: &[Rule],
-) -> Result<Vec<(usize, String)>, String> {
+fn held_columns(value: &DeValue<'_>, key: &Template) -> Result<Vec<(usize, String)>, String> {
     let placeholders: Vec<_> = key.placeholders().iter().map(|it| it.name.as_str()).collect();
     let Some(map) = value.as_table() else {
         let (columns, wanted) = (names(value)?, placeholders.len());
@@ -122,6 +75,5 @@ fn held_columns(
         held.push((at, text(column.get_ref())?.trim().to_owned()));
     }
     held.sort();
-    let open = (0..placeholders.len()).filter(|at| held.iter().all(|(it, _)| it != at));
-    Rule::keys_per_row(open.map(|at| (placeholders[at], &rules[at]))).map(|_| held)
+    Ok(held)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::value_type::{AlsoLoad, ValueType};
 use crate::config::section::Section;
-use crate::config::value::{boolean, duration, names, nonzero_duration, one_of};
+use crate::config::value::{boolean, duration, nonzero_duration, one_of};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RouteKind {
@@ -29,8 +29,7 @@ pub struct Loading {
     /// Whether the user chose its TTL, and so how long the clock may make it wrong.
     pub has_own_ttl: bool,
     pub negative_ttl: Duration,
-    /// Its SQL reads these, and their changes are deliberately not followed.
-    pub ignore_tables: Vec<String>,
+
     pub filter_first: bool,
     pub stale_for: Option<Duration>,
 }
@@ -96,7 +95,7 @@ impl Loading {
         expiry: Expiry::Never,
         has_own_ttl: false,
         negative_ttl: Duration::from_secs(60),
-        ignore_tables: Vec::new(),
+
         filter_first: false,
         stale_for: None,
     };
@@ -118,7 +117,7 @@ impl Loading {
             has_own_ttl: ttl.is_some() && section.has("ttl"),
             negative_ttl: (section.get("negative_ttl", duration))
                 .unwrap_or(ttl.into_iter().fold(Self::NONE.negative_ttl, Duration::min)),
-            ignore_tables: section.get("ignore_tables", names).unwrap_or_default(),
+
             filter_first: section.get("filter_first", boolean).unwrap_or(false),
             stale_for: section.get("stale_for", nonzero_duration),
         }

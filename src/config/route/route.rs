@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::dependency::{Dependency, Reach};
+use super::dependency::on_own_table;
 use super::kind::{Expiry, Jitter, Loading, RouteKind, Serving};
 use super::params::read_rules;
 use super::source::{ClientLoader, Source};
 use super::value_type::ValueType;
+use crate::analysis::{Dependency, Reach};
 use crate::config::Changes;
 use crate::config::section::{Places, Section};
 use crate::config::value::{
@@ -36,6 +37,8 @@ pub struct RouteConfig {
 
     /// The user has said that its TTL is enough, and wants no feed for it.
     pub lives_on_ttl: bool,
+    /// Its SQL reads these, and their changes are deliberately not followed.
+    pub ignore_tables: Vec<String>,
 
     pub fallback: Option<Bytes>,
 }
@@ -65,10 +68,10 @@ impl RouteConfig {
         if let Source::Client(client) = &self.source { Some(client) } else { None }
     }
 
-    /// Whether it names tables, whose changes can be followed.
+    /// Whether it has SQL or names tables, so that there may be changes to follow.
     #[inline]
     pub fn has_tables(&self) -> bool {
-        self.source.table().is_some() || !self.source.depends_on().is_empty()
+        self.client().is_none_or(ClientLoader::has_tables)
     }
 
     pub fn wants_feed(&self) -> bool {
@@ -106,30 +109,17 @@ impl RouteConfig {
         if is_number { Kind::Int8 } else { Kind::Text }
     }
 
-    pub fn needs_postgres(&self) -> bool {
-        self.kind.is_sql() || self.has_tables()
-    }
-
-    pub fn dependencies(&self) -> Vec<Dependency> {
-        let own = self.source.table().map(|table| Dependency::on_own_table(table, &self.key));
+    /// Those that its settings name. Others are derived from its SQL.
+    pub fn declared(&self) -> Vec<Dependency> {
+        let own = self.source.table().map(|table| on_own_table(table, &self.key));
         own.into_iter().chain(self.source.depends_on().iter().cloned()).collect()
     }
 
-    pub fn lookups(&self) -> impl Iterator<Item = &str> {
-        self.source.depends_on().iter().filter_map(Dependency::lookup)
-    }
-
-    /// Whether any write to one of its tables removes all its keys.
+    /// Whether its settings say that any write to some table removes all its keys.
     pub fn is_purged_by_writes(&self) -> bool {
         !self.kind.is_observed()
             && self.wants_feed()
-            && self.source.depends_on().iter().any(|it| it.reach == Reach::EveryKey)
-    }
-
-    /// Whether a change may reach some keys only through the values that `params` allow.
-    pub fn may_enumerate(&self) -> bool {
-        self.source.depends_on().iter().any(|it| it.enumerates(&self.key))
-            || self.lookups().next().is_some() && self.rules.iter().any(Rule::is_enumerable)
+            && self.source.depends_on().iter().any(|it| matches!(it.reach, Reach::EveryKey(_)))
     }
 
     /// Whether Postgres can list the route's keys.
@@ -137,13 +127,10 @@ impl RouteConfig {
         self.source.table().is_some() || self.source.keys().is_some()
     }
 
-    /// Whether the filter or a change knows this placeholder only as some column spells it.
-    pub fn is_known_by_columns(&self, at: usize) -> bool {
-        self.can_list_keys() && self.filter != Some(false)
-            || self
-                .dependencies()
-                .iter()
-                .any(|it| it.column_for(at).is_some() || it.lookup().is_some())
+    /// Whether its keys may be listed from a table that its query reads. A release that derives
+    /// nothing follows no such route, and so never vouches for its filter.
+    pub fn may_derive_keys(&self) -> bool {
+        matches!(&self.source, Source::Query { keys: None, depends_on, .. } if depends_on.is_empty())
     }
 
     /// What the fleet calls this route, whatever its position in each sidecar's file.
@@ -177,6 +164,7 @@ impl RouteConfig {
             absent: None,
 
             lives_on_ttl: false,
+            ignore_tables: Vec::new(),
 
             fallback: None,
         }
@@ -210,7 +198,7 @@ fn read(
     }
     let key = section.get("key", parsed(Template::parse))?;
     let rules = read_rules(section, &key);
-    let source = Source::read(section, &key, &rules)?;
+    let source = Source::read(section, &key)?;
     let db = section.get("db", integer(0..=i32::MAX.into())).unwrap_or(setting.db);
     if db != 0 && setting.cluster {
         section.fault("db", "Redis Cluster has only database 0; remove `db`");
@@ -250,7 +238,7 @@ fn read(
     };
     let loading = if is_sql { Loading::read(section, jitter) } else { Loading::NONE };
     route.on_invalid = read_on_invalid(section, &route);
-    if is_sql || route.has_tables() {
+    if route.has_tables() {
         read_following(section, &mut route, &loading, &mut serving, setting);
     }
     if loading.expiry == Expiry::Never
@@ -302,12 +290,14 @@ fn read_following(
     serving: &mut Serving,
     setting: Setting<'_>,
 ) {
-    route.filter = section.get("filter", boolean).or((!route.can_list_keys()).then_some(false));
+    let may_list_keys = route.can_list_keys() || route.may_derive_keys();
+    route.filter = section.get("filter", boolean).or((!may_list_keys).then_some(false));
     route.false_positive_rate =
         section.get("false_positive_rate", rate).unwrap_or(route.false_positive_rate);
     route.rebuild_every =
         section.get("rebuild_every", nonzero_duration).unwrap_or(route.rebuild_every);
     route.absent = section.get("absent", bytes);
+    route.ignore_tables = section.get("ignore_tables", names).unwrap_or_default();
     let consistencies =
         [("eventual", (false, false)), ("strict", (true, false)), ("ttl", (false, true))];
     (serving.strict, route.lives_on_ttl) =
@@ -332,7 +322,7 @@ fn read_following(
             );
         }
     }
-    if route.filter == Some(true) && !route.can_list_keys() {
+    if route.filter == Some(true) && !may_list_keys {
         section.fault("filter", "a filter needs `keys`: a query that lists every key's columns");
     }
     if serving.strict && matches!(setting.changes, Changes::Outbox | Changes::Off) {
@@ -341,10 +331,7 @@ fn read_following(
             "\"strict\" needs a logical feed; set changes = \"logical\" in [postgres]",
         );
     }
-    if serving.strict && !route.has_tables() {
-        section
-            .fault("consistency", "\"strict\" needs `depends_on`: the tables that the query reads");
-    }
+
     if serving.strict && loading.stale_for.is_some() {
         section.fault("stale_for", "a strict route never serves an old value; remove `stale_for`");
     }

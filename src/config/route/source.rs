@@ -3,12 +3,14 @@
 //! Invariant: a route has exactly one source.
 
 use std::time::Duration;
+use toml::de::DeValue;
 
-use super::dependency::Dependency;
+use super::dependency::read_depends_on;
+use crate::analysis::Dependency;
 use crate::config::ValueType;
 use crate::config::section::Section;
-use crate::config::value::{duration, nonzero_duration, one_of, parsed, sql};
-use crate::key::{Rule, Template};
+use crate::config::value::{duration, nonzero_duration, one_of, parsed, sql, text};
+use crate::key::Template;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
@@ -22,6 +24,8 @@ pub enum Source {
 pub struct ClientLoader {
     /// It has one row for each key.
     pub table: Option<String>,
+    /// The SQL by which the application builds a value. It is never run.
+    pub reads: Vec<String>,
     pub keys: Option<String>,
     pub depends_on: Vec<Dependency>,
     pub hold: Duration,
@@ -46,7 +50,20 @@ impl Source {
             Self::Table { value: Some(_), .. } => "value",
             Self::Table { condition: Some(_), .. } => "where",
             Self::Query { .. } => "query",
+            Self::Client(it) if !it.reads.is_empty() => "reads",
+            Self::Client(it) if it.table.is_none() => "depends_on",
             _ => "table",
+        }
+    }
+
+    /// The SQL that the user wrote for its values.
+    pub fn own_sql(&self) -> String {
+        match self {
+            Self::Table { value, condition, .. } => {
+                [value, condition].map(|part| part.as_deref().unwrap_or_default()).join("\n")
+            }
+            Self::Query { query, .. } => query.clone(),
+            Self::Client(client) => client.reads.join("\n"),
         }
     }
 
@@ -67,11 +84,7 @@ impl Source {
         }
     }
 
-    pub(in crate::config) fn read(
-        section: &mut Section<'_>,
-        key: &Template,
-        rules: &[Rule],
-    ) -> Option<Self> {
+    pub(in crate::config) fn read(section: &mut Section<'_>, key: &Template) -> Option<Self> {
         match ["table", "query", "loader"].map(|name| section.has(name)) {
             [true, false, false] => {
                 section.name = "a table route";
@@ -84,14 +97,14 @@ impl Source {
             [false, true, false] => {
                 section.name = "a query route";
                 Some(Self::Query {
-                    depends_on: Dependency::read_all(section, key, rules),
+                    depends_on: read_depends_on(section, key),
                     query: section.get("query", parsed(sql))?,
                     keys: section.get("keys", parsed(sql)),
                 })
             }
             [_, false, true] => {
                 section.get("loader", one_of(&[("client", ())]))?;
-                Some(Self::Client(ClientLoader::read(section, key, rules)))
+                Some(Self::Client(ClientLoader::read(section, key)))
             }
             _ => {
                 section.fault(
@@ -108,17 +121,22 @@ impl ClientLoader {
     pub const HOLD: Duration = Duration::from_secs(2);
     pub const BUILD_TIMEOUT: Duration = Duration::from_secs(30);
 
-    fn read(section: &mut Section<'_>, key: &Template, rules: &[Rule]) -> Self {
+    pub fn has_tables(&self) -> bool {
+        self.table.is_some() || !self.reads.is_empty() || !self.depends_on.is_empty()
+    }
+
+    fn read(section: &mut Section<'_>, key: &Template) -> Self {
         let mut loader = Self {
             table: section.get("table", parsed(sql)),
-            depends_on: Dependency::read_all(section, key, rules),
+            depends_on: read_depends_on(section, key),
             hold: section.get("hold", duration).unwrap_or(Self::HOLD),
+            reads: section.get("reads", statements).unwrap_or_default(),
             keys: None,
             build_timeout: Self::BUILD_TIMEOUT,
             value_type: Some(ValueType::String),
         };
-        section.name = "a client-loaded route with no `table` or `depends_on`";
-        if loader.table.is_some() || !loader.depends_on.is_empty() {
+        section.name = "a client-loaded route with no `table`, `reads` or `depends_on`";
+        if loader.has_tables() {
             section.name = "a client-loaded route";
             loader.keys = section.get("keys", parsed(sql));
             let types =
@@ -128,5 +146,17 @@ impl ClientLoader {
                 section.get("build_timeout", nonzero_duration).unwrap_or(Self::BUILD_TIMEOUT);
         }
         loader
+    }
+}
+
+/// One statement, or a list of them.
+fn statements(value: &DeValue<'_>) -> Result<Vec<String>, String> {
+    let one = |value: &DeValue<'_>| sql(&text(value)?);
+    match value.as_array() {
+        Some(list) if list.is_empty() => {
+            Err("it is empty; list the SELECTs that build a value".into())
+        }
+        Some(list) => list.iter().map(|it| one(it.get_ref())).collect(),
+        None => one(value).map(|it| vec![it]),
     }
 }

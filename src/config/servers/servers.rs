@@ -193,7 +193,7 @@ impl Postgres {
             section.fault("max_lag", "`max_lag` must be at least \"1s\", to span a few heartbeats");
         }
         let time_zone = section.get("time_zone", parsed(TimeZone::parse));
-        if !routes.iter().any(RouteConfig::needs_postgres) {
+        if !routes.iter().any(RouteConfig::has_tables) {
             return None;
         }
         if url.is_none() && !section.has("url") {

@@ -127,6 +127,8 @@ impl Follower {
                 None => {}
             }
         }
+        head.partial_keys_of(&routes)
+            .for_each(|(route, partial)| cache.forget_partial(route, partial, now));
         for route in routes.iter().filter(|_| head.flushed) {
             route.forget_local_entries();
             if head.swapped.contains(&route.config.db) {
@@ -149,6 +151,7 @@ impl Follower {
                 changes.note_epoch(epoch.map(|it| it.epoch), Duration::ZERO, now);
                 if let Some(asked_at) = self.asked_at.filter(|_| is_recent) {
                     changes.note_up_to_date(asked_at);
+                    cache.undo_overtaken_writes(route, now);
                 }
             }
             feed.view.lock().hear(beat, is_recent, now);

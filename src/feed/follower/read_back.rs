@@ -44,6 +44,9 @@ fn note_entry(routes: &RouteTable, StreamEntry { head, keys, .. }: &StreamEntry,
             route.builds.changes.note(key, age, now);
         }
     }
+    for (route, partial) in head.partial_keys_of(routes) {
+        route.builds.changes.note_partial(partial, age, now);
+    }
     let Some(beat) = &head.beat else { return };
     for route in routes.guarded() {
         route.builds.changes.note_epoch(beat.state.epoch(route).map(|it| it.epoch), age, now);

@@ -2,6 +2,7 @@
 //!
 //! Invariant: a survey that lists a table as published was taken after it was.
 
+use super::route_derivations::refresh_derivation;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -9,8 +10,8 @@ use std::time::{Duration, Instant};
 use crate::cache::RouteTable;
 use crate::feed::feed::Feed;
 use crate::postgres::{
-    Connection, Database, Error, Method, Names, Purpose, Survey, create_trial_publication,
-    publish_table, rearm_trigger, unpublish_table,
+    Connection, Database, Derivations, Error, Method, Names, Purpose, Survey,
+    create_trial_publication, publish_table, rearm_trigger, unpublish_table,
 };
 use crate::problems::Problem;
 
@@ -21,11 +22,24 @@ pub async fn poll_catalog(
     feed: &Feed,
     table: &RouteTable,
     database: &Database,
+    derivations: &mut Derivations,
     connection: &mut Connection,
     mut may_wait: bool,
 ) -> Result<Survey, Error> {
-    let routes = || table.configs();
-    let mut survey = connection.survey(database, None, routes()).await?;
+    connection.forget_catalog();
+    let mut definitions = Vec::new();
+    for route in table.iter().filter(|it| it.config.wants_feed()) {
+        match refresh_derivation(derivations, route, database, connection).await {
+            Err(error @ Error::Unreachable(_)) => return Err(error),
+            found => definitions.push((route, found)),
+        }
+    }
+    let look = async |connection: &mut Connection| {
+        let survey = connection.survey(database, None, table.configs(), derivations).await;
+        connection.forget_catalog();
+        survey
+    };
+    let mut survey = look(connection).await?;
     let updated = match survey.method {
         _ if !survey.obstacles.is_empty() => return Ok(survey),
         Method::Logical => {
@@ -37,29 +51,25 @@ pub async fn poll_catalog(
     };
     match updated {
         Ok(false) => feed.clear_leaders_trouble(),
-        Ok(true) => survey = connection.survey(database, None, routes()).await?,
+        Ok(true) => survey = look(connection).await?,
         Err(error @ Error::Unreachable(_)) => return Err(error),
         Err(error) => {
             feed.report_trouble(format!(
                 "cannot keep the publication or the triggers up to date: {error}"
             ));
-            survey = connection.survey(database, None, routes()).await?;
+            survey = look(connection).await?;
         }
     }
-    let outbox = (survey.method == Method::Outbox).then_some(&*database.names.outbox);
-    for (id, route) in routes() {
-        if !survey.can_follow(id) {
-            continue;
-        }
-        match connection.definitions(route, outbox).await {
-            Ok(definitions) => survey.set_definitions(id, definitions.digest),
-            Err(error @ Error::Unreachable(_)) => return Err(error),
+    for (route, definitions) in definitions {
+        match definitions {
+            _ if !survey.can_follow(route.id) => {}
+            Ok(definitions) => survey.set_definitions(route.id, &definitions),
             Err(error) => {
                 let text = format!(
                     "route {:?}: a change to its functions, views or types would go unseen: {error}; let the role read pg_catalog",
-                    route.name()
+                    route.name
                 );
-                feed.cache.metrics.problems.raise_briefly(Problem::Catalog, &route.name(), text);
+                feed.cache.metrics.problems.raise_briefly(Problem::Catalog, &route.name, text);
             }
         }
     }
@@ -77,7 +87,7 @@ async fn restore_triggers(
         route_survey
             .families
             .iter()
-            .flatten()
+            .flat_map(|it| it.iter())
             .filter(|it| it.owned && route_survey.half_triggered.contains(&it.name))
     });
     let tables: BTreeSet<_> = tables.map(|table| &*table.name).collect();
@@ -130,6 +140,7 @@ pub async fn keep_polling_catalog(
     table: &RouteTable,
     database: &Database,
     method: Method,
+    mut derivations: Derivations,
     latest: &Cell<Option<Survey>>,
 ) -> Error {
     let watching = async {
@@ -143,7 +154,15 @@ pub async fn keep_polling_catalog(
             {
                 std::mem::replace(&mut connection, new).close().await;
             }
-            let survey = match poll_catalog(feed, table, database, &mut connection, may_wait).await
+            let survey = match poll_catalog(
+                feed,
+                table,
+                database,
+                &mut derivations,
+                &mut connection,
+                may_wait,
+            )
+            .await
             {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 // Rows can still be followed meanwhile.

@@ -1,174 +1,146 @@
 //! Turns a batch of changed rows into the keys that they touch.
 //!
-//! Invariant: it never fails. Where a row's keys cannot be found in time, its route has changed
-//! as a whole.
+//! Invariant: it never fails. A placeholder that a row does not lead to may have any value.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tokio::time::timeout_at;
 
-use crate::cache::{Cache, Route, RouteTable};
-use crate::config::{Reach, RouteId};
-use crate::postgres::{
-    Batch, Change, Connection, Database, Error, LONGEST_IDLE, MOST_KEYS_PER_BATCH, Purpose,
-    RowChange, Watch,
-};
-use crate::problems::Problem;
-
-/// For all of a batch's lookups. Postgres takes the lead from one who is silent for five seconds.
-const LONGEST_LOOKUPS: Duration = Duration::from_secs(2);
-/// A lookup that takes this long to fail is given a rest, since every route waits for it.
-const SLOW: Duration = Duration::from_millis(500);
-const REST_AFTER_TIMEOUT: Duration = Duration::from_secs(5);
-
-type Row = Vec<Option<Vec<u8>>>;
-
-pub struct ChangedKeys<'a> {
-    cache: &'a Cache,
-    routes: &'a RouteTable,
-    database: &'a Database,
-    /// With the time of its last use.
-    connection: Option<(Connection, Instant)>,
-    timed_out_at: BTreeMap<(RouteId, usize), Instant>,
-}
+use super::lookups::Lookups;
+use crate::analysis::{Dependency, Listing, Reach};
+use crate::cache::{Route, RouteTable};
+use crate::key::{PartialKey, Rule};
+use crate::postgres::{Batch, Cell, Change, MOST_KEYS_PER_BATCH, Plan, RowChange, Survey};
 
 pub struct Found {
     pub batch: Batch,
     pub has_looked_up: bool,
 }
 
-impl<'a> ChangedKeys<'a> {
-    pub fn new(cache: &'a Cache, routes: &'a RouteTable, database: &'a Database) -> Self {
-        Self { cache, routes, database, connection: None, timed_out_at: BTreeMap::new() }
-    }
-
-    pub async fn find(&mut self, rows: Batch<RowChange>, watches: &[Watch]) -> Found {
-        if let Some((idle, _)) = self.connection.take_if(|(_, at)| at.elapsed() > LONGEST_IDLE) {
-            idle.close().await;
-        }
-        let mut tables: BTreeMap<_, Vec<Option<Row>>> = BTreeMap::new();
-        for RowChange { route, dependency, columns } in rows.changes {
-            tables.entry((route, dependency)).or_default().push(columns);
-        }
-        let (mut changes, mut has_looked_up) = (HashSet::new(), false);
-        let deadline = Instant::now() + LONGEST_LOOKUPS;
-        for ((id, dependency), rows) in tables {
-            let Some(route) = self.routes.get(id) else { continue };
-            let reach = route.config.dependencies().swap_remove(dependency).reach;
-            let watch = watches.iter().find(|it| (it.route, it.dependency) == (id, dependency));
-            let keys = match (rows.into_iter().collect::<Option<Vec<_>>>(), reach) {
-                (None, _) | (_, Reach::EveryKey) => None,
-                (Some(rows), Reach::Placeholders(held)) => {
-                    held_keys(route, &held, &rows, watch.is_some_and(|it| it.spells_key))
-                }
-                (Some(rows), Reach::Lookup(_)) => {
-                    has_looked_up = true;
-                    self.joined_keys(route, dependency, &rows, deadline).await
-                }
-            };
-            match keys {
-                Some(keys) => changes.extend(keys.into_iter().map(|key| Change::Key(id, key))),
-                None => {
-                    let keys_stand = (route.plan().ok().zip(watch))
-                        .is_some_and(|(plan, watch)| !plan.keys_may_read(&watch.relations));
-                    changes.insert(if keys_stand {
-                        Change::EveryValue(id)
-                    } else {
-                        Change::Everything(id)
-                    });
-                }
-            }
-        }
-        Found { batch: Batch { changes, position: rows.position }, has_looked_up }
-    }
-
-    async fn joined_keys(
-        &mut self,
-        route: &Route,
-        dependency: usize,
-        rows: &[Row],
-        deadline: Instant,
-    ) -> Option<Vec<Bytes>> {
-        let lookup = (route.id, dependency);
-        if self.timed_out_at.get(&lookup).is_some_and(|at| at.elapsed() < REST_AFTER_TIMEOUT) {
-            return None;
-        }
-        let (began, is_reused) = (Instant::now(), self.connection.is_some());
-        let looking = async {
-            match self.look_up(route, dependency, rows).await {
-                // The connection may have been closed, or know a statement from before a migration.
-                Err(error)
-                    if is_reused && began.elapsed() < SLOW && !matches!(error, Error::Unfit(_)) =>
-                {
-                    self.look_up(route, dependency, rows).await
-                }
-                keys => keys,
-            }
-        };
-        let error = match timeout_at(deadline.into(), looking).await {
-            Ok(Ok(keys)) => return Some(keys),
-            Ok(Err(error)) => error,
-            Err(_) => Error::unfit("the lookups for one batch of changes took over 2 s together"),
-        };
-        if began.elapsed() > SLOW {
-            self.timed_out_at.insert(lookup, Instant::now());
-        }
-        let table = route.config.dependencies().swap_remove(dependency).table;
-        let text = format!(
-            "route {:?}: the lookup for {table} failed, so the route is purged instead: {error}; `snowshed check` finds a missing index or privilege",
-            route.name
-        );
-        self.cache.metrics.problems.raise_briefly(Problem::Lookup, &route.name, text);
-        None
-    }
-
-    async fn look_up(
-        &mut self,
-        route: &Route,
-        dependency: usize,
-        rows: &[Row],
-    ) -> Result<Vec<Bytes>, Error> {
-        let plan = route.plan().map_err(|why| Error::unfit(&*why))?;
-        let lookup = plan.lookups.get(&dependency).ok_or_else(|| Error::unfit("it has no plan"))?;
-        let column = |at: usize| {
-            rows.iter().map(|row| row[at].as_deref().map(str::from_utf8).transpose()).collect()
-        };
-        let columns = (0..rows.first().map_or(0, Vec::len)).map(column);
-        let columns: Vec<Vec<_>> =
-            columns.collect::<Result<_, _>>().map_err(|_| Error::unfit("a column is not UTF-8"))?;
-        let mut connection = match self.connection.take() {
-            Some((connection, _)) => connection,
-            None => self.database.connect(Purpose::Lookup).await?,
-        };
-        let keys = connection.look_up(lookup, &plan.codec, &columns).await?;
-        self.connection = Some((connection, Instant::now()));
-        Ok(keys)
-    }
+/// The changes of one dependency, as they are found.
+struct Touched<'a> {
+    route: &'a Route,
+    plan: &'a Plan,
+    listing: Listing,
+    changes: HashSet<Change>,
 }
 
-/// The keys of rows whose columns hold the placeholders at the positions `held`.
-fn held_keys(route: &Route, held: &[usize], rows: &[Row], spells_key: bool) -> Option<Vec<Bytes>> {
-    let mut keys = Vec::with_capacity(rows.len());
-    // A row with a NULL in one of them has no key.
-    let rows =
-        rows.iter().filter_map(|row| row.iter().map(Option::as_deref).collect::<Option<Vec<_>>>());
-    let Ok(plan) = route.plan() else {
-        let spelt = |row: Vec<&[u8]>| {
-            let mut key = Vec::new();
-            route.config.key.render(&row, &mut key);
-            key.into()
+pub async fn changed_keys(
+    rows: Batch<RowChange>,
+    routes: &RouteTable,
+    survey: &Survey,
+    lookups: &mut Lookups<'_>,
+) -> Found {
+    lookups.begin_batch().await;
+    let mut tables: BTreeMap<_, Vec<RowChange>> = BTreeMap::new();
+    rows.changes
+        .into_iter()
+        .for_each(|row| tables.entry((row.route, row.dependency)).or_default().push(row));
+    let (mut changes, mut has_looked_up) = (HashSet::new(), false);
+    for ((id, at), mut rows) in tables {
+        let Some((route, found)) = routes.get(id).zip(survey.routes.get(&id)) else { continue };
+        // The rows may have been read by an earlier derivation, and the route is then purged anyway.
+        let fits = |it: &&Dependency| rows.iter().all(|row| row.columns.len() == it.columns.len());
+        let (Some(dependency), Ok(plan)) =
+            (found.derivation.dependencies.get(at).filter(fits), route.plan())
+        else {
+            changes.insert(Change::Everything(id));
+            continue;
         };
-        return spells_key.then(|| rows.map(spelt).collect());
-    };
-    let mut placeholders = vec![None; route.config.rules.len()];
-    for row in rows {
-        held.iter().zip(row).for_each(|(at, value)| placeholders[*at] = Some(value));
-        plan.codec.keys_of(&placeholders, |key| keys.push(Bytes::copy_from_slice(key))).ok()?;
-        if keys.len() > MOST_KEYS_PER_BATCH {
-            return None;
+        let listing = if found.follows_listing() { dependency.listing } else { Listing::Never };
+        let mut touched = Touched { route, plan: &plan, listing, changes: HashSet::new() };
+        if let Reach::Lookup { .. } = dependency.reach {
+            rows.extract_if(.., |it| it.columns.contains(&Cell::Unknown))
+                .for_each(|it| touched.add_every_key(it.may_be_new));
+            if touched.changes.is_empty() || listing != Listing::Never && !rows.is_empty() {
+                has_looked_up = true;
+                match lookups.run(route, &found.derivation, at, &rows).await {
+                    Some(all) => all.iter().for_each(|it| {
+                        touched.add(
+                            &it.iter().map(|it| Some(it.as_ref()?.as_bytes())).collect::<Vec<_>>(),
+                            true,
+                        )
+                    }),
+                    None => touched.add_every_key(true),
+                }
+            }
+        } else {
+            rows.iter()
+                .for_each(|row| touched.add_row(dependency.given().unwrap_or_default(), row));
+        }
+        changes.extend(touched.into_changes());
+    }
+    Found { batch: Batch { changes, position: rows.position }, has_looked_up }
+}
+
+impl Touched<'_> {
+    /// Its columns hold the placeholders at the positions `held`.
+    fn add_row(&mut self, held: &[usize], row: &RowChange) {
+        let mut parts = vec![None; self.route.config.rules.len()];
+        for (at, cell) in held.iter().zip(&row.columns) {
+            match cell {
+                Cell::Text(text) => parts[*at] = Some(&text[..]),
+                // It equals no placeholder.
+                Cell::Null => return,
+                Cell::Unknown => {}
+            }
+        }
+        self.add(&parts, row.may_be_new);
+    }
+
+    fn add(&mut self, parts: &[Option<&[u8]>], may_be_new: bool) {
+        let (id, codec) = (self.route.id, &self.plan.codec);
+        if self.changes.len() > MOST_KEYS_PER_BATCH {
+            return;
+        }
+        let given: Vec<_> = (0..parts.len()).filter(|at| parts[*at].is_some()).collect();
+        let outcome = if Rule::can_list_others(&self.route.config.rules, &given) {
+            codec.keys_of(parts, |key| {
+                _ = self.changes.insert(Change::Key(id, Bytes::copy_from_slice(key)))
+            })
+        } else {
+            self.note_separated_values(parts);
+            codec.partial_key(parts).map(|partial| self.add_partial(partial, may_be_new))
+        };
+        if outcome.is_err() {
+            self.add_every_key(may_be_new);
         }
     }
-    Some(keys)
+
+    /// A row shows that the keys which have its value are the route's, separators and all.
+    fn note_separated_values(&self, parts: &[Option<&[u8]>]) {
+        for at in self.plan.text_columns.iter().map(|it| it.placeholder) {
+            let value = parts[at].and_then(|it| str::from_utf8(it).ok());
+            let value = value.filter(|it| it.contains(self.plan.codec.unsettled_separators(at)));
+            self.route.evidence.note_values(
+                &self.plan.codec,
+                at,
+                &Vec::from_iter(value.map(From::from)),
+            );
+        }
+    }
+
+    fn add_every_key(&mut self, may_be_new: bool) {
+        self.add_partial(PartialKey::EVERY_KEY, may_be_new);
+    }
+
+    /// A filter cannot learn a key from some of its parts.
+    fn add_partial(&mut self, partial: PartialKey, may_be_new: bool) {
+        let may_add_keys =
+            self.listing == Listing::AnyRows || self.listing == Listing::NewRows && may_be_new;
+        let id = self.route.id;
+        self.changes.insert(if may_add_keys {
+            Change::Everything(id)
+        } else {
+            Change::Partial(id, partial)
+        });
+    }
+
+    fn into_changes(mut self) -> HashSet<Change> {
+        if self.changes.len() > MOST_KEYS_PER_BATCH {
+            self.changes.clear();
+            self.add_every_key(true);
+        }
+        self.changes
+    }
 }

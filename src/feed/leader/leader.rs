@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::action::{LeaderAction as Action, LeaderEvent as Event};
 use super::error::LeaderError;
 use super::history::History;
+use super::listed_batch::ListedBatch;
 use super::lookup_fence::LookupFence;
 use super::position_pace::PositionPace;
 use super::purges::tracker::{PurgeTracker, RouteFacts};
@@ -88,8 +89,7 @@ pub struct Leader {
     step: Step,
     /// With the time of its first attempt.
     phase: (Phase, Instant),
-    /// The keys of the batch in hand.
-    keys: Rc<[RoutedKey]>,
+    batch: ListedBatch,
     /// Everything up to here has left Redis.
     position: u64,
     fence: LookupFence,
@@ -121,10 +121,9 @@ impl Leader {
         takeover: Takeover,
         now: Instant,
     ) -> Self {
-        let lookups = routes.iter().map(|route| route.config.lookups().count()).max();
         let SourceStart { confirmed, end, .. } = takeover.start;
         Self {
-            fence: LookupFence::new(lookups.unwrap_or(0), confirmed, end),
+            fence: LookupFence::new(takeover.lookups, confirmed, end),
             purges: PurgeTracker::new(&routes, &takeover),
             is_in_doubt: takeover.doubt().is_some(),
             marked_slots: takeover.slots_to_check(),
@@ -141,7 +140,7 @@ impl Leader {
             pace: PositionPace::default(),
             step: Step::Confirming,
             phase: (Phase::Append, now),
-            keys: Rc::default(),
+            batch: ListedBatch::default(),
             checkpoint: 0,
             checkpoint_at: now + CHECKPOINT_EVERY / 10,
             must_checkpoint: false,
@@ -155,6 +154,7 @@ impl Leader {
 
     /// Only while a batch is asked for, which must then be read by what this catalog says.
     pub fn note_catalog(&mut self, catalog: Vec<RouteFacts>, now: Instant) {
+        catalog.iter().for_each(|it| self.fence.lengthen(it.lookups));
         self.purges.reconcile(catalog, now);
         self.must_checkpoint = true;
     }
@@ -189,7 +189,7 @@ impl Leader {
             (Step::Invalidating { position }, Event::Failed(LeaderError::Redis(failure)))
                 if self.is_slot_stuck(&failure, now) =>
             {
-                for RoutedKey { route, .. } in self.keys.iter() {
+                for RoutedKey { route, .. } in self.batch.keys.iter() {
                     self.is_in_doubt |= self.purges.owe(route.id, STUCK_SLOT, now);
                 }
                 self.invalidated(position, now)
@@ -203,7 +203,7 @@ impl Leader {
                 self.read()
             }
             (Step::Reading, Event::Batch { batch, awaits_confirmation }) => {
-                self.keys = self.keys_of(batch.changes, None, now);
+                self.batch = self.keys_of(batch.changes, None, now);
                 self.must_checkpoint |= awaits_confirmation;
                 self.begin(Phase::Invalidate { position: batch.position }, now)
             }
@@ -244,7 +244,7 @@ impl Leader {
         self.era.take_if(|_| self.outage.has_shrunk_since(&earlier));
         match self.phase.0 {
             Phase::Invalidate { position } => {
-                (Step::Invalidating { position }, self.invalidate(&self.keys))
+                (Step::Invalidating { position }, self.invalidate(&self.batch.keys))
             }
             Phase::Append => {
                 // If a route may have lost its epoch, the heartbeat that says so gives the position.
@@ -253,7 +253,8 @@ impl Leader {
                 } else {
                     self.head()
                 };
-                (Step::Appending, self.append(self.keys.clone(), head))
+                let head = Head { partial_keys: self.batch.partial_keys.clone(), ..head };
+                (Step::Appending, self.append(self.batch.keys.clone(), head))
             }
             Phase::Checkpoint(_) => (Step::CheckingTerm, Action::ReadTerm),
         }
@@ -278,7 +279,8 @@ impl Leader {
         changes: impl IntoIterator<Item = Change>,
         repeated_because: Option<&'static str>,
         now: Instant,
-    ) -> Rc<[RoutedKey]> {
+    ) -> ListedBatch {
+        let mut batch = ListedBatch::default();
         let (mut changes, mut keys) = (Vec::from_iter(changes), Vec::new());
         // By route, so that one database's keys share a command.
         changes.sort_unstable();
@@ -289,7 +291,13 @@ impl Leader {
                         self.routes.get(route).filter(|route| self.routes.leads_to(route, &key));
                     keys.extend(route.cloned().map(|route| RoutedKey { route, key }));
                 }
-                Change::Everything(route) | Change::EveryValue(route) => {
+                Change::Partial(route, partial) if repeated_because.is_none() => {
+                    self.history.record(self.checkpoint, change);
+                    self.routes.get(route).inspect(|route| batch.add_partial(route, partial));
+                }
+                Change::Everything(route)
+                | Change::EveryValue(route)
+                | Change::Partial(route, _) => {
                     let keys_stand = matches!(change, Change::EveryValue(_));
                     let was_covered = match repeated_because {
                         Some(cause) => self.purges.owe(route, cause, now),
@@ -299,7 +307,7 @@ impl Leader {
                 }
             }
         }
-        keys.into()
+        ListedBatch { keys: keys.into(), ..batch }
     }
 
     fn invalidate(&self, keys: &Rc<[RoutedKey]>) -> Action {
@@ -308,7 +316,7 @@ impl Leader {
     }
 
     fn invalidated(&mut self, position: u64, now: Instant) -> (Step, Action) {
-        for RoutedKey { route, key } in self.keys.iter() {
+        for RoutedKey { route, key } in self.batch.keys.iter() {
             route.metrics.invalidations.add(1);
             self.history.record(self.checkpoint, Change::Key(route.id, key.clone()));
         }
@@ -316,9 +324,9 @@ impl Leader {
         self.position = position;
         self.fence.advance(position);
         let has_advanced = self.fence.released() != released;
-        let is_due = self.pace.is_due(has_advanced, !self.keys.is_empty(), now);
+        let is_due = self.pace.is_due(has_advanced, !self.batch.is_empty(), now);
         // Keys are listed before any mark, which the next leader takes as proof that they were.
-        if !self.keys.is_empty() || is_due && !self.is_checkpoint_due(now) {
+        if !self.batch.is_empty() || is_due && !self.is_checkpoint_due(now) {
             return self.begin(Phase::Append, now);
         }
         self.listed(now)
@@ -372,7 +380,7 @@ impl Leader {
             return self.write_marks(check);
         };
         self.purges.doubt_purges();
-        let keys = self.keys_of(changes, Some("Redis may have lost its last purge"), now);
+        let keys = self.keys_of(changes, Some("Redis may have lost its last purge"), now).keys;
         let action = self.invalidate(&keys);
         (Step::Repeating(check, keys), action)
     }
@@ -416,6 +424,7 @@ impl Leader {
             durable: self.start.durable,
             server: Some(self.server.clone()),
             uncovered: Some(self.purges.uncovered()),
+            purged_for_rows: self.purges.purged_for_rows(),
             trouble: self.outage.cause().map(|cause| {
                 cause + "; the other shards are still followed, and it catches up when it is back"
             }),

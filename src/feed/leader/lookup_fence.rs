@@ -32,6 +32,11 @@ impl LookupFence {
         fence
     }
 
+    /// A change of the schema has given some route this many lookups.
+    pub fn lengthen(&mut self, rounds: usize) {
+        self.rounds = self.rounds.max(rounds);
+    }
+
     pub fn note_lookup(&mut self, snapshot: u64) {
         if self.rounds > 0 {
             self.latest_snapshot = self.latest_snapshot.max(snapshot);

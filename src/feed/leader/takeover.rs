@@ -10,6 +10,8 @@ pub struct Takeover {
     pub term: String,
     /// The era of Redis before the term was claimed.
     pub era: u64,
+    /// The most that one route has.
+    pub lookups: usize,
     /// What the last leader left, if Redis has it.
     pub inherited: Option<LeaderState>,
     /// Those in `Takeover::marked_slots`.

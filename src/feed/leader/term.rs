@@ -3,6 +3,7 @@
 //! Invariant: however the term ends, its purges are abandoned and the source is let go.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,11 +11,13 @@ use std::time::{Duration, Instant};
 
 use super::action::{LeaderAction, LeaderEvent};
 use super::catalog_poller::keep_polling_catalog;
-use super::changed_keys::{ChangedKeys, Found};
+use super::changed_keys::{Found, changed_keys};
 use super::election::bid::is_outbid;
 use super::election::candidate::{Candidate, Leadership};
 use super::error::LeaderError;
 use super::leader::Leader;
+use super::lookups::Lookups;
+use super::partial_changes::PartialChanges;
 use super::purges::running::RunningPurges;
 use super::purges::tracker::RouteFacts;
 use super::takeover::Takeover;
@@ -32,10 +35,12 @@ struct Term<'a> {
     routes: &'a Arc<RouteTable>,
     source: &'a mut ChangeSource,
     control: &'a mut Connection,
-    /// A survey that the leader has yet to hear of.
-    survey: &'a Cell<Option<Survey>>,
+    survey: Survey,
+    /// A later one, which the leader has yet to hear of.
+    news: &'a Cell<Option<Survey>>,
     watches: Vec<Watch>,
-    changed_keys: ChangedKeys<'a>,
+    lookups: Lookups<'a>,
+    partial_changes: PartialChanges,
     purges: RunningPurges,
     /// When Postgres last heard from it.
     kept_at: Instant,
@@ -44,10 +49,10 @@ struct Term<'a> {
 /// Leads until told to stop, until other routes call for another term, or until it cannot.
 pub async fn serve_term(
     candidate: &Candidate,
-    Leadership { mut source, mut control, routes, survey }: Leadership,
+    Leadership { mut source, mut control, routes, derivations, survey }: Leadership,
 ) -> Result<(), LeaderError> {
     let Candidate { feed, database, invalidator, .. } = candidate;
-    let (method, survey) = (survey.method, &Cell::new(Some(survey)));
+    let (method, news) = (survey.method, &Cell::new(None));
     let purges = RunningPurges::new(invalidator, routes.clone(), database);
     let term = Term {
         candidate,
@@ -56,15 +61,17 @@ pub async fn serve_term(
         source: &mut source,
         control: &mut control,
         survey,
+        news,
         watches: Vec::new(),
-        changed_keys: ChangedKeys::new(&feed.cache, &routes, database),
+        lookups: Lookups::new(&feed.cache, database),
+        partial_changes: PartialChanges::new(),
         purges,
         kept_at: Instant::now(),
     };
     let outcome = tokio::select! {
         biased;
         outcome = term.serve() => outcome,
-        error = keep_polling_catalog(feed, &routes, database, method, survey) => Err(error.into()),
+        error = keep_polling_catalog(feed, &routes, database, method, derivations, news) => Err(error.into()),
     };
     control.close().await;
     if outcome.is_err() {
@@ -82,6 +89,7 @@ impl Term<'_> {
         let (feed, takeover) = (&self.candidate.feed, self.take_over().await?);
         let mut leader =
             Leader::new(self.routes.clone(), feed.topology.clone(), takeover, Instant::now());
+        self.follow_survey(&mut leader);
         let mut event = LeaderEvent::Done;
         loop {
             let now = Instant::now();
@@ -117,7 +125,20 @@ impl Term<'_> {
         let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
         let marks = marks.read(&Takeover::marked_slots(inherited.as_ref(), &outage)).await?;
         let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
-        Ok(Takeover { term, era, inherited, marks, outage, start, server, database, recovery })
+        let lookups =
+            self.survey.routes.values().map(|it| it.derivation.lookups.len()).max().unwrap_or(0);
+        Ok(Takeover {
+            term,
+            era,
+            lookups,
+            inherited,
+            marks,
+            outage,
+            start,
+            server,
+            database,
+            recovery,
+        })
     }
 
     async fn perform(
@@ -131,11 +152,18 @@ impl Term<'_> {
             LeaderAction::ReadBatch { deadline } => {
                 self.pass_on_news(leader);
                 let rows = self.source.next(self.control, &self.watches, deadline).await?;
-                let Found { batch, has_looked_up } =
-                    self.changed_keys.find(rows, &self.watches).await;
+                let Found { mut batch, has_looked_up } =
+                    changed_keys(rows, self.routes, &self.survey, &mut self.lookups).await;
                 if has_looked_up && self.method == Method::Logical {
                     leader.note_lookup(self.reachable_flush_point().await?);
                 }
+                let resolving = self.partial_changes.resolve(
+                    &mut batch.changes,
+                    self.routes,
+                    &self.purges,
+                    feed,
+                );
+                keeping_source(self.source, self.control, &mut self.kept_at, resolving).await?;
                 return Ok(LeaderEvent::Batch {
                     batch,
                     awaits_confirmation: self.source.awaits_confirmation(),
@@ -183,17 +211,7 @@ impl Term<'_> {
     }
 
     async fn keeping_source<T>(&mut self, work: impl Future<Output = T>) -> Result<T, LeaderError> {
-        let mut work = pin!(work);
-        loop {
-            match tokio::time::timeout_at((self.kept_at + KEEP_ALIVE_EVERY).into(), &mut work).await
-            {
-                Ok(outcome) => return Ok(outcome),
-                Err(_) => {
-                    self.source.keep_alive(self.control).await?;
-                    self.kept_at = Instant::now();
-                }
-            }
-        }
+        keeping_source(self.source, self.control, &mut self.kept_at, work).await
     }
 
     async fn reachable_flush_point(&mut self) -> Result<u64, LeaderError> {
@@ -203,21 +221,51 @@ impl Term<'_> {
         Ok(position)
     }
 
+    fn follow_survey(&mut self, leader: &mut Leader) {
+        let survey = &self.survey;
+        // What does arrive for a route that is not wholly followed is still worth acting on.
+        self.watches = survey.routes.values().flat_map(|it| it.watches_in_use()).cloned().collect();
+        let indexed =
+            self.routes.configs().filter(|(id, it)| survey.routes[id].needs_key_index(it));
+        let indexed: BTreeSet<_> = indexed.map(|(id, _)| id).collect();
+        self.candidate.feed.view.lock().has_key_index = !indexed.is_empty();
+        self.purges.index().want(indexed);
+        leader.note_catalog(
+            self.routes.iter().map(|route| route_facts(survey, route)).collect(),
+            Instant::now(),
+        );
+    }
+
     fn pass_on_news(&mut self, leader: &mut Leader) {
         let now = Instant::now();
-        if let Some(survey) = self.survey.take() {
-            // What does arrive for a route that is not wholly followed is still worth acting on.
-            self.watches = survey.routes.values().flat_map(|it| it.watches.clone()).collect();
-            leader.note_catalog(
-                self.routes.iter().map(|route| route_facts(&survey, route)).collect(),
-                now,
-            );
+        if let Some(survey) = self.news.take() {
+            self.survey = survey;
+            self.follow_survey(leader);
         }
         let swapped = self.candidate.feed.coverage.lock().take_swapped();
         swapped.into_iter().for_each(|route| leader.note_swap(route, now));
         if let Some(names) = &self.candidate.feed.view.lock().unguarded {
             leader.note_unguarded(names, now);
         }
+    }
+}
+
+/// `kept_at` is when Postgres last heard from the leader.
+async fn keeping_source<T>(
+    source: &mut ChangeSource,
+    control: &mut Connection,
+    kept_at: &mut Instant,
+    work: impl Future<Output = T>,
+) -> Result<T, LeaderError> {
+    let mut work = pin!(work);
+    loop {
+        if let Ok(outcome) =
+            tokio::time::timeout_at((*kept_at + KEEP_ALIVE_EVERY).into(), &mut work).await
+        {
+            return Ok(outcome);
+        }
+        source.keep_alive(control).await?;
+        *kept_at = Instant::now();
     }
 }
 
@@ -232,6 +280,11 @@ fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
         basis: (survey.is_following(route.id) && !is_unsound).then(|| Basis {
             catalog: found.fingerprint.clone(),
             definitions: found.definitions.clone(),
+            listing: Some(if found.follows_listing() {
+                route.listing_fingerprint.clone()
+            } else {
+                String::new()
+            }),
         }),
         obstacle: found
             .own_obstacles()
@@ -239,6 +292,12 @@ fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
             .next()
             .or_else(|| found.unpublished.first().map(unpublished))
             .or(is_unsound.then(|| "it cannot be kept right; run `snowshed check`".into())),
-        tables: found.families.iter().flatten().map(|table| table.name.clone()).collect(),
+        lookups: found.derivation.lookups.len(),
+        tables: found
+            .families
+            .iter()
+            .flat_map(|it| it.iter())
+            .map(|table| table.name.clone())
+            .collect(),
     }
 }

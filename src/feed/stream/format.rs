@@ -11,7 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Route;
+use crate::cache::{Route, RouteTable};
+use crate::key::PartialKey;
 use crate::postgres::{DatabaseId, timeline_of};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -24,6 +25,10 @@ pub struct Head {
     pub beat: Option<Heartbeat>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub resigned: bool,
+    /// By route: any key with these parts may have changed, besides those that are listed. A leader
+    /// sends them only if every member reads them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub partial_keys: BTreeMap<String, BTreeSet<PartialKey>>,
     /// Its keys are ones that clients wrote, and need not have rows.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub announced: bool,
@@ -41,6 +46,17 @@ pub struct Head {
     /// A sidecar asks for a copy of the filter with this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wants_filter: Option<String>,
+}
+
+impl Head {
+    pub fn partial_keys_of<'a>(
+        &'a self,
+        routes: &'a RouteTable,
+    ) -> impl Iterator<Item = (&'a Route, PartialKey)> {
+        let known =
+            self.partial_keys.iter().filter_map(|(name, all)| Some((routes.named(name)?, all)));
+        known.flat_map(|(route, all)| all.iter().map(move |it| (&**route, *it)))
+    }
 }
 
 /// The leader's heartbeat, sent after it has checked that Redis has not gone back in time.
@@ -61,6 +77,9 @@ pub struct Heartbeat {
     /// The leader's routes that are not covered, each with the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uncovered: Option<BTreeMap<String, String>>,
+    /// Those of them whose only reason is that a changed row could not name its keys.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub purged_for_rows: BTreeSet<String>,
     /// Why it gives no lag.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,
@@ -160,6 +179,9 @@ pub struct Basis {
     /// A leader may not know it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub definitions: Option<String>,
+    /// The fingerprint of the `keys` whose changes are followed, or empty for none. An older leader leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<String>,
 }
 
 impl Basis {
@@ -209,7 +231,10 @@ impl Page {
     /// Whether it ends the stream, and only strict reads have any use for it.
     pub fn has_only_positions(&self) -> bool {
         let is_bare = |it: &StreamEntry| {
-            it.head.position.is_some() && it.head.beat.is_none() && it.keys.is_empty()
+            it.head.position.is_some()
+                && it.head.beat.is_none()
+                && it.head.partial_keys.is_empty()
+                && it.keys.is_empty()
         };
         self.is_last && !self.entries.is_empty() && self.entries.iter().all(is_bare)
     }

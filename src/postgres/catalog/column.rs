@@ -1,6 +1,7 @@
 //! One column of a table, and how a key compares with it.
 
 use super::key_types::{BaseType, KEY_TYPES};
+use crate::analysis::Type;
 use crate::key::Kind;
 use crate::postgres::connect::connection::identifier;
 use crate::postgres::error::Error;
@@ -32,7 +33,11 @@ pub struct Column {
     pub deterministic: bool,
     /// Whether the outbox trigger records it.
     pub in_trigger: bool,
+    /// Whether that trigger says when an update has left it as it was.
+    pub is_compared_by_trigger: bool,
     pub looks_secret: bool,
+    pub is_readable: bool,
+    pub is_never_null: bool,
 }
 
 impl Column {
@@ -47,7 +52,7 @@ impl Column {
             let collation = if self.deterministic { "" } else { " with a nondeterministic collation" };
             Error::unfit(format!(
                 "the column {name:?} is {declared}{collation}, but a placeholder must be {KEY_TYPES}; \
-                 key on another column, or use a query route with a cast, and leave `columns` out of its `depends_on`"
+                 key on another column, or use a query route with a cast"
             ))
         })?;
         if ignores_case && self.has_own_collation && kind != Kind::Citext {
@@ -56,6 +61,30 @@ impl Column {
             )));
         }
         Ok(kind)
+    }
+
+    /// Nothing unless its `=` is one that a lookup or a key can stand for.
+    pub fn compared_as(&self) -> Option<Type> {
+        const JOINABLE: [&str; 10] = [
+            "bool",
+            "bytea",
+            "cidr",
+            "inet",
+            "jsonb",
+            "macaddr",
+            "oid",
+            "time",
+            "timestamp",
+            "timestamptz",
+        ];
+        let name = self.base.name.clone();
+        match self.base.kind() {
+            _ if !self.deterministic || self.is_virtual => None,
+            _ if self.base.is_enum => Some(Type::Enum(name)),
+            Some(Kind::Text) if self.has_own_collation => Some(Type::CollatedText),
+            Some(kind) => Some(Type::Key(kind)),
+            None => JOINABLE.contains(&&*name).then_some(Type::Other(name)),
+        }
     }
 
     /// What a placeholder is compared with, and so what an index must start with.

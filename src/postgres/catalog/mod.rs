@@ -2,6 +2,7 @@
 
 pub mod column;
 pub mod definitions;
+mod description;
 pub mod foreign_keys;
 pub mod key_types;
 pub mod publication;
@@ -9,6 +10,5 @@ pub mod reads;
 pub mod relations;
 mod secret_columns;
 pub mod slots;
-mod spelling_conflict;
+
 pub mod sql_text;
-pub mod survey;

@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use super::relations::TRIAL_COMMENT;
-use super::survey::GUARDS_GENERATED_IDENTITY;
+use super::relations::{GUARDS_GENERATED_IDENTITY, TRIAL_COMMENT};
+
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;

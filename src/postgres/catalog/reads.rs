@@ -6,8 +6,7 @@
 use serde::Deserialize;
 
 use super::sql_text::SqlText;
-use super::survey::Survey;
-use crate::config::RouteId;
+
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::error::Error;
 
@@ -15,7 +14,9 @@ const INVALID_DATETIME: &str = "22007";
 
 #[derive(Default)]
 pub struct Reads {
+    /// Those in the query and its views, and those that a function may read.
     pub tables: Vec<TableRead>,
+    pub in_functions: Vec<TableRead>,
     /// A function or literal whose value changes by itself.
     pub clock: Option<String>,
     /// The tables whose whole rows a function seems to give, each with that function's body.
@@ -26,7 +27,6 @@ pub struct Reads {
 pub struct TableRead {
     pub oid: u32,
     pub name: String,
-    kind: char,
 }
 
 /// Something that a word of the query, or of what that leads to, may stand for.
@@ -51,24 +51,9 @@ enum CandidateKind {
     ForeignFunction,
 }
 
-impl TableRead {
-    pub fn can_be_followed(&self) -> bool {
-        matches!(self.kind, 'r' | 'p')
-    }
-}
-
-impl Survey {
-    pub fn watches(&self, route: RouteId, table: &TableRead) -> bool {
-        self.routes[&route].families.iter().flatten().any(|it| it.oid == table.oid)
-    }
-}
-
 impl Connection {
     pub async fn reads(&mut self, query: &str) -> Result<Reads, Error> {
-        let (mut reads, mut tables) =
-            (self.reads_by_text(query).await?, self.locked_by(query).await?);
-        reads.tables.retain(|table| !tables.contains(table));
-        tables.append(&mut reads.tables);
+        let (mut reads, tables) = (self.reads_by_text(query).await?, self.locked_by(query).await?);
         for literal in SqlText::new(query).clock_literals() {
             let spoilt = query.replace(&literal, "'no time'");
             let spoilt = self
@@ -99,7 +84,7 @@ impl Connection {
         }
         match self.reads_by_text(condition).await {
             Err(error) if error.is_permanent() => Ok(false),
-            found => found.map(|it| it.clock.is_none() && it.tables.is_empty()),
+            found => found.map(|it| it.clock.is_none() && it.in_functions.is_empty()),
         }
     }
 
@@ -111,7 +96,7 @@ impl Connection {
 
     /// The tables in a query and under its views, which Postgres locks to prepare it.
     async fn locked_by(&mut self, query: &str) -> Result<Vec<TableRead>, Error> {
-        let locked = "select coalesce(json_agg(json_build_object('oid', oid::int8, 'name', oid::regclass::text, 'kind', relkind::text) order by oid), '[]')
+        let locked = "select coalesce(json_agg(json_build_object('oid', oid::int8, 'name', oid::regclass::text) order by oid), '[]')
                       from pg_class where relkind in ('r', 'p', 'm', 'f', 'S') and oid >= 16384
                        and oid in (select relation from pg_locks where pid = pg_backend_pid())";
         self.simple_value(&format!(
@@ -170,8 +155,8 @@ impl Connection {
                 if passes_rows_on || text.serializes_row(Some(word)) {
                     reads.whole_rows.push((table.name.clone(), SqlText::new(&source)));
                 }
-                if !reads.tables.contains(&table) {
-                    reads.tables.push(table);
+                if !reads.in_functions.contains(&table) {
+                    reads.in_functions.push(table);
                 }
             }
         }

@@ -2,14 +2,20 @@
 //! users' names reach the server only as parameters.
 
 use serde::Deserialize;
+use std::sync::Arc;
 
 use super::column::{Column, LOOKS_SECRET};
+use crate::config::RouteConfig;
 use crate::postgres::connect::connection::{Connection, identifier};
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
 
 /// Marks a publication that the last sidecar removes as it stops. It is stored.
 pub const TRIAL_COMMENT: &str = "snowshed trial, format 1";
+
+/// From this version, a published table cannot be updated if its replica identity has a generated
+/// column that the publication leaves out.
+pub const GUARDS_GENERATED_IDENTITY: u32 = 180_000;
 
 #[derive(Deserialize)]
 pub struct ServerFacts {
@@ -66,6 +72,11 @@ pub struct Relation {
     pub full_identity: bool,
     pub identity: Vec<String>,
     pub primary_key: Vec<String>,
+    /// The columns of each unique index.
+    pub unique: Vec<Vec<String>>,
+    /// Whether row-level security is on for anyone, and the columns that its policies read.
+    pub has_policies: bool,
+    pub policy_columns: Vec<String>,
     /// The first column of each index.
     pub indexed: Vec<String>,
     /// Each column whose `lower()` an index starts with.
@@ -88,11 +99,27 @@ pub struct Published {
 }
 
 impl Relation {
+    pub fn is_table(&self) -> bool {
+        matches!(self.kind, 'r' | 'p')
+    }
+
     /// `compared` is as `Column::compared` gives it.
     pub fn has_index_on(&self, compared: &str) -> bool {
         let lowered =
             self.indexed_in_lower_case.iter().map(|it| format!("lower({})", identifier(it)));
         self.indexed.iter().map(|it| identifier(it)).chain(lowered).any(|it| it == compared)
+    }
+
+    /// Those that are named as the route's placeholders are.
+    pub fn key_columns(&self, route: &RouteConfig) -> Result<Vec<&Column>, Error> {
+        let placeholders = route.key.placeholders();
+        if placeholders.is_empty() {
+            let remedy = if route.client().is_some() { "`reads`" } else { "a query route" };
+            return Err(Error::unfit(format!(
+                "a table route's key needs a placeholder, such as {{id}}; or use {remedy}"
+            )));
+        }
+        placeholders.iter().map(|it| self.column(&it.name)).collect()
     }
 
     /// A column by its exact name, or as SQL would fold that name.
@@ -113,6 +140,12 @@ impl Relation {
     }
 }
 
+/// Whether the log has the column's old value, for a row anywhere in the family.
+pub fn is_in_identity(family: &[Relation], column: &Column) -> bool {
+    let mut stored = family.iter().filter(|it| it.kind != 'p');
+    !column.generated && stored.all(|it| it.full_identity || it.identity.contains(&column.name))
+}
+
 impl Connection {
     pub async fn server(&mut self, names: &Names) -> Result<ServerFacts, Error> {
         self.row(
@@ -123,7 +156,20 @@ impl Connection {
     }
 
     /// The table, then every partition and child below it.
-    pub async fn family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
+    pub async fn family(
+        &mut self,
+        table: &str,
+        names: &Names,
+    ) -> Result<Arc<Vec<Relation>>, Error> {
+        self.remembering("family", table, async |this| this.read_family(table, names).await).await
+    }
+
+    /// The table alone.
+    pub async fn relation(&mut self, table: &str, names: &Names) -> Result<Relation, Error> {
+        Ok(self.family(table, names).await?[0].clone())
+    }
+
+    async fn read_family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
         // Postgres 14 cannot publish a schema.
         let schemas = if self.version < 150_000 {
             "null::oid"

@@ -1,4 +1,4 @@
-//! Changes from a table that triggers fill, in format 1.
+//! Changes from a table that triggers fill, in format 2, which only adds a member to format 1.
 //!
 //! Invariant: a row leaves the outbox only after Redis has confirmed its invalidation.
 
@@ -9,18 +9,21 @@ use serde::Deserialize;
 
 use super::outbox_cursor::Cursor;
 use crate::postgres::catalog::publication::briefly_locking;
-use crate::postgres::catalog::survey::Survey;
-use crate::postgres::change::{BATCH, Batch, ColumnValue, Health, RowChange, SourceStart, Watch};
+use crate::postgres::change::{BATCH, Batch, Cell, Health, RowChange, SourceStart, Watch};
 use crate::postgres::connect::connection::{Connection, identifier, literal};
 use crate::postgres::connect::database::Database;
 use crate::postgres::connect::names::Names;
 use crate::postgres::error::Error;
+use crate::postgres::survey::survey::Survey;
 
 /// Polled, because `NOTIFY` would make the application's commits queue for one lock.
 const POLL: Duration = Duration::from_millis(20);
 
 /// A row with more than this in its keys counts as a change to every key.
 const LONGEST_KEYS: usize = 8 * 1024;
+
+/// No column has this name. For an update it lists, as JSON, the compared columns that have changed.
+const CHANGED: &str = "";
 
 pub struct Outbox {
     table: String,
@@ -46,6 +49,8 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
     let mut tables: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     for route_survey in survey.routes.values() {
         for (family, watch) in route_survey.families.iter().zip(&route_survey.watches) {
+            let read = route_survey.derivation.dependencies[watch.dependency].read.iter().flatten();
+            let compared: Vec<_> = read.map(|column| format!("={column}")).collect();
             // Partitions inherit their parent's row trigger.
             for table in
                 family.iter().filter(|table| !table.partition || table.oid == family[0].oid)
@@ -53,7 +58,7 @@ pub fn install_outbox(names: &Names, schema: &str, survey: &Survey) -> Vec<Strin
                 tables
                     .entry(&table.name)
                     .or_default()
-                    .extend(watch.columns.iter().map(|column| literal(column)));
+                    .extend(watch.columns.iter().chain(&compared).map(|column| literal(column)));
             }
         }
     }
@@ -221,12 +226,19 @@ impl Outbox {
             let cell =
                 |name: &str| match entry.key_columns.as_ref().and_then(|columns| columns.get(name))
                 {
-                    Some(Some(text)) => ColumnValue::Text(text.as_bytes()),
-                    Some(None) => ColumnValue::Null,
-                    None => ColumnValue::Unknown,
+                    Some(Some(text)) => Cell::Text(text.as_bytes()),
+                    Some(None) => Cell::Null,
+                    None => Cell::Unknown,
                 };
             let watching = watches.iter().filter(|watch| watch.relations.contains(&entry.relation));
-            batch.changes.extend(watching.map(|watch| watch.change(cell)));
+            let changed = entry.key_columns.as_ref().and_then(|it| it.get(CHANGED)?.as_deref());
+            let changed: Option<Vec<String>> = changed.and_then(|it| serde_json::from_str(it).ok());
+            let heeds = |watch: &&Watch| {
+                changed
+                    .as_ref()
+                    .is_none_or(|all| watch.heeds_update(|name| all.iter().any(|it| it == name)))
+            };
+            batch.changes.extend(watching.filter(heeds).map(|watch| watch.change(true, cell)));
         }
         self.unconfirmed = entries.iter().map(|entry| entry.id).collect();
         Ok(batch)

@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::logical::Logical;
 use super::outbox::Outbox;
 use crate::postgres::catalog::slots::Slot;
-use crate::postgres::catalog::survey::Method;
-use crate::postgres::change::{Batch, Health, RowChange, SourceStart, Stoppage, Watch};
+
+use crate::postgres::change::{Batch, Health, Method, RowChange, SourceStart, Stoppage, Watch};
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
 use crate::postgres::connect::names::Names;

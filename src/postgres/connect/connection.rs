@@ -1,6 +1,9 @@
 //! One connection. Invariant: no call waits without a limit, and after an error that is not
 //! Postgres's own word the connection must be dropped.
 
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -10,6 +13,7 @@ use tokio::time::timeout;
 
 use super::bridge::Bridge;
 use super::server_identity::{IDENTITY, ServerIdentity};
+pub use crate::analysis::quoted as identifier;
 use crate::postgres::error::Error;
 
 /// Something on the way may forget an idle connection, so one is closed after this long.
@@ -44,6 +48,8 @@ pub struct Connection {
     pub is_in_utc: bool,
     /// That of `CurrentServer` when it was made.
     pub generation: u64,
+    /// What it has read of the catalog since `forget_catalog`, by kind and name.
+    pub(in crate::postgres) remembered: HashMap<(&'static str, String), Arc<dyn Any + Send + Sync>>,
 }
 
 impl Connection {
@@ -135,6 +141,32 @@ impl Connection {
         }
     }
 
+    /// Asks only once for each name, so that many routes on one table cost no more than one.
+    pub(in crate::postgres) async fn remembering<T: Any + Send + Sync>(
+        &mut self,
+        kind: &'static str,
+        name: &str,
+        ask: impl AsyncFnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<Arc<T>, Error> {
+        let key = (kind, name.to_owned());
+        if let Some(known) = self.remembered.get(&key).and_then(|it| it.clone().downcast().ok()) {
+            return Ok(known);
+        }
+        let answer = Arc::new(ask(self).await?);
+        self.remembered.insert(key, answer.clone());
+        Ok(answer)
+    }
+
+    /// The schema may have changed since it was last read.
+    pub fn forget_catalog(&mut self) {
+        self.remembered.clear();
+    }
+
+    /// The same goes for the statements that it has prepared.
+    pub async fn forget_statements(&mut self) -> Result<(), Error> {
+        Ok(timeout(self.timeout_limit, self.inner.clear_cached_statements()).await??)
+    }
+
     /// Takes a lock that lasts as long as the connection, unless someone else has it.
     pub(in crate::postgres) async fn try_lock(&mut self, name: &str) -> Result<bool, Error> {
         self.value("pg_try_advisory_lock(hashtextextended($1, 0))", &[name]).await
@@ -153,10 +185,6 @@ impl Connection {
 fn parsed<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
     serde_json::from_str(json)
         .map_err(|error| Error::unfit(format!("an unexpected answer from Postgres: {error}")))
-}
-
-pub fn identifier(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 pub fn literal(text: &str) -> String {

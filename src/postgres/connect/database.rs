@@ -205,6 +205,7 @@ impl Database {
             generation: 0,
             is_read_only: false,
             is_in_utc: true,
+            remembered: Default::default(),
         };
         let facts = format!(
             "select json_build_object('identity', {IDENTITY}, 'encoding', getdatabaseencoding(), \

@@ -1,14 +1,14 @@
 //! Users' queries whose rows are keys: `keys`, and lookups.
 //!
 //! Invariant: a planned one gives a column of text for each placeholder, which is NULL exactly
-//! where the placeholder takes every value that its rule allows.
+//! where the placeholder is not given.
 
 use smallvec::SmallVec;
 use sqlx::Row as _;
 use sqlx::postgres::PgRow;
 
 use crate::config::RouteConfig;
-use crate::key::{KeyCodec, Rule, Unreadable};
+use crate::key::{KeyCodec, Kind, Rule, Unreadable};
 use crate::postgres::catalog::key_types::BaseType;
 use crate::postgres::error::Error;
 
@@ -21,7 +21,7 @@ pub struct KeyColumns {
 
 impl KeyColumns {
     /// A query may leave out the placeholders whose values the route lists.
-    pub fn new(route: &RouteConfig, setting: &str, columns: Vec<BaseType>) -> Result<Self, Error> {
+    pub fn new(route: &RouteConfig, setting: &str, columns: &[BaseType]) -> Result<Self, Error> {
         let wanted = route.rules.len();
         let fewest = route.rules.iter().filter(|rule| !rule.is_enumerable()).count();
         let is_whole = columns.len() == wanted;
@@ -35,12 +35,26 @@ impl KeyColumns {
                 "`{setting}` must give {wanted} columns, one for each placeholder{or_fewer}"
             )));
         }
-        let mut columns = columns.into_iter();
+        let mut columns = columns.iter().cloned();
         let column = |rule: &Rule| (is_whole || !rule.is_enumerable()).then(|| columns.next())?;
         let types: Vec<_> = route.rules.iter().map(column).collect();
         let named = route.key.placeholders().iter().map(|it| &*it.name).zip(&route.rules);
         let open = named.zip(&types).filter(|(_, column)| column.is_none()).map(|(it, _)| it);
         Ok(Self { keys_per_row: Rule::keys_per_row(open).map_err(Error::unfit)?, types })
+    }
+
+    /// For a query that gives the placeholders at these positions, in order.
+    pub fn giving(placeholders: usize, given: &[usize], columns: &[BaseType]) -> Self {
+        let column = |at| columns.get(given.iter().position(|it| *it == at)?).cloned();
+        Self { types: (0..placeholders).map(column).collect(), keys_per_row: 1 }
+    }
+
+    pub fn given(&self) -> Vec<usize> {
+        (0..self.types.len()).filter(|at| self.types[*at].is_some()).collect()
+    }
+
+    pub fn kinds(&self) -> Vec<Option<Kind>> {
+        self.types.iter().map(|it| it.as_ref()?.kind()).collect()
     }
 
     /// What follows `select`, to read `query` after `before` in a `from` clause.

@@ -2,11 +2,10 @@
 
 mod describe;
 pub mod generic_plan;
-mod key_rows;
+pub mod key_rows;
 pub mod load;
-mod lookup;
-mod parameters;
-mod placeholder_kinds;
+pub mod lookup;
+pub mod parameters;
 pub mod plan;
 pub mod scan;
 pub mod separated_values;

@@ -3,23 +3,22 @@
 //! Invariant: nothing from a key is ever part of the SQL's text, and each query gives up to two
 //! rows for a key, so that an ambiguous key is an error and not a coin toss.
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
 use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::key_rows::KeyColumns;
-use super::lookup::LookupQuery;
+
 use super::parameters::replace_parameters;
-use super::placeholder_kinds::kinds_without_query;
+
 use super::separated_values::TextColumn;
 use super::value::select_value;
 use crate::config::{RouteConfig, Source, ValueType};
 use crate::key::{KeyCodec, Kind};
-use crate::postgres::catalog::key_types::KEY_TYPES;
+use crate::postgres::catalog::key_types::BaseType;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
+use crate::postgres::derivation::derivation::Derivation;
 use crate::postgres::error::{Error, OWN_ROLE};
 
 pub struct Plan {
@@ -29,8 +28,7 @@ pub struct Plan {
     /// It may have this instead, which finds a key's row and gives nothing of it.
     pub row_check: Option<Arc<LoadQuery>>,
     pub keys: Option<KeysQuery>,
-    /// By the position of their entries among the route's dependencies.
-    pub lookups: BTreeMap<usize, LookupQuery>,
+    pub derivation: Arc<Derivation>,
     pub text_columns: Vec<TextColumn>,
 }
 
@@ -38,8 +36,6 @@ pub struct Plan {
 pub struct KeysQuery {
     pub sql: String,
     pub(super) columns: KeyColumns,
-    /// The tables that it reads, if that is known.
-    tables: Option<Vec<u32>>,
 }
 
 pub struct LoadQuery {
@@ -54,12 +50,6 @@ pub struct LoadQuery {
 impl Plan {
     pub fn sql(&self) -> Option<&str> {
         self.load.as_ref().map(|load| load.sql.as_str())
-    }
-
-    /// Whether a change to one of these tables can give the filter a key to learn.
-    pub fn keys_may_read(&self, relations: &HashSet<u32>) -> bool {
-        let reads_any = |tables: &Vec<u32>| tables.iter().any(|it| relations.contains(it));
-        self.keys.as_ref().is_some_and(|keys| keys.tables.as_ref().is_none_or(reads_any))
     }
 
     pub fn batches(&self) -> bool {
@@ -84,8 +74,13 @@ impl LoadQuery {
 
 impl Connection {
     /// Needs a new connection, since an old one remembers statements from before a schema change.
-    pub async fn plan(&mut self, route: &RouteConfig, names: &Names) -> Result<Plan, Error> {
-        let mut row_check = None;
+    pub async fn plan(
+        &mut self,
+        route: &RouteConfig,
+        derivation: Arc<Derivation>,
+        names: &Names,
+    ) -> Result<Plan, Error> {
+        let (kinds, mut row_check) = (&derivation.kinds, None);
         let (load, keys) = match &route.source {
             Source::Table { table, value, condition } => {
                 let (load, keys) = self
@@ -94,7 +89,7 @@ impl Connection {
                 (Some(load), Some(keys))
             }
             Source::Query { query, keys, .. } => {
-                (Some(self.plan_query(route, query, names).await?), keys.clone())
+                (Some(self.plan_query(route, query, kinds).await?), keys.clone())
             }
             Source::Client(client) => match (&client.keys, &client.table) {
                 (None, Some(table)) if route.filter != Some(false) => {
@@ -106,41 +101,27 @@ impl Connection {
                 (keys, _) => (None, keys.clone()),
             },
         };
-        let keys = match keys {
-            Some(keys) => Some(self.plan_keys(route, &keys).await?),
+        let keys = match derivation.derived_keys.as_ref().or(keys.as_ref()) {
+            Some(keys) => Some(self.plan_keys(route, keys).await?),
             None => None,
         };
-        let mut lookups = BTreeMap::new();
-        for (at, dependency) in route.dependencies().iter().enumerate() {
-            if let Some(lookup) = dependency.lookup() {
-                lookups.insert(at, self.plan_lookup(route, dependency, lookup, names).await?);
-            }
-        }
-        let kinds = match &load {
-            Some(load) => load.kinds.clone(),
-            None => {
-                let listed = keys.iter().map(|it| &it.columns);
-                let listed = listed.chain(lookups.values().map(|it| &it.columns));
-                kinds_without_query(route, &self.column_kinds(route, names).await?, listed)
-            }
-        };
-        let fold = match KeyCodec::needs_fold(&kinds, &route.rules) {
+        let fold = match KeyCodec::needs_fold(kinds, &route.rules) {
             true => Some(self.case_fold().await?),
             false => None,
         };
         let codec =
-            KeyCodec::folding(&route.key, &kinds, &route.rules, fold).map_err(Error::unfit)?;
-        let text_columns = match self.text_columns(route, &codec, names).await {
+            KeyCodec::folding(&route.key, kinds, &route.rules, fold).map_err(Error::unfit)?;
+        let text_columns = match self.text_columns(&derivation.dependencies, &codec, names).await {
             // The survey says what is wrong with a dependency.
             Err(error) if error.is_permanent() => Vec::new(),
             columns => columns?,
         };
         Ok(Plan {
-            row_check: row_check.filter(|it| it.kinds == kinds),
+            row_check: row_check.filter(|it| it.kinds == *kinds),
             codec,
             load,
             keys,
-            lookups,
+            derivation,
             text_columns,
         })
     }
@@ -154,7 +135,7 @@ impl Connection {
         condition: Option<&str>,
         names: &Names,
     ) -> Result<(Arc<LoadQuery>, String), Error> {
-        let relation = self.family(table, names).await?.swap_remove(0);
+        let relation = self.relation(table, names).await?;
         if !relation.readable || relation.row_security {
             let (table, role) = (&relation.name, self.server(names).await?.role);
             let faults = [
@@ -173,14 +154,7 @@ impl Connection {
                 faults.into_iter().filter_map(|(stands, text)| stands.then_some(text)).collect();
             return Err(Error::unfit(faults.join("; also, ")));
         }
-        let columns =
-            route.key.placeholders().iter().map(|placeholder| relation.column(&placeholder.name));
-        let columns = columns.collect::<Result<Vec<_>, _>>()?;
-        if columns.is_empty() {
-            return Err(Error::unfit(
-                "a table route's key needs a placeholder, such as {id}; or use a query route",
-            ));
-        }
+        let columns = relation.key_columns(route)?;
         let kinds =
             columns.iter().zip(&route.rules).map(|(it, rule)| it.key_kind(rule.ignores_case));
         let kinds = kinds.collect::<Result<Vec<_>, _>>()?;
@@ -224,43 +198,19 @@ impl Connection {
         &mut self,
         route: &RouteConfig,
         query: &str,
-        names: &Names,
+        kinds: &[Kind],
     ) -> Result<Arc<LoadQuery>, Error> {
         let found = self.describe(query).await?;
-        let (used, wanted) = (found.parameters.len(), route.key.placeholders().len());
-        if used != wanted {
-            return Err(Error::unfit(format!(
-                "the key has {wanted} placeholders but the query has {used} parameters; use $1, $2 for them, in order"
-            )));
-        }
-        let mut held = match self.column_kinds(route, names).await {
-            // The survey says what is wrong with a dependency. The route loads all the same.
-            Err(error) if error.is_permanent() => vec![Vec::new(); wanted],
-            held => held?,
-        };
-        if let Some(keys) = route.source.keys() {
-            let listed = KeyColumns::new(route, "keys", self.describe(keys).await?.columns)?;
-            for (held, listed) in held.iter_mut().zip(listed.types).filter(|(it, _)| it.is_empty())
-            {
-                held.extend(listed.and_then(|it| it.kind()));
-            }
-        }
-        let mut kinds = Vec::new();
-        for ((parameter, held), n) in found.parameters.iter().zip(&held).zip(1..) {
-            let name = &parameter.name;
-            let kind = parameter.kind().ok_or_else(|| {
-                Error::unfit(format!("${n} is {name}, but a placeholder must be {KEY_TYPES}; write ${n}::text::{name}"))
-            })?;
-            kinds.push(self.kind_of_parameter(query, n, kind, held).await?);
-        }
         let query = replace_parameters(query, |at| {
-            let parameter = found.parameters.get(at).filter(|it| !it.is_sent_as_itself())?;
+            let is_as_sent =
+                |it: &BaseType| it.is_sent_as_itself() && it.kind() == kinds.get(at).copied();
+            let parameter = found.parameters.get(at).filter(|it| !is_as_sent(it))?;
             Some(parameter.cast(&format!("${}::text", at + 1)))
         });
         let value = select_value(route.kind.loading().value_type, &query, &found)?;
         let load = format!("select 1::int8, value from ({value}) as loaded limit 2");
         self.describe(&load).await?;
-        Ok(LoadQuery::new(route, load, &kinds, false))
+        Ok(LoadQuery::new(route, load, kinds, false))
     }
 
     async fn plan_keys(&mut self, route: &RouteConfig, keys: &str) -> Result<KeysQuery, Error> {
@@ -268,17 +218,8 @@ impl Connection {
         if !found.parameters.is_empty() {
             return Err(Error::unfit("`keys` must take no parameters; have it list every key"));
         }
-        let columns = KeyColumns::new(route, "keys", found.columns)?;
+        let columns = KeyColumns::new(route, "keys", &found.columns)?;
         let sql = format!("select {}", columns.selection("", keys));
-        let may_be_purged = route.is_purged_by_writes() || route.lookups().next().is_some();
-        let tables = match OptionFuture::from(may_be_purged.then(|| self.reads(&sql))).await {
-            Some(Err(error @ Error::Unreachable(_))) => return Err(error),
-            reads => reads.and_then(Result::ok).map(|it| it.tables),
-        };
-        Ok(KeysQuery {
-            sql,
-            columns,
-            tables: tables.map(|all| all.iter().map(|it| it.oid).collect()),
-        })
+        Ok(KeysQuery { sql, columns })
     }
 }

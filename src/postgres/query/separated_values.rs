@@ -4,7 +4,7 @@
 
 use serde::Deserialize;
 
-use crate::config::RouteConfig;
+use crate::analysis::Dependency;
 use crate::key::KeyCodec;
 use crate::postgres::{Connection, Error, Names};
 
@@ -31,17 +31,17 @@ pub struct SeparatedValues {
 impl Connection {
     pub(super) async fn text_columns(
         &mut self,
-        route: &RouteConfig,
+        dependencies: &[Dependency],
         codec: &KeyCodec,
         names: &Names,
     ) -> Result<Vec<TextColumn>, Error> {
-        let (dependencies, mut columns) = (route.dependencies(), Vec::new());
-        for placeholder in 0..route.rules.len() {
+        let mut columns = Vec::new();
+        for placeholder in 0..codec.kinds().count() {
             let separators: String = codec.unsettled_separators(placeholder).iter().collect();
             let held =
                 dependencies.iter().find_map(|it| Some((&it.table, it.column_for(placeholder)?)));
             let Some((table, column)) = held.filter(|_| !separators.is_empty()) else { continue };
-            let table = self.family(table, names).await?.swap_remove(0);
+            let table = self.relation(table, names).await?;
             columns.push(TextColumn {
                 placeholder,
                 column: table.column(column)?.quoted(),

@@ -13,7 +13,9 @@ use crate::feed::feed::Feed;
 use crate::feed::leader::marks::Marks;
 use crate::feed::stream::announcer::Announcer;
 use crate::feed::stream::change_stream::ChangeStream;
-use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Stoppage, Survey};
+use crate::postgres::{
+    ChangeSource, Connection, Database, Derivations, Error, Method, Stoppage, Survey,
+};
 use crate::redis::Client;
 
 /// After this many failed terms at one place, what comes next is taken to be the cause.
@@ -37,6 +39,7 @@ pub struct Leadership {
     pub control: Connection,
     /// The routes that it leads for, until it resigns.
     pub routes: Arc<RouteTable>,
+    pub derivations: Derivations,
     pub survey: Survey,
 }
 

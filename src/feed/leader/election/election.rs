@@ -130,15 +130,19 @@ async fn campaign(candidate: &Candidate) -> Result<Option<Leadership>, LeaderErr
         Some(_) => feed.view.lock().trouble = Some(SLOT_HELD.into()),
         None if is_outranked(candidate, &mut control).await? => {}
         None => {
-            let routes = feed.cache.routes();
-            let mut survey = poll_catalog(feed, &routes, database, &mut control, false).await?;
+            let (routes, mut derivations) = (feed.cache.routes(), Default::default());
+            let mut survey =
+                poll_catalog(feed, &routes, database, &mut derivations, &mut control, false)
+                    .await?;
             if !survey.is_following_any() {
-                survey = poll_catalog(feed, &routes, database, &mut control, true).await?;
+                survey =
+                    poll_catalog(feed, &routes, database, &mut derivations, &mut control, true)
+                        .await?;
             }
             if !survey.is_following_any() {
                 feed.cache.replan.notify_one();
             } else if let Some(source) = claim(candidate, survey.method, &mut control).await? {
-                return Ok(Some(Leadership { source, control, routes, survey }));
+                return Ok(Some(Leadership { source, control, routes, derivations, survey }));
             } else if survey.method == Method::Outbox {
                 feed.view.lock().trouble = Some(OUTBOX_HELD.into());
             }

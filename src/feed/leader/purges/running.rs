@@ -1,7 +1,8 @@
 //! The purges that run beside the leader's loop. Invariant: each ends only when it has succeeded,
 //! or is abandoned.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +14,10 @@ use tokio::time::sleep;
 use super::shared_scan::SharedScan;
 use super::tracker::PurgeStart;
 use crate::cache::{
-    Cache, Invalidator, KeyIndex, KeyScanner, Route, RouteTable, ensure_keys_are_known,
+    Cache, Invalidator, KeyIndex, KeyScanner, Route, RouteTable, RoutedKey, ensure_keys_are_known,
 };
 use crate::config::RouteId;
+use crate::key::PartialKey;
 use crate::postgres::{Connection, Database, Error, Purpose};
 use crate::problems::Problem;
 use crate::redis::Failure;
@@ -37,6 +39,7 @@ struct Purger {
     index: Rc<KeyIndex>,
     scan: SharedScan,
     database: Arc<Database>,
+    has_sought_values: RefCell<BTreeSet<RouteId>>,
 }
 
 impl RunningPurges {
@@ -48,7 +51,13 @@ impl RunningPurges {
         let index = Rc::new(KeyIndex::new(KeyScanner { invalidator: invalidator.clone(), table }));
         let (cache, scan) = (invalidator.cache.clone(), SharedScan::new(index.clone()));
         Self {
-            purger: Rc::new(Purger { cache, index, scan, database: database.clone() }),
+            purger: Rc::new(Purger {
+                cache,
+                index,
+                scan,
+                database: database.clone(),
+                has_sought_values: RefCell::default(),
+            }),
             database: database.clone(),
             tasks: BTreeMap::new(),
             writers: Weak::new(),
@@ -70,6 +79,21 @@ impl RunningPurges {
         if let Some(earlier) = self.tasks.insert(id, task) {
             earlier.abort();
         }
+    }
+
+    pub fn index(&self) -> &KeyIndex {
+        &self.purger.index
+    }
+
+    /// As `KeyIndex::take`. None if the route must be purged instead.
+    pub async fn keys_with(
+        &self,
+        route: &Arc<Route>,
+        partials: &[PartialKey],
+    ) -> Option<Vec<RoutedKey>> {
+        let keys = self.purger.index.take(route, partials).await?;
+        // The purge then scans, and so finds these too.
+        (!self.purger.has_unsettled_keys(route)).then_some(keys)
     }
 
     pub fn take_finished(&mut self) -> Vec<RouteId> {
@@ -168,11 +192,10 @@ impl Purger {
             return Ok(());
         }
         ensure_keys_are_known(route)?;
-        if !(may_use_index && route.config.is_purged_by_writes() && self.index.purge(route).await?)
-        {
-            let left = route.evidence.keys_left();
+        if !(may_use_index && !self.has_unsettled_keys(route) && self.index.purge(route).await?) {
+            let (left, is_unsettled) = (route.evidence.keys_left(), self.has_unsettled_keys(route));
             self.scan.purge(route).await?;
-            if route.evidence.keys_left() != left
+            if (is_unsettled || route.evidence.keys_left() != left)
                 && self.find_separated_values(route).await.unwrap_or(false)
             {
                 self.scan.purge(route).await?;
@@ -191,6 +214,17 @@ impl Purger {
             connection.close().await;
             has_found |= route.evidence.note_values(&plan.codec, column.placeholder, &values);
         }
+        self.has_sought_values.borrow_mut().insert(route.id);
         Ok(has_found)
+    }
+
+    /// Whether the index has keys in doubt, and Postgres has yet to be asked if they have rows.
+    fn has_unsettled_keys(&self, route: &Route) -> bool {
+        if !self.index.has_doubtful_keys(route.id) {
+            return false;
+        }
+        route.evidence.note_key_left();
+        route.with_plan(|plan| !plan.text_columns.is_empty()) == Ok(true)
+            && !self.has_sought_values.borrow().contains(&route.id)
     }
 }

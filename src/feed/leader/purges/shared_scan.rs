@@ -48,7 +48,7 @@ async fn keep_scanning(index: Rc<KeyIndex>, mut waiting: mpsc::Receiver<Order>) 
     loop {
         let first = tokio::select! {
             first = waiting.recv() => first,
-            () = index.keep_alive() => waiting.recv().await,
+            () = index.keep_up() => waiting.recv().await,
         };
         let Some(first) = first else { return };
         let (mut orders, began) = (vec![first], Instant::now());

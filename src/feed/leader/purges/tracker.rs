@@ -25,6 +25,7 @@ pub struct RouteFacts {
     /// Why they are not.
     pub obstacle: Option<String>,
     pub tables: Vec<String>,
+    pub lookups: usize,
 }
 
 /// What a purge must wait for.
@@ -248,6 +249,14 @@ impl PurgeTracker {
         self.routes.values().filter_map(epoch).collect()
     }
 
+    pub fn purged_for_rows(&self) -> BTreeSet<String> {
+        let routes = self
+            .routes
+            .values()
+            .filter(|it| it.owes_only_for_rows && matches!(it.state, RouteState::Uncovered { .. }));
+        routes.map(|it| it.route.name.clone()).collect()
+    }
+
     /// Why each route that could be covered is not.
     pub fn uncovered(&self) -> BTreeMap<String, String> {
         let reason = |tracked: &TrackedRoute| match (&tracked.state, &tracked.obstacle) {
@@ -279,6 +288,7 @@ impl TrackedRoute {
                 Some(basis),
             ) => {
                 if !known.differs_from(basis) {
+                    known.listing.clone_from(&basis.listing);
                     return known.definitions =
                         basis.definitions.clone().or(known.definitions.take());
                 }

@@ -1,7 +1,7 @@
 -- Follows used.sql: the tables, views and functions that it has found.
 select lower(relname) as word, case relkind when 'v' then 'view' else 'table' end as kind,
        case relkind when 'v' then pg_get_viewdef(oid) else '' end as source,
-       json_build_object('oid', oid::int8, 'name', oid::regclass::text, 'kind', relkind::text) as table
+       json_build_object('oid', oid::int8, 'name', oid::regclass::text) as table
 from pg_class join used using (oid)
 where catalog = 'pg_class'::regclass and relkind in ('r', 'p', 'v', 'm', 'f')
 union all

@@ -1,15 +1,28 @@
--- Follows used.sql: a digest of all that it has found. $3 is the outbox.
+-- Follows used.sql: hashes of all that it has found. $3 is the outbox.
 , sources (source) as (
     select $1 union all select prosrc from pg_proc join used using (oid) where catalog = 'pg_proc'::regclass
 ),
 named_settings (name) as (
     select lower(match[1]) from sources, regexp_matches(source, 'current_setting\s*\(\s*''(\w+\.[\w.]+)''', 'gi') match
 ),
+columns as (
+    select attrelid, attnum, attname, atttypid, atttypmod, attcollation, attnotnull, attacl, (
+        select hashtextextended(row(adrelid, adnum, adbin)::text, 0) from pg_attrdef
+        where (adrelid, adnum) = (attrelid, attnum) and attgenerated <> '') as generated_by
+    from pg_attribute join used on attrelid = used.oid
+    where catalog = 'pg_class'::regclass and attnum > 0 and not attisdropped
+),
+relations (oid, hashes) as (
+    select oid, (
+        select json_build_array(
+            coalesce(sum(generated_by), 0) + hashtextextended(row(oid, case relkind when 'm' then relfilenode end, coalesce(
+                array_agg(row(attname, atttypid, atttypmod, attcollation) order by attnum), '{}'))::text, 0),
+            coalesce(json_object_agg(attname, hashtextextended(row(oid, attname, atttypid, atttypmod, attcollation, generated_by)::text, 0)), '{}'))
+        from columns where attrelid = oid)
+    from pg_class join used using (oid) where catalog = 'pg_class'::regclass
+),
 -- A row's xmin also shows a change that was undone between two looks.
 definitions (definition) as (
-    select row(adrelid, adnum, adbin)::text from pg_attrdef join used on adrelid = used.oid
-    where exists (select from pg_attribute where (attrelid, attnum) = (adrelid, adnum) and attgenerated <> '')
-    union all
     select name || '=' || current_setting(name, true) from named_settings
     union all
     select row(p.oid, p.xmin, (select xmin from pg_aggregate where aggfnoid = p.oid))::text
@@ -17,10 +30,9 @@ definitions (definition) as (
     union all
     select row(r.oid, r.xmin)::text from pg_rewrite r join used on used.oid = r.oid where catalog = 'pg_rewrite'::regclass
     union all
-    select row(oid, case relkind when 'm' then relfilenode end, array(
-        select row(attname, atttypid, atttypmod, attcollation) from pg_attribute
-        where attrelid = oid and attnum > 0 and not attisdropped order by attnum))::text
-    from pg_class join used using (oid) where catalog = 'pg_class'::regclass
+    select row(p.oid, p.xmin)::text from pg_policy p join used on used.oid = p.oid where catalog = 'pg_policy'::regclass
+    union all
+    select row(oid, 'row security')::text from pg_class join used using (oid) where catalog = 'pg_class'::regclass and relrowsecurity
     union all
     select row(used.oid, enumlabel, enumsortorder)::text from pg_enum join used on enumtypid = used.oid
     union all
@@ -34,9 +46,6 @@ definitions (definition) as (
     union all
     select row(oid, extversion)::text from pg_extension join used using (oid) where catalog = 'pg_extension'::regclass
     union all
-    -- Emptying the outbox loses changes.
-    select relfilenode::text from pg_class where oid = to_regclass(nullif($3, ''))
-    union all
     select setting
     from (
         select unnest(setconfig) from pg_db_role_setting
@@ -49,5 +58,17 @@ definitions (definition) as (
     ) settings (setting)
     where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
        or lower(split_part(setting, '=', 1)) in (table named_settings)
+),
+-- What decides the route's dependencies, and none of its values.
+traits (trait) as (
+    select row(attrelid, attnum, attname, atttypid, attcollation, attnotnull, attacl)::text from columns
+    union all
+    select row(oid, relname, relreplident, relacl, relowner, array(
+        select row(indexrelid, indisvalid, indisreplident) from pg_index where indrelid = oid order by indexrelid))::text
+    from pg_class join used using (oid) where catalog = 'pg_class'::regclass
 )
-select coalesce(sum(hashtextextended(definition, 0)), 0)::text as digest from definitions
+select (select coalesce(sum(hashtextextended(definition, 0)), 0) from definitions) as others,
+       -- Emptying the outbox loses changes.
+       coalesce((select hashtextextended(relfilenode::text, 0) from pg_class where oid = to_regclass($3)), 0) as outbox,
+       (select coalesce(json_object_agg(oid, hashes), '{}') from relations) as relations,
+       (select coalesce(sum(hashtextextended(trait, 0)), 0) from traits) as traits

@@ -38,6 +38,17 @@ select
     array(
         select attname from index_columns where indrelid = c.oid and indisprimary order by position
     ) as primary_key,
+    array(
+        select json_agg(attname) from index_columns
+        where indrelid = c.oid and indisunique and indpred is null and indexprs is null group by indexrelid order by indexrelid
+    ) as unique,
+    relrowsecurity as has_policies,
+    array(
+        select distinct attname from pg_policy p
+        join pg_depend on (classid, objid, refobjid) = (p.tableoid, p.oid, c.oid)
+        join pg_attribute on (attrelid, attnum) = (c.oid, refobjsubid)
+        where polrelid = c.oid and relrowsecurity and polcmd in ('r', '*')
+    ) as policy_columns,
     array(select attname from index_columns where indrelid = c.oid and position = 1) as indexed,
     array(
         select attname from pg_index
@@ -58,6 +69,13 @@ select
             'generated', attgenerated <> '',
             'is_virtual', attgenerated = 'v',
             'looks_secret', LOOKS_SECRET,
+            'is_readable', has_column_privilege(c.oid, attnum, 'select'),
+            'is_never_null', attnotnull and not exists (
+                select from pg_constraint where conrelid = c.oid and contype = 'n' and not convalidated),
+            'is_compared_by_trigger', exists (
+                select from pg_trigger where tgrelid = c.oid and tgname = $3 and position(
+                    decode('003d', 'hex') || convert_to(attname, getdatabaseencoding()) || decode('00', 'hex')
+                    in decode('00', 'hex') || tgargs) > 0),
             'in_trigger', exists (
                 select from pg_trigger where tgrelid = c.oid and tgname = $3 and position(
                     decode('00', 'hex') || convert_to(attname, getdatabaseencoding()) || decode('00', 'hex')

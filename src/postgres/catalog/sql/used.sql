@@ -44,6 +44,8 @@ with recursive used (catalog, oid) as (
         select tableoid, oid from pg_rewrite
         where used.catalog = 'pg_class'::regclass and ev_class = used.oid and rulename = '_RETURN'
         union all
+        select tableoid, oid from pg_policy where used.catalog = 'pg_class'::regclass and polrelid = used.oid
+        union all
         select 'pg_class'::regclass, typrelid from pg_type
         where used.catalog = 'pg_type'::regclass and oid = used.oid
         union all

@@ -3,25 +3,30 @@ create table if not exists OUTBOX (
     relation oid not null,
     key_columns jsonb
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
-comment on table OUTBOX is 'snowshed outbox, format 1';
+comment on table OUTBOX is 'snowshed outbox, format 2';
 create sequence if not exists OUTBOX_position;
 create or replace function OUTBOX() returns trigger
 language plpgsql security definer set search_path from current set datestyle = 'ISO' as $$
 declare
     before text;
     after text;
+    compared text;
     versions jsonb[];
     newest bigint;
 begin
     if tg_op = 'TRUNCATE' then
         insert into OUTBOX (relation) values (tg_relid);
     else
-        -- Only key columns that still exist are read, so no value or DDL can break a write.
-        select string_agg(format('%1$L, ($1).%1$I::text', attname), ', '),
-               string_agg(format('%1$L, ($2).%1$I::text', attname), ', ')
-        into before, after
-        from pg_attribute where attrelid = tg_relid and attname = any (tg_argv);
-        execute format('select array[jsonb_build_object(%s), jsonb_build_object(%s)]', before, after)
+        -- Only columns that still exist are read, so no value or DDL can break a write. An argument
+        -- names a key column, or after a '=' one whose change is to be reported.
+        select string_agg(format('%1$L, ($1).%1$I::text', attname), ', ') filter (where attname = any (tg_argv)),
+               string_agg(format('%1$L, ($2).%1$I::text', attname), ', ') filter (where attname = any (tg_argv)),
+               string_agg(format('case when not record_image_eq(row(($1).%1$I), row(($2).%1$I)) then %1$L end', attname), ', ')
+                   filter (where tg_op = 'UPDATE' and '=' || attname = any (tg_argv))
+        into before, after, compared
+        from pg_attribute where attrelid = tg_relid and (attname = any (tg_argv) or '=' || attname = any (tg_argv));
+        execute format('select array[jsonb_build_object(%s) || changed, jsonb_build_object(%s) || changed] from jsonb_build_object(%s) changed',
+                       before, after, $changed$'', to_json(array_remove(array[$changed$ || compared || '], null))::text')
         into versions
         using case tg_op when 'INSERT' then new else old end,
               case tg_op when 'DELETE' then old else new end;

@@ -2,16 +2,16 @@
 //!
 //! Invariant: with no conflict, a change to any of its columns names the key that is stored.
 
-use super::relations::Relation;
+use super::route_survey::Families;
 use crate::config::RouteConfig;
 use crate::key::Kind;
 
-/// `families` has the tables of each of the route's dependencies, in order.
-pub fn spelling_conflict(route: &RouteConfig, families: &[Vec<Relation>]) -> Option<String> {
-    let dependencies = route.dependencies();
+/// Among those that the route declares. The analysis ties no column that could conflict.
+pub fn spelling_conflict(route: &RouteConfig, families: &Families) -> Option<String> {
+    let dependencies = route.declared();
     route.key.placeholders().iter().zip(&route.rules).enumerate().find_map(|(at, (placeholder, rule))| {
-        let held = dependencies.iter().zip(families).filter_map(|(dependency, family)| {
-            let (table, name) = (family.first()?, dependency.column_for(at)?);
+        let held = dependencies.iter().filter_map(|dependency| {
+            let (table, name) = (families.get(&dependency.table)?.as_ref().ok()?.first()?, dependency.column_for(at)?);
             let column = table.column(name).ok()?;
             let described = format!("{}.{} ({})", table.name, column.quoted(), column.declared);
             Some((column.base.kind()?, described))

@@ -1,0 +1,6 @@
+//! Whether each route's changes can be followed, and if not, why.
+
+mod obstacles;
+pub mod route_survey;
+mod spelling_conflict;
+pub mod survey;
