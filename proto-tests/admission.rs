@@ -13,18 +13,17 @@ fn await_records(world: &World, count: usize) {
 fn check_run_and_a_reload_refuse_the_same_new_routes() {
     let world = World::new();
     world.pg.sql(
-        "create table brands (id bigint primary key, label text); create view branded as select * from brands;
+        "create table brands (id bigint primary key, label text); create materialized view branded as select * from brands;
          create table users (id int primary key, name text, password_hash text, password_changed_at date);
-         create function brand_of(n bigint) returns text stable language sql as 'select label from brands where id = n'",
+         create function brand_of(n bigint) returns text stable language sql as 'select label from branded where id = n'",
     );
     world.redis.call("HSET taken:1 field v");
     world.redis.call("HSET taken:2 field v");
     let running = world.sidecar(PRODUCTS);
     let users = "depends_on = [{ table = 'users', columns = ['id'] }]";
     for (route, remedy) in [
-        ("query = 'select label from brands where id = $1'", "ignore_tables = [\"brands\"]"),
-        ("table = 'branded'", "is not a table"),
-        ("table = 'products'\nvalue = 'brand_of(id)'", "it reads brands"),
+        ("query = 'select label from branded where id = $1'", "ignore_tables = [\"branded\"]"),
+        ("table = 'products'\nvalue = 'brand_of(id)'", "it reads branded"),
         ("table = 'products'\nwhere = \"current_date > '2020-01-01'\"", "a `ttl` that it can be wrong for"),
         ("table = 'products'\nvalue = \"'today'::date\"", "a `ttl` that it can be wrong for"),
         ("table = 'users'", "holds password_hash, which"),
@@ -82,7 +81,7 @@ fn a_pod_starts_though_a_migration_has_broken_one_route_which_then_fails_safe() 
     let sidecar = world.settings(&routes).serve();
     sidecar.cache("product:1", "p1");
     assert_has(sidecar.call("GET note:1"), "-TRYAGAIN");
-    assert_has(sidecar.problems("unfollowed"), "it reads extra");
+    assert_has(sidecar.problems("unfollowed"), "extra has no replica identity");
     sidecar.soon("GET shown:1", "b");
     world.pg.sql("update extra set note = 'c'");
     sidecar.soon("GET shown:1", "c");

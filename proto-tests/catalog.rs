@@ -74,16 +74,12 @@ fn partitions_are_followed_as_they_come_and_go() {
 #[test]
 fn a_table_that_cannot_be_followed_is_never_published() {
     let world = World::new();
-    world.pg.sql("create table loose (id int, name text); insert into loose values (1, 'a'); create view shown as select * from products");
+    world.pg.sql("create table loose (id int, name text); insert into loose values (1, 'a'); create materialized view shown as select * from products");
     let routes = format!(
-        "{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'name:{{name}}'\ntable = 'products'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'"
+        "{PRODUCTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\n[[route]]\nkey = 'view:{{id}}'\ntable = 'shown'"
     );
     let refusal = world.settings(&routes).refusal();
-    for remedy in [
-        "loose has no replica identity",
-        "\"name\" is not in the replica identity",
-        "shown is not a table",
-    ] {
+    for remedy in ["loose has no replica identity", "it reads shown"] {
         assert_has(&refusal, remedy);
     }
     let sidecar = world.sidecar(

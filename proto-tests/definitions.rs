@@ -156,10 +156,8 @@ fn what_cannot_be_followed_is_named() {
     };
     let settings = world.settings(&offers("", ""));
     for said in [settings.fail(&["check"]), settings.refusal()] {
-        let remedy = "add { table = \"products\" } to `depends_on`";
         for fault in [
-            remedy,
-            "it reads taxes",
+            "taxes has no replica identity",
             "it uses now",
             "totals, whose changes are not followed; no feed",
             "line 8: ",

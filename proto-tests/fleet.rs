@@ -167,7 +167,9 @@ fn after_a_purge_or_a_gap_one_sidecar_scans_for_all() {
     let fleet = fleet_of(&world, 4, PRODUCTS);
     let obtained =
         |it: &Sidecar| it.metric("filter_scans_total") + it.metric("filter_copies_total");
-    world.pg.sql("alter table products add note text; insert into products values (0, 'born')");
+    world.pg.sql(
+        "alter table products alter name type varchar; insert into products values (0, 'born')",
+    );
     eventually(|| fleet.iter().all(|it| obtained(it) >= 2.0), true);
     fleet.iter().for_each(Sidecar::settle);
     assert_eq!(scans(&fleet), 2.0);

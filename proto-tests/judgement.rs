@@ -4,7 +4,7 @@ use crate::rig::*;
 
 const SCHEMA: &str = "
     alter table products add price int, add total int, add region text, add at timestamptz, add updated_at date;
-    create table tax (id int primary key, rate int);
+    create table tax (id int, rate int);
     create table users (id int primary key, name text, password_hash text);
     create table api_tokens (id int primary key, token text);
     create table logins (id int primary key, pwd text, reset_token_hash text, access_key text, recovery_codes text[]);
@@ -50,10 +50,10 @@ fn what_a_value_reads() {
         ("total || region || updated_at || gross(price)", ""),
         ("'Buy now (cheap): ' || name /* not now() */", ""),
         ("name = 'today'", ""),
-        ("total(price)", "it reads tax"),
-        ("products.taxed", "it reads tax"),
-        ("## price", "it reads tax"),
-        ("query_to_xml('select rate from tax', true, true, '')", "it reads tax"),
+        ("total(price)", "tax has no replica identity"),
+        ("products.taxed", "tax has no replica identity"),
+        ("## price", "tax has no replica identity"),
+        ("query_to_xml('select rate from tax', true, true, '')", "tax has no replica identity"),
         ("(select last_value from tickets)", "it reads tickets"),
         ("run(name)", "it uses dynamic SQL"),
         ("(table region)", "it uses now"),

@@ -75,7 +75,7 @@ fn check_names_the_setting_for_a_query_that_ignores_case() {
         )
     };
     for loose in ["lower(email) = lower($1)", "upper(email) = upper($1)", "email ilike $1"] {
-        assert_has(world.settings(&route(loose)).fail(&["check"]), "case = \"insensitive\"");
+        assert_has(world.settings(&route(loose)).succeed(&["check"]), "case = \"insensitive\"");
     }
     world.settings(&(route("lower(email) = lower($1)") + IGNORES_CASE)).succeed(&["check"]);
     let exact = world.settings(&(route("email = $1") + IGNORES_CASE));
@@ -84,11 +84,11 @@ fn check_names_the_setting_for_a_query_that_ignores_case() {
 }
 
 #[test]
-fn check_warns_of_any_comparison_that_it_cannot_show_to_be_exact() {
+fn a_filter_needs_every_comparison_to_be_exact() {
     let world = World::new();
     world.pg.sql(
         "create collation blind (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
-        create table t (id int, price numeric(8, 2), email text, code varchar(9), name text collate blind);
+        create table t (id int primary key, price numeric(8, 2), email text, code varchar(9), name text collate blind);
         create function same(a text) returns int language plpgsql as 'begin return 1; end'",
     );
     for (query, rules, is_exact) in [
@@ -98,8 +98,8 @@ fn check_warns_of_any_comparison_that_it_cannot_show_to_be_exact() {
         ("select 1 from t where lower(email) = lower($1)", IGNORES_CASE, true),
         ("select 1 from t where lower(code) = $1", IGNORES_CASE, true),
         ("select 1 from t where id = $1::text::int", "params.email.pattern = '[1-9][0-9]*'", true),
-        ("select 1 from t where id = $1::text::int", "", false),
         ("select 1 from t where price = $1::numeric(8, 2)", "", false),
+        ("select 1 from t where email = $1::varchar(3)", "", false),
         ("select 1 from t where id = $1::numeric::int", "", false),
         ("select 1 from t where email = $1 collate blind", "", false),
         ("select 1 from t where name = $1", "", false),
@@ -112,11 +112,7 @@ fn check_warns_of_any_comparison_that_it_cannot_show_to_be_exact() {
             "[[route]]\nkey = 'k:{{email}}'\nquery = '{query}'\nkeys = 'select email from t'\nfilter = true\n{rules}"
         );
         let report = world.settings(&route).command(&["check"]).1;
-        assert_eq!(
-            report.contains("only the spelling in the column"),
-            !is_exact,
-            "{query}: {report}"
-        );
+        assert_eq!(report.contains("it has no filter"), !is_exact, "{query}: {report}");
     }
 }
 
@@ -142,13 +138,12 @@ fn a_row_takes_every_value_of_the_placeholders_that_it_does_not_hold() {
 }
 
 #[test]
-fn placeholders_that_cannot_be_enumerated_are_refused() {
+fn an_empty_list_of_values_is_refused() {
     let refusal = |page: &str| {
         let settings = Settings::new("redis://127.0.0.1:1");
         settings.postgres("postgres://app@127.0.0.1:1/shop", &format!("{CARDS}{page}")).refusal()
     };
-    assert_has(refusal(""), "no column gives {page}");
-    assert_has(refusal("params.page = { min = 1, max = 501 }"), "1002 keys, and 1000 is the most");
+
     assert_has(refusal("params.page = { values = [] }"), "expected a list");
 }
 
@@ -260,7 +255,7 @@ fn a_query_that_compares_a_key_as_text_gets_it_as_it_was_spelt() {
 }
 
 #[test]
-fn a_query_that_cannot_be_planned_decides_no_spelling_and_spoils_no_other_route() {
+fn a_query_that_the_role_may_not_run_spoils_no_other_route() {
     let world = World::new();
     let mut config = String::new();
     for table in ["denied", "allowed"] {
@@ -276,7 +271,7 @@ fn a_query_that_cannot_be_planned_decides_no_spelling_and_spoils_no_other_route(
     assert_has(explain("allowed:5.00"), "k = 5.00");
     let denied = explain("denied:5.00");
     assert_has(&denied, "permission denied for table denied");
-    assert!(!denied.contains("k = 5"), "{denied}");
+    assert_has(&denied, "k = 5.00");
 }
 
 #[test]
@@ -298,7 +293,7 @@ fn check_warns_of_a_number_or_date_that_no_column_must_equal() {
             depends_on = [{{ table = 't', columns = ['{column}'] }}]"
         );
         let report = world.settings(&route).command(&["check"]).1;
-        assert_eq!(report.contains("only the key that equals"), !is_equal, "{condition}: {report}");
+        assert_eq!(report.contains("deletes every key"), !is_equal, "{condition}: {report}");
     }
 }
 

@@ -127,7 +127,8 @@ fn check_finds_a_missing_index_table_or_parameter() {
     let world = shop();
     let check = |config: &str| world.settings(config).command(&["check"]);
     assert_eq!(check(&orders(QUERY, LOOKUP)).0, 0);
-    let partial = orders(QUERY, LOOKUP).replace("{ table = 'items', columns = ['order_id'] },", "");
+    let partial = orders("loader = 'client'", LOOKUP)
+        .replace("{ table = 'items', columns = ['order_id'] },", "");
     assert_has(check(&partial).1, "items");
     assert_eq!(check(&partial).0, 1);
     assert_has(check(&orders(QUERY, "select 1")).1, "`lookup` has 0 parameters");

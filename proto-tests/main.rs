@@ -14,6 +14,7 @@ mod cluster;
 mod commands;
 mod connecting;
 mod definitions;
+mod derived;
 mod failovers;
 mod fills;
 mod fills_and_outages;

@@ -36,7 +36,7 @@ fn a_row_that_cannot_be_sent_is_passed_in_any_encoding() {
         eventually(|| sidecar.status("/feed/state"), "live");
         eventually(|| sidecar.call("GET product:2").starts_with("-TRYAGAIN"), true);
         assert_eq!(sidecar.call("GET product:3"), "p3");
-        assert_eq!(sidecar.later_purges() > 0.0, purges, "{encoding}");
+        eventually(|| sidecar.later_purges() > 0.0, purges);
     }
 }
 
@@ -68,7 +68,7 @@ fn a_locked_table_holds_up_no_other_route() {
     leader.cache("product:1", "p1");
     let _migration = world.pg.session("begin; lock table other");
     // A change to the schema is seen only by a look at the catalog that got to its end.
-    world.pg.sql("alter table products add note text");
+    world.pg.sql("alter table products alter name type varchar");
     eventually(|| leader.later_purges(), 1.0);
     let newcomer = world.settings(&rest).serve();
     leader.process.stop("TERM");

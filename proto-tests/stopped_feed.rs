@@ -65,13 +65,16 @@ fn a_batch_may_take_longer_than_postgres_waits_for_a_silent_leader() {
         let sidecar = world.sidecar(&rest);
         sidecar.cache("product:1", "p1");
         // It lets the leader's deletes, and nothing before them, wait for the pause.
-        let mut writer = world.pg.session("begin; update products set name = 'new' where id = 1");
+        let mut writer =
+            world.pg.session("begin; update products set name = name || '+' where id = 1");
         eventually(
             || {
                 world.redis.call("CLIENT UNPAUSE");
                 sidecar.process.signal("STOP");
                 writer
-                    .batch_execute("commit; begin; update products set name = 'new' where id = 1")
+                    .batch_execute(
+                        "commit; begin; update products set name = name || '+' where id = 1",
+                    )
                     .unwrap();
                 world.redis.call("CLIENT PAUSE 7000 WRITE");
                 sidecar.process.signal("CONT");
@@ -87,7 +90,7 @@ fn a_batch_may_take_longer_than_postgres_waits_for_a_silent_leader() {
             },
             true,
         );
-        sidecar.soon("GET product:1", "new");
+        sidecar.soon("GET product:1", &world.pg.sql("select name from products where id = 1"));
         sidecar.settle();
         assert_eq!(sidecar.process.log().matches("now leads").count(), 1, "{changes}");
     }

@@ -189,6 +189,16 @@ impl Sidecar {
         self.status(&format!("/routes/0/served/{how}")).as_u64().unwrap()
     }
 
+    /// The same over all routes.
+    pub fn all_served(&self, how: &str) -> u64 {
+        self.status("/routes")
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(|it| it["served"][how].as_u64())
+            .sum()
+    }
+
     /// The sum of a metric's samples.
     pub fn metric(&self, name: &str) -> f64 {
         let page = self.http("/metrics");

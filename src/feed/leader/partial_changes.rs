@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use super::purges::running::RunningPurges;
 use crate::cache::{Coverage, RouteTable};
 use crate::feed::feed::Feed;
+use crate::key::PartialKey;
 use crate::postgres::Change;
 
 /// A new leader may have a backlog before it has an index.
@@ -70,6 +71,11 @@ impl PartialChanges {
                 continue;
             };
             self.has_sent = true;
+            if let Some(route) =
+                routes.get(id).filter(|_| partials.contains(&PartialKey::EVERY_KEY))
+            {
+                route.metrics.purges.add(1);
+            }
             changes.extend(keys.into_iter().map(|it| Change::Key(id, it.key)));
             changes.extend(partials.into_iter().map(|it| Change::Partial(id, it)));
         }

@@ -2,6 +2,7 @@
 //! users' names reach the server only as parameters.
 
 use serde::Deserialize;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::column::{Column, LOOKS_SECRET};
@@ -91,6 +92,9 @@ pub struct Relation {
     /// Whether that trigger fires under `session_replication_role = replica` too.
     pub trigger_always_fires: bool,
 }
+
+/// Each table with those below it, by its name in a dependency.
+pub type Families = HashMap<String, Result<Arc<Vec<Relation>>, Error>>;
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Published {

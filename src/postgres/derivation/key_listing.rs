@@ -113,7 +113,7 @@ fn loose_placeholder(
 ) -> Option<String> {
     let is_loose = |at: &usize| {
         let (rule, seen) = (&route.rules[*at], analysed.map(|it| &it.comparisons[*at]));
-        matches!(kinds[*at], Kind::Text | Kind::Char)
+        matches!(kinds[*at], Kind::Text | Kind::Char | Kind::Numeric)
             && rule.values.is_none()
             && rule.pattern.is_none()
             && seen.is_none_or(|it| !it.is_tied || it.loose.is_some())

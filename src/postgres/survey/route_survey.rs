@@ -2,7 +2,7 @@
 //!
 //! Invariant: a table that only the filter needs costs the route its filter at worst.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -13,13 +13,10 @@ use crate::analysis::{Dependency, Listing, Reach};
 use crate::config::{RouteConfig, RouteId};
 use crate::key::Kind;
 use crate::postgres::catalog::column::Column;
-use crate::postgres::catalog::relations::{Relation, ServerFacts, is_in_identity};
+use crate::postgres::catalog::relations::{Families, Relation, ServerFacts, is_in_identity};
 use crate::postgres::change::{Method, Watch};
 use crate::postgres::derivation::derivation::Derivation;
 use crate::postgres::error::Error;
-
-/// Each table with those below it, by its name in a dependency.
-pub type Families = HashMap<String, Result<Arc<Vec<Relation>>, Error>>;
 
 #[derive(Default)]
 pub struct RouteSurvey {

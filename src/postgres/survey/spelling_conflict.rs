@@ -2,9 +2,9 @@
 //!
 //! Invariant: with no conflict, a change to any of its columns names the key that is stored.
 
-use super::route_survey::Families;
 use crate::config::RouteConfig;
 use crate::key::Kind;
+use crate::postgres::catalog::relations::Families;
 
 /// Among those that the route declares. The analysis ties no column that could conflict.
 pub fn spelling_conflict(route: &RouteConfig, families: &Families) -> Option<String> {

@@ -6,10 +6,10 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::obstacles::server_obstacles;
-use super::route_survey::{Families, RouteSurvey, Surveyor};
+use super::route_survey::{RouteSurvey, Surveyor};
 use crate::config::{Changes, RouteConfig, RouteId};
 use crate::postgres::catalog::definitions::Definitions;
-use crate::postgres::catalog::relations::ServerFacts;
+use crate::postgres::catalog::relations::{Families, ServerFacts};
 use crate::postgres::catalog::slots::Slot;
 use crate::postgres::change::Method;
 use crate::postgres::connect::connection::Connection;
