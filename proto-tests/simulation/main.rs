@@ -8,6 +8,7 @@ mod clock;
 mod faults;
 mod following;
 mod habits;
+mod interleavings;
 mod leading;
 mod loading;
 mod postgres_model;

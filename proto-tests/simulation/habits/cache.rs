@@ -21,7 +21,7 @@ use crate::sidecar::Sidecar;
 
 pub const TTL: Duration = Duration::from_hours(1);
 
-struct Unlimited(Rc<Sidecar>);
+pub struct Unlimited(pub Rc<Sidecar>);
 
 impl RecordServer for Unlimited {
     fn run<'a>(

@@ -7,6 +7,7 @@ mod trial;
 
 use std::time::Duration;
 
+pub use cache::Unlimited;
 use library::Habit;
 use strum::VariantArray;
 use trial::{Mode, Outcome, Trial};
