@@ -20,6 +20,7 @@ from .resp import ReplyError
 from .scenarios import (
     avalanche,
     cold,
+    derived,
     distance,
     feed,
     filter,
@@ -45,6 +46,7 @@ SCENARIOS = {
         cold,
         filter,
         feed,
+        derived,
         purge,
         avalanche,
         fleet,

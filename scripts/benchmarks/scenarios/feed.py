@@ -56,17 +56,24 @@ def run(lab: Lab) -> None:
 
 
 def delay(lab: Lab, seconds: int) -> list[Row]:
-    rows = 2 * seconds * COMMITS_PER_SECOND
-    lab.create_table("products", rows)
+    lab.create_table("products", 2 * seconds * COMMITS_PER_SECOND)
+    with Redis(lab) as redis, Sidecar(lab, redis, [PRODUCTS]) as sidecar:
+        achieved, delays = time_deletes(lab, redis, sidecar, seconds)
+    measure = f"Commit to invalidation at {rate(achieved)} commits a second"
+    return [
+        noted(f"{measure}: p50", f"{percentile(delays, 0.5):.1f} ms"),
+        under(f"{measure}: p99", percentile(delays, 0.99), 20, "ms"),
+    ]
+
+
+def time_deletes(
+    lab: Lab, redis: Redis, sidecar: Sidecar, seconds: int
+) -> tuple[float, list[float]]:
+    """Changes one product after another. Gives the commits a second, and each key's delay in ms."""
     lab.postgres.run("drop sequence if exists next_row", "create sequence next_row minvalue 0")
     deleted_at: dict[int, float] = {}
-    with (
-        Redis(lab) as redis,
-        Sidecar(lab, redis, [PRODUCTS]) as sidecar,
-        Client(redis.port, timeout=SILENCE) as listener,
-        ThreadPoolExecutor() as pool,
-    ):
-        sidecar.fill("product", rows)
+    with Client(redis.port, timeout=SILENCE) as listener, ThreadPoolExecutor() as pool:
+        sidecar.fill("product", 2 * seconds * COMMITS_PER_SECOND)
         listener.call("CONFIG", "SET", "notify-keyspace-events", "Eg")
         listener.call("SUBSCRIBE", "__keyevent@0__:del")
         flags = ["-R", str(COMMITS_PER_SECOND), "-T", str(seconds)]
@@ -86,11 +93,7 @@ def delay(lab: Lab, seconds: int) -> list[Row]:
     require(is_exact, f"{len(stamps)} rows changed, and {len(deleted_at)} keys were deleted")
     delays = [(deleted_at[int(number)] - float(stamp)) * 1000 for number, stamp in stamps]
     require(min(delays) > 0, "a key was deleted before its row changed")
-    measure = f"Commit to invalidation at {rate(achieved)} commits a second"
-    return [
-        noted(f"{measure}: p50", f"{percentile(delays, 0.5):.1f} ms"),
-        under(f"{measure}: p99", percentile(delays, 0.99), 20, "ms"),
-    ]
+    return achieved, delays
 
 
 def top_rate(lab: Lab, seconds: int, is_durable: bool) -> list[Row]:
