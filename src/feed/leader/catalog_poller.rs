@@ -2,7 +2,7 @@
 //!
 //! Invariant: a survey that lists a table as published was taken after it was.
 
-use super::route_derivations::refresh_derivation;
+use super::route_derivations::refresh_derivations;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -26,14 +26,7 @@ pub async fn poll_catalog(
     connection: &mut Connection,
     mut may_wait: bool,
 ) -> Result<Survey, Error> {
-    connection.forget_catalog();
-    let mut definitions = Vec::new();
-    for route in table.iter().filter(|it| it.config.wants_feed()) {
-        match refresh_derivation(derivations, route, database, connection).await {
-            Err(error @ Error::Unreachable(_)) => return Err(error),
-            found => definitions.push((route, found)),
-        }
-    }
+    let definitions = refresh_derivations(derivations, table, database, connection).await?;
     let look = async |connection: &mut Connection| {
         let survey = connection.survey(database, None, table.configs(), derivations).await;
         connection.forget_catalog();

@@ -37,15 +37,16 @@ impl PartialChanges {
         feed: &Feed,
     ) {
         let (index, is_read) = (purges.index(), || feed.view.lock().reads_partial_keys);
+        // A member that reads none may have a filter of `keys` that this leader does not follow.
+        let purge = |id| match routes.get(id).and_then(|it| it.config.source.keys()) {
+            Some(_) if is_read() == Some(false) => Change::Everything(id),
+            _ => Change::EveryValue(id),
+        };
         // A member that has just joined has missed them.
         if self.has_sent && is_read() == Some(false) {
             self.has_sent = false;
-            changes.extend(
-                routes
-                    .iter()
-                    .filter(|it| index.is_wanted(it.id))
-                    .map(|it| Change::EveryValue(it.id)),
-            );
+            changes
+                .extend(routes.iter().filter(|it| index.is_wanted(it.id)).map(|it| purge(it.id)));
         }
         let mut by_route = BTreeMap::<_, Vec<_>>::new();
         for change in changes.extract_if(|it| matches!(it, Change::Partial(..))) {
@@ -67,7 +68,7 @@ impl PartialChanges {
         let found = join_all(by_route.iter().map(|(id, partials)| find((*id, partials)))).await;
         for ((id, partials), keys) in by_route.into_iter().zip(found) {
             let Some(keys) = keys else {
-                changes.insert(Change::EveryValue(id));
+                changes.insert(purge(id));
                 continue;
             };
             self.has_sent = true;

@@ -3,7 +3,6 @@
 //! Invariant: what the route declares only adds to what is derived. The result rests on the catalog
 //! alone, and not on a plan, so it is the same on every sidecar.
 
-use futures_util::future::OptionFuture;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::key_listing::KeyListing;
@@ -67,19 +66,16 @@ impl Derivation {
 }
 
 impl Connection {
-    /// The connection must have prepared no statement before the last change of the schema.
+    /// `made_from` must be older than all that the connection remembers or has prepared.
     pub async fn derive(
         &mut self,
         route: &RouteConfig,
         database: &Database,
+        made_from: Option<Definitions>,
     ) -> Result<Derivation, Error> {
         let (names, is_followed) =
             (&database.names, route.wants_feed() && database.settings.changes != Changes::Off);
-        let made_from =
-            match OptionFuture::from(is_followed.then(|| self.definitions(route, names))).await {
-                Some(Err(error @ Error::Unreachable(_))) => return Err(error),
-                definitions => definitions.and_then(Result::ok),
-            };
+
         let statements = self.statements(route, names).await?;
         let kinds = self.placeholder_kinds(route, &statements, is_followed, names).await?;
         let mut this = Derivation { kinds, made_from, ..Derivation::default() };

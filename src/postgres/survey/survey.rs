@@ -1,6 +1,7 @@
 //! One look at the server and at every route's tables. Invariant: it changes nothing, and waits
 //! for no lock on a table.
 
+use futures_util::future::OptionFuture;
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -63,9 +64,19 @@ impl Connection {
         database: &Database,
         routes: impl IntoIterator<Item = (RouteId, &'a RouteConfig)>,
     ) -> Result<Derivations, Error> {
-        let mut derivations = Derivations::new();
+        let (mut dated, mut derivations) = (Vec::new(), Derivations::new());
         for (id, route) in routes.into_iter().filter(|(_, it)| it.has_tables()) {
-            match self.derive(route, database).await {
+            let is_followed = route.wants_feed() && database.settings.changes != Changes::Off;
+            match OptionFuture::from(is_followed.then(|| self.definitions(route, &database.names)))
+                .await
+            {
+                Some(Err(error @ Error::Unreachable(_))) => return Err(error),
+                definitions => dated.push((id, route, definitions.and_then(Result::ok))),
+            }
+        }
+        self.forget_catalog();
+        for (id, route, made_from) in dated {
+            match self.derive(route, database, made_from).await {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 derived => derivations.insert(id, derived.map(Arc::new)),
             };

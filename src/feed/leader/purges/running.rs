@@ -208,13 +208,14 @@ impl Purger {
     /// The keys that a purge has left in doubt may have rows. Gives whether it found any new ones.
     async fn find_separated_values(&self, route: &Route) -> Result<bool, Error> {
         let (Ok(plan), mut has_found) = (route.plan(), false) else { return Ok(false) };
+        self.has_sought_values.borrow_mut().insert(route.id);
         for column in &plan.text_columns {
             let mut connection = self.database.connect(Purpose::Scan).await?;
             let values = connection.scan_separated_values(column).await?;
             connection.close().await;
             has_found |= route.evidence.note_values(&plan.codec, column.placeholder, &values);
         }
-        self.has_sought_values.borrow_mut().insert(route.id);
+
         Ok(has_found)
     }
 
