@@ -17,6 +17,7 @@ const SCHEMA: &str = "
     create function taxed(products) returns int language sql as 'select total($1.price)';
     create operator ## (rightarg = int, function = total);
     create function run(t text) returns int language plpgsql as $$declare n int; begin execute 'select 1 from ' || t into n; return n; end$$;
+    create function run_and_read(t text) returns int language plpgsql as $$declare n int; begin execute 'select 1 from ' || t into n; return n + (select 1 from usage); end$$;
     create function user_json(bigint) returns json language sql as 'select to_json(u) from users u where id = $1';
     create function user_rows(bigint) returns setof users language plpgsql as 'begin return query select * from users where id = $1; end';
     create function user_names(bigint) returns json language sql as 'select json_agg(u) from (select name from users where id = $1) u'";
@@ -56,6 +57,7 @@ fn what_a_value_reads() {
         ("query_to_xml('select rate from tax', true, true, '')", "tax has no replica identity"),
         ("(select last_value from tickets)", "it reads tickets"),
         ("run(name)", "it uses dynamic SQL"),
+        ("run_and_read(name)", "it uses dynamic SQL"),
         ("(table region)", "it uses now"),
         ("at::date = 'today'", "it uses 'today'"),
         ("at < cast('now' as timestamptz)", "it uses 'now'"),

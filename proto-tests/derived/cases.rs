@@ -292,3 +292,28 @@ fn purges_for_rows_do_not_make_the_feed_stale_even_with_no_index() {
         10,
     );
 }
+
+#[test]
+fn a_column_that_changes_under_another_name_is_not_passed_over_by_the_outbox() {
+    let (world, config) = (World::new(), format!("changes = 'outbox'\n{PRODUCTS}"));
+    world.setup(&config);
+    let sidecar = world.sidecar(&config);
+    sidecar.cache("product:1", "p1");
+    world.pg.sql("alter table products rename name to z; update products set z = 'new' where id = 1; alter table products rename z to name");
+    sidecar.soon("GET product:1", "new");
+}
+
+#[test]
+fn a_cursor_with_a_separator_is_named_by_check_and_never_stale_on_a_strict_route() {
+    let world = forum();
+    let route = "[[route]]\nkey = 'k:{forum}:{cursor}'\nconsistency = 'strict'\nquery = 'select title || $2::text from posts where forum = $1'\n";
+    assert_has(world.settings(route).succeed(&["check"]), "`pattern` in params.cursor");
+    assert_eq!(
+        (world.sidecar(route).call("GET k:7:10:30"), world.redis.life("k:7:10:30")),
+        ("a10:30".into(), -2)
+    );
+    let sidecar = world.sidecar(&format!("{route}params.cursor = {{ pattern = '[0-9:]+' }}"));
+    sidecar.cache("k:7:10:30", "a10:30");
+    world.pg.sql("update posts set title = 'new'");
+    assert_eq!(sidecar.call("GET k:7:10:30"), "new10:30");
+}

@@ -36,7 +36,7 @@ impl Generator {
                 "create table {table} (id int primary key, a int, b int, c int not null, s text, n numeric);"
             );
             // With its default identity, an update deletes so many keys that it hides what is missed.
-            if table != "t3" || self.random.bool() {
+            if table != "t3" {
                 sql += &format!("alter table {table} replica identity full;");
             }
             sql.extend((0..VALUES).map(|id| self.insert(table, id) + ";"));

@@ -33,8 +33,12 @@ fn derived_values_of_random_queries_are_right_on_the_outbox() {
 fn derived_values_at_the_edge_of_each_rule_are_right() {
     let cases = include_str!("edges.txt").lines().map(|line| {
         let (kind, query) = line.split_once(" | ").unwrap();
-        let texts = TEXTS.map(|it| vec![(format!("'{it}'::text"), it.to_owned())]);
-        Case { query: query.into(), keys: if kind == "text" { texts.into() } else { numbers(1) } }
+        let keys = match kind {
+            "text" => TEXTS.map(|it| vec![(format!("'{it}'::text"), it.into())]).into(),
+            "number" => ["1", "1.4"].map(|it| vec![(it.into(), it.into())]).into(),
+            _ => numbers(1),
+        };
+        Case { query: query.into(), keys }
     });
     let mut generator = Generator::new(0);
     compare(

@@ -8,7 +8,7 @@ use sqlparser::ast::{Expr, Ident, ObjectName, Query, Statement, Visit, Visitor};
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
-use sqlparser::tokenizer::{Token, Tokenizer};
+use sqlparser::tokenizer::{Token, Tokenizer, Word};
 
 use super::catalog::quoted;
 
@@ -47,7 +47,15 @@ pub fn parse(sql: &str) -> Result<Box<Query>, Unreadable> {
     let dialect = PostgreSqlDialect {};
     let mut tokens = (Tokenizer::new(&dialect, sql).tokenize_with_location())
         .map_err(|error| Unreadable::Syntax(error.to_string()))?;
-    tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
+    // The parser does not know these words, and they tie nothing.
+    let is_needless = |word: &Word| {
+        word.quote_style.is_none()
+            && ["variadic", "symmetric"].iter().any(|it| word.value.eq_ignore_ascii_case(it))
+    };
+    tokens.retain(|it| match &it.token {
+        Token::Word(word) => !is_needless(word),
+        other => !matches!(other, Token::Whitespace(_)),
+    });
     let set_operators = [Keyword::UNION, Keyword::EXCEPT, Keyword::INTERSECT];
     let arms = tokens.iter().filter(
         |it| matches!(&it.token, Token::Word(word) if set_operators.contains(&word.keyword)),
@@ -95,6 +103,14 @@ pub fn name_parts(object: &ObjectName) -> Vec<String> {
 /// As `Catalog::relations` has it.
 pub fn relation_name(object: &ObjectName) -> String {
     name_parts(object).iter().map(|part| quoted(part)).collect::<Vec<_>>().join(".")
+}
+
+/// Whether it stands for all the columns of something.
+pub fn is_star(expr: &Expr) -> bool {
+    match expr {
+        Expr::Nested(inside) => is_star(inside),
+        other => matches!(other, Expr::QualifiedWildcard(..) | Expr::Wildcard(_)),
+    }
 }
 
 pub enum Child<'a> {

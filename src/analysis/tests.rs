@@ -144,6 +144,12 @@ t | select 1 from orders where note = $1 collate x | orders*
 t | select 1 from customers where lower(email) = lower($1) | customers*
 t | select 1 from (select lower(email) e from customers) t where e = $1 | customers*
 c | select 1 from customers where lower(email) = lower($1) | customers.email=1
+i | select name from products where id = any (array(select product from items where order_id = $1)) | items.order_id=1 products>items
+i | select name from (values ($1::int)) v (id) join products using (id) | products.id=1
+i | select f(variadic name) from products where id = $1 and price between symmetric 1 and 2 | products.id=1
+i | select (select 1 from (select * from f()) x (a) where id = $1) from orders | orders*
+t | select 1 from orders where note = $1::varchar(3)::text | orders*
+t | with p as (select $1::varchar(3) k) select 1 from orders, p where note = k::text | orders*
 i | select (select 1 from f() where id = $1) from orders | orders*
  | select name from products join items on id = product | items products";
 
@@ -172,6 +178,10 @@ fn a_column_is_read_only_if_it_can_change_the_result() {
             "id price",
         ),
         ("select 1 where exists (select * from products where id = $1)", "id"),
+        (
+            "select * from f() union all select name, price from products where id = $1",
+            "id name price",
+        ),
         ("select f(x => price) from products p where id = $1", "id price"),
         ("select to_json(p) from products p where id = $1", "all"),
         ("select p.xmin from products p where id = $1", "all"),
@@ -242,4 +252,10 @@ fn sql_of_any_depth_or_size_is_analysed_or_refused() {
             }
         }
     }
+}
+
+#[test]
+fn an_aggregate_that_may_be_an_outer_querys_is_refused() {
+    let sql = "select (select count(id) from unnest(array[1]) z) from orders where id = $1";
+    assert!(matches!(analyse(sql, &parameters("i"), &catalog()), Err(Unreadable::Unsupported(_))));
 }

@@ -18,4 +18,4 @@ pub use glob::{glob_escaped, glob_matcher, glob_of_any};
 pub use param::{Kind, Param};
 pub use partial_key::PartialKey;
 pub use rule::{Encoding, MOST_KEYS_PER_ROW, Pattern, Rule};
-pub use template::Template;
+pub use template::{Placeholder, Template};

@@ -117,7 +117,11 @@ impl Term {
         let is_faithful = match &target {
             Type::Key(Kind::Text) => return self.into_text(Form::AsText),
             Type::Key(Kind::Citext) => parameter.is_caseless(),
-            Type::Enum(_) => *own == TEXT || *own == target,
+            // It may be any type, so only `beside` a column of that very enum can tell.
+            Type::Enum(name) if self.is_loose || !own.is_text() => {
+                return Self { compared_as: Type::Other(name.clone()), is_loose: true, ..self };
+            }
+            Type::Enum(_) => false,
             _ => *own == target || *own != Type::Key(Kind::Numeric) && own.is_like(&target),
         };
         Self {
@@ -144,11 +148,11 @@ impl Term {
     /// Of a parameter: its side of an equality with `column`, if that ties the two.
     pub fn beside(&self, column: &Self, parameter: &Parameter) -> Option<Operand> {
         let (own, plain) = (&parameter.compared_as, Operand::plain(self.operand.variable));
-        let is_cast_to_an_enum = matches!(self.compared_as, Type::Enum(_));
+        let is_cast_to_an_enum = self.is_loose && matches!(self.compared_as, Type::Enum(_));
         match &column.compared_as {
+            theirs if is_cast_to_an_enum => (*theirs == self.compared_as).then_some(plain),
             _ if self.is_loose => None,
             _ if column.operand.form == Form::Lowered && !parameter.is_caseless() => None,
-            theirs if is_cast_to_an_enum => (*theirs == self.compared_as).then_some(plain),
             theirs if theirs.is_text() => Some(plain.in_form(Form::AsText)),
             Type::Key(Kind::Citext) => parameter.is_caseless().then_some(plain),
             Type::Enum(_) => own.is_text().then_some(plain),

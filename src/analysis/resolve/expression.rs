@@ -140,7 +140,9 @@ impl Resolver<'_> {
             [] => None,
         };
         self.spend(clause.mentions.len() - before)?;
-        self.named_rows.extend(clause.mentions[before..].iter().filter_map(|(it, _)| it.row()));
+        // A name that is in doubt counts as the outermost that it could be.
+        self.named_rows
+            .extend(clause.mentions[before..].iter().filter_map(|(it, _)| it.row()).min());
         Ok(term)
     }
 

@@ -2,14 +2,15 @@
 //!
 //! Invariant: only what is joined by `AND` and `OR` counts, so nothing under a `NOT` ever narrows it.
 
-use sqlparser::ast::{BinaryOperator, Expr, InTarget, Query};
+use sqlparser::ast::{BinaryOperator, Expr, Function, FunctionArguments, InTarget, Query};
 
 use super::resolver::{Clause, Resolver};
 use super::scope::Scope;
+use crate::analysis::catalog::Type;
 use crate::analysis::model::condition::Condition;
 use crate::analysis::model::flow::Mention;
 use crate::analysis::model::term::{Form, Term, Variable};
-use crate::analysis::syntax::Unreadable;
+use crate::analysis::syntax::{Unreadable, is_star};
 use crate::key::Kind;
 
 const LONGEST_QUOTE: usize = 80;
@@ -72,6 +73,11 @@ impl Resolver<'_> {
             }
             Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => match &**right {
                 Expr::Subquery(query) => self.membership(left, query, |_| true, scope, clause),
+                Expr::Function(Function {
+                    args: FunctionArguments::Subquery(query), name, ..
+                }) if name.to_string().eq_ignore_ascii_case("array") => {
+                    self.membership(left, query, |_| true, scope, clause)
+                }
                 Expr::Array(list) => self.one_equals(left, &list.elem, scope, clause),
                 _ => self.expression(expr, scope, clause).map(|_| Condition::TRUE),
             },
@@ -125,7 +131,6 @@ impl Resolver<'_> {
         scope: Scope<'_>,
         clause: &mut Clause,
     ) -> Result<Vec<Option<Term>>, Unreadable> {
-        let is_star = |it: &Expr| matches!(it, Expr::QualifiedWildcard(..) | Expr::Nested(_));
         let fields = match expr {
             Expr::Tuple(fields) if !fields.iter().any(is_star) => fields,
             other => std::slice::from_ref(other),
@@ -152,7 +157,9 @@ impl Resolver<'_> {
             seen.casts.push(Kind::Citext);
         } else {
             seen.columns.extend(column.compared_as.kind());
-            seen.is_compared_as_text |= column.compared_as.is_text();
+            let is_exact_text = parameter.operand.form == Form::AsText && !parameter.is_loose;
+            seen.is_compared_as_text |= column.compared_as.is_text()
+                || is_exact_text && column.compared_as == Type::Key(Kind::Citext);
         }
         seen.is_tied |= side.is_some();
         Some(Condition::Equal(side?, column.operand))

@@ -1,13 +1,15 @@
 //! Resolves what stands around a `SELECT`: `WITH`, `UNION` and its kin, and `LIMIT`.
 
-use sqlparser::ast::{Cte, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier};
+use sqlparser::ast::{
+    Cte, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Values,
+};
 
 use super::resolver::{Clause, Computed, Resolver};
-use super::scope::{Level, Output, Rows, Scope, column_aliases, rename};
+use super::scope::{Level, Output, Rows, Scope, column_aliases, rename, unnamed};
 use crate::analysis::model::condition::Condition;
 use crate::analysis::model::flow::Flow;
 use crate::analysis::model::term::{Term, Variable};
-use crate::analysis::syntax::Unreadable;
+use crate::analysis::syntax::{Unreadable, is_star};
 
 impl Resolver<'_> {
     pub(super) fn query(&mut self, query: &Query, outer: Scope<'_>) -> Result<Rows, Unreadable> {
@@ -47,12 +49,7 @@ impl Resolver<'_> {
                     let arms = [this.body(left, None, scope)?, this.body(right, None, scope)?];
                     this.combine(arms, *op, *set_quantifier == SetQuantifier::All)?
                 }
-                SetExpr::Values(values) => {
-                    let width = values.rows.first().map_or(0, |row| row.content.len());
-                    let mut rows = this.opaque(values, width, scope)?;
-                    rename(&mut rows.columns, (1..=width).map(|n| format!("column{n}")));
-                    rows
-                }
+                SetExpr::Values(values) => this.values(values, scope)?,
                 _ => {
                     return Err(Unreadable::Unsupported("a query that does not start with SELECT"));
                 }
@@ -67,21 +64,46 @@ impl Resolver<'_> {
         })
     }
 
+    fn values(&mut self, values: &Values, scope: Scope<'_>) -> Result<Rows, Unreadable> {
+        let (mut clause, mut by_column) = (Clause::default(), Vec::<Vec<Option<Term>>>::new());
+        for (at, expr) in values.rows.iter().flat_map(|row| row.content.iter().enumerate()) {
+            if is_star(expr) {
+                return Err(Unreadable::Unsupported("a * in VALUES"));
+            }
+            by_column.resize_with(by_column.len().max(at + 1), Vec::new);
+            by_column[at].push(self.expression(expr, scope, &mut clause)?);
+        }
+        let source = Variable::Whole(self.new_row());
+        self.model.flows.define(source, clause.mentions);
+        self.model.flows.test([source]);
+        let column = |(terms, n): (Vec<_>, usize)| Computed {
+            name: Some(format!("column{n}")),
+            term: self.one_of(terms.into_iter().collect()),
+            mentions: vec![(source, Flow::Same)],
+        };
+        let columns = by_column.into_iter().zip(1..).map(column).collect();
+        self.result(clause.subqueries, columns, |_| None)
+    }
+
     fn combine(
         &mut self,
         [left, right]: [Rows; 2],
         operator: SetOperator,
         keeps_duplicates: bool,
     ) -> Result<Rows, Unreadable> {
-        if operator != SetOperator::Union || !keeps_duplicates {
+        // After a `*` of unknown width, the arms' columns cannot be paired.
+        let is_aligned = unnamed(&left.columns).chain(unnamed(&right.columns)).next().is_none();
+        if operator != SetOperator::Union || !keeps_duplicates || !is_aligned {
             self.model.flows.test([left.variables(), right.variables()].concat());
         }
-        self.spend(left.columns.len())?;
+        self.spend(left.columns.len() * if is_aligned { 1 } else { right.columns.len() })?;
         let (row, mut columns) = (self.new_row(), Vec::new());
         let mut arms = [vec![left.condition], vec![right.condition]];
         for (at, own) in left.columns.iter().enumerate() {
             let (column, other) = (Variable::Column(row, at), right.columns.get(at));
-            let sources = std::iter::once(own).chain(other);
+            let sources = std::iter::once(own)
+                .chain(other)
+                .chain(right.columns.iter().filter(|_| !is_aligned));
             self.model.flows.define(column, sources.map(|it| (it.variable, Flow::Same)));
             let terms = own.term.as_ref().zip(other.and_then(|it| it.term.as_ref()));
             let term = terms.and_then(|(one, other)| {

@@ -57,8 +57,18 @@ impl Rows {
     }
 }
 
-pub fn rename(columns: &mut [Output], names: impl IntoIterator<Item = String>) {
-    columns.iter_mut().zip(names).for_each(|(column, name)| column.name = Some(name));
+/// A column with no name may stand for several, so the names may be more than the columns, or fewer.
+pub fn rename(columns: &mut Vec<Output>, names: impl IntoIterator<Item = String>) {
+    let mut several = None;
+    for (at, name) in names.into_iter().enumerate() {
+        let unknown = columns.get(at).filter(|it| it.name.is_none());
+        several = unknown.map(|it| Output { term: None, ..it.clone() }).or(several);
+        if at == columns.len() {
+            columns.extend(several.clone());
+        }
+        columns.get_mut(at).into_iter().for_each(|it| it.name = Some(name.clone()));
+    }
+    columns.extend(several);
 }
 
 pub fn column_aliases(alias: &TableAlias) -> impl Iterator<Item = String> {

@@ -13,7 +13,7 @@ use super::scope::{Level, Output, Rows, Scope};
 use crate::analysis::model::condition::Condition;
 use crate::analysis::model::flow::Flow;
 use crate::analysis::model::term::{Form, Operand, Term};
-use crate::analysis::syntax::{Child, Unreadable, name, name_parts, visit_children};
+use crate::analysis::syntax::{Child, Unreadable, is_star, name, name_parts, visit_children};
 
 /// A list of expressions by which rows are kept apart, and what the SQL calls it.
 type Partition = (Vec<Operand>, &'static str);
@@ -206,13 +206,6 @@ impl Resolver<'_> {
 fn is_grouping_set(expr: &Expr) -> bool {
     matches!(expr, Expr::GroupingSets(_) | Expr::Cube(_) | Expr::Rollup(_))
         || matches!(expr, Expr::Tuple(list) if list.is_empty())
-}
-
-fn is_star(expr: &Expr) -> bool {
-    match expr {
-        Expr::Nested(inside) => is_star(inside),
-        other => matches!(other, Expr::QualifiedWildcard(..) | Expr::Wildcard(_)),
-    }
 }
 
 /// What Postgres calls a column that has no alias, where that is certain.

@@ -81,8 +81,8 @@ impl Use<'_, '_> {
                 format!("set params.{name} = {{ case = \"insensitive\" }}"),
             ),
             (Some((name, place)), _) => Gap::new(
-                format!("{{{name}}} is not equal to a column of its type, in {place}"),
-                "have the SQL compare a column with a placeholder, as in column = $1",
+                format!("{{{name}}} does not have to equal a plain column, in {place}"),
+                "have the SQL compare the two with no operator, function or other cast, as in column = $1",
             ),
             (None, Some(barrier)) if comparisons.iter().any(|it| it.is_tied) => Gap::new(
                 format!(

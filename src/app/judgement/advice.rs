@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::analysis::Reach;
 use crate::config::RouteConfig;
-use crate::key::Kind;
-use crate::postgres::{Derivation, RouteSurvey};
+use crate::key::{Kind, Placeholder};
+use crate::postgres::{Derivation, Plan, RouteSurvey};
 
 pub fn on_reach(survey: &RouteSurvey) -> Vec<String> {
     let dependencies = &survey.derivation.dependencies;
@@ -23,6 +23,21 @@ pub fn on_reach(survey: &RouteSurvey) -> Vec<String> {
         )
     });
     wide.chain(blind).collect()
+}
+
+/// Only a column's own values can show that a part with a separator in it is the route's.
+pub fn on_separators(route: &RouteConfig, plan: &Plan) -> Vec<String> {
+    let in_doubt = route.key.placeholders().iter().enumerate().filter(|(at, _)| {
+        !plan.codec.unsettled_separators(*at).is_empty()
+            && plan.text_columns.iter().all(|it| it.placeholder != *at)
+    });
+    let advise = |(at, placeholder): (usize, &Placeholder)| {
+        let (name, separators) = (&placeholder.name, plan.codec.unsettled_separators(at));
+        format!(
+            "no column holds {{{name}}}, so a key with any of {separators:?} in that part may be the application's own, and no change deletes it; if the route has such keys, allow them with `pattern` in params.{name}"
+        )
+    };
+    in_doubt.map(advise).collect()
 }
 
 pub fn on_case(route: &RouteConfig, derivation: &Derivation) -> Vec<String> {

@@ -77,6 +77,9 @@ impl RouteJudge<'_> {
             advice.extend(
                 advice::on_reach(followed).into_iter().chain(advice::on_policies(followed)),
             );
+            if route.expects_feed() {
+                advice.extend(advice::on_separators(&route.config, self.plan));
+            }
             found.faults.extend(derivation.unfollowed.iter().map(|it| self.unfollowed_table(it)));
             found.faults.extend(derivation.clock.as_ref().and_then(|name| self.clock(name)));
             if route.config.kind.serving().strict && !derivation.reads_tables() {

@@ -175,6 +175,9 @@ impl FillPolicy {
             life => Some(life.map_or(UNVOUCHED_LIFE, |life| life.min(UNVOUCHED_LIFE))),
         };
         let settlement = match &found {
+            Ok(Some(_)) if is_beyond_purges && self.route.config.kind.serving().strict => {
+                Settlement::Release
+            }
             Ok(Some(value)) => Settlement::Value(value.clone(), life),
             Ok(None) => Settlement::Absent,
             Err(_) => Settlement::Release,

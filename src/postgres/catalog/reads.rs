@@ -128,7 +128,12 @@ impl Connection {
                         || kind == CandidateKind::RowFunction && text.has_attribute(&it.word)
                 }
             };
-            let before = unread.len();
+            let mut words = tables
+                .iter()
+                .chain(&candidates)
+                .filter(|it| it.kind != CandidateKind::HiddenFunction);
+            let names_in_strings =
+                text.is_dynamic() && words.any(|it| text.has_in_string(&it.word));
             unread.extend(
                 candidates
                     .extract_if(.., is_reached)
@@ -140,11 +145,7 @@ impl Connection {
                 .filter(|it| relations.contains(&it.word) && (!is_locked || text.is_dynamic()))
                 .collect();
             // It can read any table.
-            if text.is_dynamic()
-                && kind != CandidateKind::ForeignFunction
-                && read.is_empty()
-                && unread.len() == before
-            {
+            if text.is_dynamic() && kind != CandidateKind::ForeignFunction && !names_in_strings {
                 reads.clock.get_or_insert("dynamic SQL".into());
             }
             let passes_rows_on = text.has_star()

@@ -139,6 +139,10 @@ impl SqlText {
         ]
     }
 
+    pub fn has_in_string(&self, name: &str) -> bool {
+        self.0.iter().filter(|it| it.is_string).any(|it| words(&it.text).any(|word| word == name))
+    }
+
     /// Whether it has `something.name`, which is also how a function of a row can be called.
     pub fn has_attribute(&self, name: &str) -> bool {
         self.places().any(|at| self.word(at) == "." && self.word(at + 1) == name)

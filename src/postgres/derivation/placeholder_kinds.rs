@@ -96,7 +96,8 @@ impl Connection {
         }
         for (at, seen) in comparisons(route, statements, &kinds).iter().enumerate() {
             if held[at].is_empty() {
-                held[at] = if heeds_sql { seen.columns.clone() } else { Vec::new() };
+                // A key in lower case would be another value wherever else the query uses it.
+                held[at].extend(seen.columns.iter().filter(|it| heeds_sql && **it != Kind::Citext));
                 held[at].extend(listed[at]);
             }
             if kinds[at] == Kind::Text {

@@ -11,6 +11,7 @@ declare
     before text;
     after text;
     compared text;
+    found_columns int;
     versions jsonb[];
     newest bigint;
 begin
@@ -22,9 +23,14 @@ begin
         select string_agg(format('%1$L, ($1).%1$I::text', attname), ', ') filter (where attname = any (tg_argv)),
                string_agg(format('%1$L, ($2).%1$I::text', attname), ', ') filter (where attname = any (tg_argv)),
                string_agg(format('case when not record_image_eq(row(($1).%1$I), row(($2).%1$I)) then %1$L end', attname), ', ')
-                   filter (where tg_op = 'UPDATE' and '=' || attname = any (tg_argv))
-        into before, after, compared
+                   filter (where tg_op = 'UPDATE' and '=' || attname = any (tg_argv)),
+               count(*) filter (where '=' || attname = any (tg_argv))
+        into before, after, compared, found_columns
         from pg_attribute where attrelid = tg_relid and (attname = any (tg_argv) or '=' || attname = any (tg_argv));
+        -- One that has another name just now may have changed.
+        if found_columns < (select count(*) from unnest(tg_argv) argument where argument like '=%') then
+            compared := null;
+        end if;
         execute format('select array[jsonb_build_object(%s) || changed, jsonb_build_object(%s) || changed] from jsonb_build_object(%s) changed',
                        before, after, $changed$'', to_json(array_remove(array[$changed$ || compared || '], null))::text')
         into versions
