@@ -71,3 +71,17 @@ fn each_release_leads_in_turn_and_nothing_is_stale_or_lost() {
         world.pg.change_product(&world.redis, 1);
     }
 }
+
+#[test]
+#[ignore = "needs PREVIOUS_BIN: run scripts/test-rollout"]
+fn the_previous_release_forgets_an_absence_that_a_partial_key_ends() {
+    let (world, previous) = (World::new(), std::env::var("PREVIOUS_BIN").unwrap());
+    let route = "[[route]]\nkey = 'named:{name}'\nquery = 'select id from products where upper(name) = $1'\ndepends_on = [{ table = 'products' }]";
+    world.setup(route);
+    let (new, old) = (world.sidecar(route), world.settings(route).program(&previous).start());
+    eventually(|| (old.call("GET named:NEW"), old.served("negative") > 0), (NIL.to_owned(), true));
+    eventually(|| world.redis.call("KEYS *lease*"), "[]");
+    world.pg.sql("update products set name = 'new' where id = 1");
+    assert!(new.leads());
+    within(std::time::Duration::from_secs(20), || old.call("GET named:NEW"), "1");
+}

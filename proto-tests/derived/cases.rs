@@ -317,3 +317,40 @@ fn a_cursor_with_a_separator_is_named_by_check_and_never_stale_on_a_strict_route
     world.pg.sql("update posts set title = 'new'");
     assert_eq!(sidecar.call("GET k:7:10:30"), "new10:30");
 }
+
+#[test]
+fn a_strict_list_stays_right_while_a_clusters_slots_move() {
+    let (cluster, pg) = (Cluster::new(), Postgres::start(&[]));
+    pg.sql(FORUM);
+    let sidecar = cluster
+        .settings()
+        .postgres(&pg.url(), &format!("{SLOW}{}", pages("consistency = 'strict'")))
+        .start();
+    let (mut client, mut version) = (sidecar.client(), 0);
+    let mut change_and_read = || {
+        version += 1;
+        pg.sql(&format!("update authors set name = 'v{version}' where id = 1"));
+        assert_eq!(
+            client.call("MGET page:7:0 page:7:-1 page:8:0"),
+            format!("[a by v{version}, a by v{version}, b by Bo]")
+        );
+    };
+    (0..3).for_each(|_| change_and_read());
+    assert!(sidecar.served("redis") > 0 && sidecar.later_purges() == 0.0);
+    let mut stages = 0..3;
+    cluster.migrate("page:7:0", || stages.next().into_iter().for_each(|_| change_and_read()));
+    (0..3).for_each(|_| change_and_read());
+}
+
+#[test]
+fn a_join_is_derived_and_looked_up_behind_a_pooler() {
+    let world = forum();
+    let pooler = Pooler::start(&world.pg, "pool_mode = transaction");
+    let rest = format!("direct_url = '{}'\n{}", world.pg.url(), pages(""));
+    let sidecar = Settings::new(&world.redis.url()).postgres(&pooler.url(), &rest).start();
+    sidecar.cache("page:7:0", "a by Ada");
+    sidecar.cache("page:8:0", "b by Bo");
+    world.pg.sql("update authors set name = 'Al' where id = 1");
+    sidecar.soon("GET page:7:0", "a by Al");
+    assert_eq!(world.redis.call("GET page:8:0"), "b by Bo");
+}

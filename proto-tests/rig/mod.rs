@@ -43,7 +43,7 @@ pub fn eventually<T: Debug + PartialEq<U>, U: Debug>(read: impl FnMut() -> T, ex
 /// For a time that is promised. `limit` leaves room for a busy machine, and is less than what
 /// would pass without the promise.
 #[track_caller]
-fn within<T: Debug + PartialEq<U>, U: Debug>(
+pub fn within<T: Debug + PartialEq<U>, U: Debug>(
     limit: Duration,
     mut read: impl FnMut() -> T,
     expected: U,

@@ -10,7 +10,7 @@ use snowshed::cache::{ChangeStep, RecordCall, Route, RoutedKey};
 use snowshed::config::RouteId;
 use snowshed::feed::{
     Appended, Basis, HEARTBEAT_SPREAD, Head, Leader, LeaderAction, LeaderError, LeaderEvent,
-    PurgeStart, RouteFacts, Takeover,
+    PurgeStart, RouteFacts, Schema, Takeover,
 };
 use snowshed::postgres::{Batch, Change, Error, Health, PendingBatch, SourceStart};
 use snowshed::redis::{Failure, Outage};
@@ -234,7 +234,10 @@ impl Term {
                 (Some(sidecar.postgres(|postgres| postgres.catalog).await), sidecar.now());
         }
         let Some(catalog) = self.catalog.take() else { return };
-        let basis = Basis { catalog: catalog.to_string(), definitions: None, listing: None };
+        let basis = Basis {
+            whole: Schema { catalog: catalog.to_string(), definitions: None },
+            ..Basis::default()
+        };
         let facts = |route: &Arc<Route>| RouteFacts {
             lookups: 0,
             route: route.id,

@@ -180,7 +180,7 @@ async fn has_caught_up(sidecar: &Sidecar) -> bool {
     let (view, catalog) = (feed.view.lock(), sidecar.world.postgres.borrow().catalog.to_string());
     sidecar.routes().all(|route| {
         feed.is_trusted(route, era)
-            && view.epoch(route).is_some_and(|it| it.basis.catalog == catalog)
+            && view.epoch(route).is_some_and(|it| it.basis.whole.catalog == catalog)
     })
 }
 

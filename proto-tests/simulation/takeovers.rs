@@ -38,7 +38,7 @@ impl Fleet {
 
     /// From a leader that had every route covered.
     fn takeover(&self, marks: Vec<StoredMark>) -> Takeover {
-        let basis = Basis { catalog: String::new(), definitions: None, listing: None };
+        let basis = Basis::default();
         let routes = self.cache.routes();
         let epochs = routes.iter().map(|route| {
             (

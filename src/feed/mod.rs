@@ -32,7 +32,7 @@ pub use stream::announcer::Announcer;
 pub use stream::change_stream::ChangeStream;
 pub use stream::format::{
     Appended, Author, Basis, EntryId, Head, Heartbeat, KeysEpoch, LeaderState, Mark, Page,
-    RouteEpoch, StoredMark, StreamEntry,
+    RouteEpoch, Schema, StoredMark, StreamEntry,
 };
 pub use strict::barrier::{BarrierResult, LONGEST_BARRIER_WAIT};
 pub use strict::probe_waiter::ProbeWaiter;

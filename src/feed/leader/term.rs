@@ -23,7 +23,7 @@ use super::purges::tracker::RouteFacts;
 use super::takeover::Takeover;
 use crate::cache::{Route, RouteTable, Standing};
 use crate::feed::namespace::ensure_same_database;
-use crate::feed::stream::format::{Basis, Head};
+use crate::feed::stream::format::{Basis, Head, Schema};
 use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
 use crate::redis::Outage;
 
@@ -271,6 +271,10 @@ async fn keeping_source<T>(
 
 fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
     let found = &survey.routes[&route.id];
+    let [whole, read] = [0, 1].map(|at| Schema {
+        catalog: found.fingerprints[at].clone(),
+        definitions: found.definitions.as_ref().map(|both| both[at].clone()),
+    });
     let is_unsound = route.standing() == Standing::Unsound;
     let unpublished = |table| {
         format!("{table} cannot be published until the transactions that have written to it end")
@@ -278,8 +282,8 @@ fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
     RouteFacts {
         route: route.id,
         basis: (survey.is_following(route.id) && !is_unsound).then(|| Basis {
-            catalog: found.fingerprint.clone(),
-            definitions: found.definitions.clone(),
+            whole,
+            read: Some(read),
             listing: Some(if found.follows_listing() {
                 route.listing_fingerprint.clone()
             } else {

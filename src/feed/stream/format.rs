@@ -172,22 +172,50 @@ pub struct KeysEpoch {
     pub epoch: u32,
 }
 
-/// Fingerprints of a route's tables, and of whatever else its SQL uses.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+/// What a route's values rest on besides rows.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Basis {
-    pub catalog: String,
-    /// A leader may not know it.
+    #[serde(flatten)]
+    pub whole: Schema,
+    /// The same with only the columns that it reads. An older leader leaves it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub definitions: Option<String>,
+    pub read: Option<Schema>,
     /// The fingerprint of the `keys` whose changes are followed, or empty for none. An older leader leaves it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listing: Option<String>,
 }
 
+/// Fingerprints of a route's tables, and of whatever else its SQL uses.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    pub catalog: String,
+    /// A leader may not know it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definitions: Option<String>,
+}
+
 impl Basis {
     pub fn differs_from(&self, other: &Self) -> bool {
-        let both = self.definitions.as_ref().zip(other.definitions.as_ref());
-        self.catalog != other.catalog || both.is_some_and(|(ours, theirs)| ours != theirs)
+        let (ours, theirs) = self.comparable(other);
+        let both = ours.definitions.as_ref().zip(theirs.definitions.as_ref());
+        self.has_other_tables(other) || both.is_some_and(|(ours, theirs)| ours != theirs)
+    }
+
+    pub fn has_other_tables(&self, other: &Self) -> bool {
+        let (ours, theirs) = self.comparable(other);
+        ours.catalog != theirs.catalog
+    }
+
+    /// For a later one that does not differ. Definitions that it could not read stay as they were.
+    pub fn update(&mut self, later: &Self) {
+        if later.whole.definitions.is_some() || self.whole.definitions.is_none() {
+            self.clone_from(later);
+        }
+        self.listing.clone_from(&later.listing);
+    }
+
+    fn comparable<'a>(&'a self, other: &'a Self) -> (&'a Schema, &'a Schema) {
+        self.read.as_ref().zip(other.read.as_ref()).unwrap_or((&self.whole, &other.whole))
     }
 }
 

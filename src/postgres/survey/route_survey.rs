@@ -36,10 +36,11 @@ pub struct RouteSurvey {
     /// Why the changes that its filter needs cannot be followed.
     pub filter_gap: Option<String>,
     pub blind_spots: Vec<BlindSpot>,
-    /// Changes with any change to its tables that does not show in the feed. It is stored.
-    pub fingerprint: String,
+    /// They change with any change to its tables that does not show in the feed: the first for all
+    /// columns, and the second for those that it reads. They are stored.
+    pub fingerprints: [String; 2],
     /// The same for everything else that its SQL uses. Only the leader reads that.
-    pub definitions: Option<String>,
+    pub definitions: Option<[String; 2]>,
 }
 
 /// A column that leads to keys, and whose old value the log lacks.
@@ -107,7 +108,7 @@ impl Surveyor<'_> {
         let publication =
             self.server.publication.as_ref().filter(|_| self.method == Method::Logical);
         let (mut facts, declared) =
-            (vec![json!(publication.map(|it| &it.revision))], route.declared());
+            ([(); 2].map(|()| vec![json!(publication.map(|it| &it.revision))]), route.declared());
         for (position, dependency) in derivation.dependencies.iter().enumerate() {
             let family = self.families[&dependency.table].clone()?;
             let columns = watched_columns(route, dependency, &family[0])?;
@@ -142,9 +143,16 @@ impl Surveyor<'_> {
             this.unpublished.extend(found.unpublished);
             this.unowned.extend(found.unowned);
 
-            facts.extend(self.facts(&family, derivation.columns_read.get(&family[0].oid)));
-            if declared.iter().all(|it| it.reach != dependency.reach) {
-                facts.push(json!([dependency.columns, dependency.given(), dependency.lookup()]));
+            let is_derived = declared.iter().all(|it| it.reach != dependency.reach);
+            for (facts, read) in
+                facts.iter_mut().zip([None, derivation.columns_read.get(&family[0].oid)])
+            {
+                facts.extend(self.facts(&family, read));
+                facts.extend(
+                    is_derived.then(|| {
+                        json!([dependency.columns, dependency.given(), dependency.lookup()])
+                    }),
+                );
             }
             this.watches.push(self.watch(id, position, dependency, &family, &columns));
             this.families.push(family);
@@ -155,8 +163,8 @@ impl Surveyor<'_> {
         this.obstacles.extend(spelling_conflict(route, self.families));
         let mut seen = BTreeSet::new();
         this.obstacles.retain(|it| seen.insert(it.clone()));
-        this.fingerprint =
-            sha1_smol::Sha1::from(json!(facts).to_string()).hexdigest()[..16].to_owned();
+        this.fingerprints = facts
+            .map(|it| sha1_smol::Sha1::from(json!(it).to_string()).hexdigest()[..16].to_owned());
         Ok(this)
     }
 

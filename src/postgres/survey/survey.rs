@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::obstacles::server_obstacles;
 use super::route_survey::{RouteSurvey, Surveyor};
 use crate::config::{Changes, RouteConfig, RouteId};
-use crate::postgres::catalog::definitions::Definitions;
+use crate::postgres::catalog::definitions::{ColumnsRead, Definitions};
 use crate::postgres::catalog::relations::{Families, ServerFacts};
 use crate::postgres::catalog::slots::Slot;
 use crate::postgres::change::Method;
@@ -54,7 +54,8 @@ impl Survey {
 
     pub fn set_definitions(&mut self, route: RouteId, definitions: &Definitions) {
         let found = self.routes.entry(route).or_default();
-        found.definitions = Some(definitions.digest(&found.derivation.columns_read, self.method));
+        let reads = [&ColumnsRead::new(), &found.derivation.columns_read];
+        found.definitions = Some(reads.map(|read| definitions.digest(read, self.method)));
     }
 }
 

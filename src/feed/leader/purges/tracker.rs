@@ -288,11 +288,9 @@ impl TrackedRoute {
                 Some(basis),
             ) => {
                 if !known.differs_from(basis) {
-                    known.listing.clone_from(&basis.listing);
-                    return known.definitions =
-                        basis.definitions.clone().or(known.definitions.take());
+                    return known.update(basis);
                 }
-                if known.catalog == basis.catalog {
+                if !known.has_other_tables(basis) {
                     "a function, view, type or setting that it uses has changed"
                 } else {
                     "one of its tables was altered, rewritten or truncated"
