@@ -33,6 +33,7 @@ pub use connect::names::Names;
 pub use connect::server_identity::STRICT_AGE;
 pub use connect::session::{DATE_STYLE, Purpose, UTC};
 pub use derivation::derivation::{Derivation, StatementResult};
+pub use derivation::key_listing::FilterGap;
 pub use error::Error;
 pub use query::load::Row;
 pub use query::lookup::LookupQuery;

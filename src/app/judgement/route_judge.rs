@@ -6,7 +6,7 @@ use super::advice;
 use super::findings::{Fault, FaultKind};
 use super::secrets::find_secrets;
 use crate::cache::Route;
-use crate::postgres::{Connection, Error, Names, Plan, Survey};
+use crate::postgres::{Connection, Error, FilterGap, Names, Plan, Survey};
 
 pub struct RouteJudge<'a> {
     pub connection: &'a mut Connection,
@@ -64,11 +64,18 @@ impl RouteJudge<'_> {
         let (route, derivation, name) = (self.route, &self.plan.derivation, &self.route.name);
         let followed =
             self.survey.filter(|_| !route.config.lives_on_ttl).map(|it| &it.routes[&route.id]);
-        let gap = derivation.filter_gap.as_ref().or(followed.and_then(|it| it.filter_gap.as_ref()));
-        found.can_have_filter = gap.is_none() && self.plan.keys.is_some();
+        let unfollowed_keys = followed.and_then(|it| it.filter_gap.as_ref());
+        found.can_have_filter = derivation.filter_gap.is_none()
+            && unfollowed_keys.is_none()
+            && self.plan.keys.is_some();
         let wants_filter =
             route.config.filter.unwrap_or(route.expects_feed() && route.config.can_list_keys());
-        let gap = gap.filter(|it| !it.is_empty() && wants_filter);
+        let gap = match &derivation.filter_gap {
+            _ if !wants_filter => None,
+            Some(FilterGap::Because(why)) => Some(why),
+            Some(FilterGap::Unasked) => None,
+            None => unfollowed_keys,
+        };
         found
             .warnings
             .extend(gap.map(|gap| format!("route {name:?}: it has no filter, because {gap}")));

@@ -16,13 +16,14 @@ use super::listed_batch::ListedBatch;
 use super::lookup_fence::LookupFence;
 use super::position_pace::PositionPace;
 use super::purges::tracker::{PurgeTracker, RouteFacts};
+use super::step::{Check, Phase, Step};
 use super::takeover::Takeover;
 use crate::cache::{RouteTable, RoutedKey};
 use crate::config::RouteId;
 use crate::feed::stream::format::{
     Appended, Author, Head, Heartbeat, LeaderState, Mark, StoredMark,
 };
-use crate::postgres::{Change, DatabaseId, Health, SourceStart};
+use crate::postgres::{Change, DatabaseId, SourceStart};
 use crate::redis::{Failure, Outage, Topology};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(200);
@@ -36,45 +37,6 @@ const STUCK_SLOT: &str = "no node serves the slot of a key that has changed";
 const RETRY: Duration = Duration::from_millis(50);
 const LOST_TOO_MUCH: &str =
     "Redis was flushed, or has gone further back in time than the feed remembers";
-
-/// The steps that are started over if Redis fails.
-#[derive(Clone, Copy)]
-enum Phase {
-    Invalidate { position: u64 },
-    Append,
-    Checkpoint(Health),
-}
-
-/// The action that is under way.
-enum Step {
-    Confirming,
-    Reading,
-    Invalidating {
-        position: u64,
-    },
-    Appending,
-    CheckingHealth,
-    CheckingTerm,
-    CheckingMarks(Check),
-    /// Deletes that Redis may have lost are being repeated, and then listed.
-    Repeating(Check, Rc<[RoutedKey]>),
-    ListingRepeats(Check),
-    WritingMarks {
-        slots: Vec<u16>,
-    },
-    Beating,
-    Reclaiming,
-    Resting,
-}
-
-/// One checkpoint's look at Redis.
-struct Check {
-    /// The era of Redis before it began.
-    era: u64,
-    /// One slot on each primary, where the new marks go.
-    slots: Vec<u16>,
-    marks: Vec<StoredMark>,
-}
 
 pub struct Leader {
     routes: Arc<RouteTable>,

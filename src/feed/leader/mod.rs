@@ -15,5 +15,6 @@ mod partial_changes;
 mod position_pace;
 pub mod purges;
 mod route_derivations;
+mod step;
 pub mod takeover;
 pub mod term;

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::key_listing::KeyListing;
+use super::key_listing::{FilterGap, KeyListing};
 use super::placeholder_kinds::parameters;
 use super::statements::Statement;
 use crate::analysis::{Analysed, Comparisons, Dependency, Gap, Listing, Reach, merge};
@@ -28,8 +28,7 @@ pub struct Derivation {
     pub lookups: BTreeMap<usize, LookupQuery>,
     /// It lists the keys, in the place of `keys` or of a view.
     pub derived_keys: Option<String>,
-    /// Why it can have no filter. It is empty if the user has not asked for one.
-    pub filter_gap: Option<String>,
+    pub filter_gap: Option<FilterGap>,
     /// What it reads that is no table, such as a materialized view, or that only a lookup of the user's reads.
     pub unfollowed: Vec<String>,
     /// A function or literal whose value changes by itself.
@@ -96,7 +95,7 @@ impl Connection {
             .key_listing(route, &this.kinds, first.flatten().as_ref(), is_followed, names)
             .await?;
         (this.derived_keys, this.filter_gap) = (derived_sql, gap);
-        found.extend(dependencies);
+        found.extend(dependencies.into_iter().filter(|_| is_followed));
         let found = self.keep_tables(route, found, &mut this, names).await?;
         self.add_lookups(route, merge(found), &mut this, names).await?;
         for dependency in &this.dependencies {
@@ -200,8 +199,11 @@ impl Connection {
                         "its keys are in {}, which is not followed; set filter = false",
                         table.name
                     );
-                    this.filter_gap =
-                        Some(if route.source.keys().is_some() { why } else { String::new() });
+                    this.filter_gap = Some(if route.source.keys().is_some() {
+                        FilterGap::Because(why)
+                    } else {
+                        FilterGap::Unasked
+                    });
                 }
                 (false, false) if !this.unfollowed.contains(&table.short_name) => {
                     this.unfollowed.push(table.short_name)

@@ -18,13 +18,24 @@ pub struct KeyListing {
     /// It lists the keys, in the place of `keys` or of a view.
     pub derived_sql: Option<String>,
     pub dependencies: Vec<Dependency>,
-    /// Why there can be no filter, with the remedy. It is empty if the user has not asked for one.
-    pub gap: Option<String>,
+    pub gap: Option<FilterGap>,
+}
+
+/// Why a route can have no filter.
+pub enum FilterGap {
+    /// The user has not asked for one, and need not hear of it.
+    Unasked,
+    /// With the remedy.
+    Because(String),
 }
 
 impl KeyListing {
     fn none(why: String) -> Self {
-        Self { gap: Some(why), ..Self::default() }
+        Self { gap: Some(FilterGap::Because(why)), ..Self::default() }
+    }
+
+    fn unasked() -> Self {
+        Self { gap: Some(FilterGap::Unasked), ..Self::default() }
     }
 }
 
@@ -40,7 +51,7 @@ impl Connection {
     ) -> Result<KeyListing, Error> {
         if let Some(keys) = route.source.keys() {
             return match loose_placeholder(route, kinds, analysed) {
-                _ if route.filter == Some(false) => Ok(KeyListing::none(String::new())),
+                _ if route.filter == Some(false) => Ok(KeyListing::unasked()),
                 Some(why) => Ok(KeyListing::none(why)),
                 None if is_followed => self.listing_by_keys(route, keys, kinds, names).await,
                 None => Ok(KeyListing::default()),
@@ -78,7 +89,7 @@ impl Connection {
             None if route.filter == Some(true) => KeyListing::none(
                 "no table provably has one row for each of its keys; list them with `keys`, in a query route".into(),
             ),
-            None => KeyListing::none(String::new()),
+            None => KeyListing::unasked(),
         })
     }
 

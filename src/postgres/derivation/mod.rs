@@ -2,7 +2,7 @@
 //! what the route declares.
 
 pub mod derivation;
-mod key_listing;
+pub mod key_listing;
 mod placeholder_kinds;
 mod policies;
 mod statements;

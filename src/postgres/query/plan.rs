@@ -111,7 +111,8 @@ impl Connection {
         };
         let codec =
             KeyCodec::folding(&route.key, kinds, &route.rules, fold).map_err(Error::unfit)?;
-        let text_columns = match self.text_columns(&derivation.dependencies, &codec, names).await {
+        let dependencies = [&route.declared(), &derivation.dependencies[..]].concat();
+        let text_columns = match self.text_columns(&dependencies, &codec, names).await {
             // The survey says what is wrong with a dependency.
             Err(error) if error.is_permanent() => Vec::new(),
             columns => columns?,
