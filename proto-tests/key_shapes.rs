@@ -75,7 +75,7 @@ fn check_names_the_setting_for_a_query_that_ignores_case() {
         )
     };
     for loose in ["lower(email) = lower($1)", "upper(email) = upper($1)", "email ilike $1"] {
-        assert_has(world.settings(&route(loose)).succeed(&["check"]), "case = \"insensitive\"");
+        assert_has(world.settings(&route(loose)).fail(&["check"]), "case = \"insensitive\"");
     }
     world.settings(&(route("lower(email) = lower($1)") + IGNORES_CASE)).succeed(&["check"]);
     let exact = world.settings(&(route("email = $1") + IGNORES_CASE));

@@ -6,6 +6,7 @@ use super::advice;
 use super::findings::{Fault, FaultKind};
 use super::secrets::find_secrets;
 use crate::cache::Route;
+use crate::key::Kind;
 use crate::postgres::{Connection, Error, FilterGap, Names, Plan, Survey};
 
 pub struct RouteJudge<'a> {
@@ -79,6 +80,9 @@ impl RouteJudge<'_> {
         found
             .warnings
             .extend(gap.map(|gap| format!("route {name:?}: it has no filter, because {gap}")));
+        if route.expects_feed() || route.config.filter == Some(true) {
+            found.faults.extend(self.ignored_case());
+        }
         let mut advice = advice::on_case(&route.config, derivation);
         if let Some(followed) = followed {
             advice.extend(
@@ -96,6 +100,30 @@ impl RouteJudge<'_> {
         }
         found.faults.retain(|_| !route.config.kind.is_observed());
         found.advice = advice.into_iter().map(|text| format!("route {name:?}: {text}")).collect();
+    }
+
+    /// `keys` and `depends_on` say that a key is spelt as its column is, and the query says otherwise.
+    fn ignored_case(&self) -> Option<Fault> {
+        let (config, derivation) = (&self.route.config, &self.plan.derivation);
+        let seen = &derivation.results.first().filter(|_| config.kind.is_sql())?.comparisons;
+        let is_at_fault = |at: &usize| {
+            let (rule, place) =
+                (&config.rules[*at], seen[*at].loose.as_deref().unwrap_or_default().to_lowercase());
+            let is_claimed = config.source.keys().is_some() && config.filter != Some(false)
+                || config.source.depends_on().iter().any(|it| it.column_for(*at).is_some());
+            matches!(derivation.kinds[*at], Kind::Text | Kind::Char)
+                && is_claimed
+                && !seen[*at].is_tied
+                && !rule.ignores_case
+                && rule.values.is_none()
+                && ["lower(", "upper(", "casefold(", " ilike ", "~*"]
+                    .iter()
+                    .any(|it| place.contains(it))
+        };
+        let placeholder = &config.key.placeholders()[(0..seen.len()).find(is_at_fault)?].name;
+        Some(self.fault(FaultKind::Unfollowed, format!(
+            "its query ignores the case of {{{placeholder}}}, which `keys` or `depends_on` takes to be spelt as its column is; set params.{placeholder} = {{ case = \"insensitive\" }}"
+        )))
     }
 
     fn unfollowed_table(&self, name: &str) -> Fault {
