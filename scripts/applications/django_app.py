@@ -4,6 +4,7 @@ import sys
 
 from django.conf import settings  # type: ignore[import-not-found]
 from django.core.cache import cache  # type: ignore[import-not-found]
+
 from serve import TTL, URL, find, serve
 
 settings.configure(CACHES={"default": {"BACKEND": sys.argv[1], "LOCATION": URL}})

@@ -1,6 +1,7 @@
 """dogpile.cache, which looks again once it holds its own lock."""
 
 from dogpile.cache import make_region  # type: ignore[import-not-found]
+
 from serve import TTL, URL, find, serve
 
 region = make_region().configure(

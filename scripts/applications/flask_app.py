@@ -2,6 +2,7 @@
 
 from flask import Flask  # type: ignore[import-not-found]
 from flask_caching import Cache  # type: ignore[import-not-found]
+
 from serve import TTL, URL, find, serve
 
 application = Flask(__name__)

@@ -27,7 +27,7 @@ def route(prefix: str, table: str, *settings: str, value: str = "body", ttl: str
 
 
 def built_route(prefix: str, table: str, *settings: str) -> str:
-    """A client-loaded route that follows the table. Every SET is judged for its first five seconds."""
+    """A client-loaded route that follows the table. Every SET is judged for its first 5 s."""
     lines = [f'key = "{prefix}:{{id:012}}"', 'loader = "client"', f'table = "{table}"']
     return "\n".join(["[[route]]", *lines, 'build_timeout = "1s"', *settings])
 
