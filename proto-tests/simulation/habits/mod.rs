@@ -56,9 +56,11 @@ fn broken_promises(
     // Nothing tells such a write from a fill, so all that can be done is to name it.
     let is_hopeless = trial.habit == Habit::DatedWriteBack && eventual.has_problem;
     let is_seen_first = matches!(trial.habit, Habit::UnseenFill | Habit::CompanionKey | Habit::Mix);
+    // Such a write spares the baseline the build that each change costs here.
+    let extra_builds = if trial.habit == Habit::WriteThrough { 3 } else { 2 };
     // A cap is spread over a fifth more, and one early rebuild may fall either way of the count.
     let (longest_stale, most_builds) =
-        (trial.build_timeout * 6 / 5, baseline.builds + 2 * trial.changes + 1);
+        (trial.build_timeout * 6 / 5, baseline.builds + extra_builds * trial.changes + 1);
     let promises = [
         ("a stale value outlives its cap", eventual.longest_stale < longest_stale || is_hopeless),
         ("too many builds", eventual.builds <= most_builds || is_hopeless),
