@@ -33,7 +33,7 @@ fn catch_up(world: &World, sidecar: &Sidecar) {
 #[test]
 fn a_list_loses_its_own_pages_and_only_for_columns_that_it_reads() {
     for changes in ["logical", "outbox"] {
-        let (world, config) = (forum(), format!("changes = '{changes}'\n{}", pages("")));
+        let (world, config) = (forum(), format!("changes = '{changes}'\n{SLOW}{}", pages("")));
         world.setup(&config);
         let sidecar = world.sidecar(&config);
         sidecar.cache("page:8:0", "b by Bo");
@@ -45,7 +45,8 @@ fn a_list_loses_its_own_pages_and_only_for_columns_that_it_reads() {
         assert_eq!(world.redis.list("KEYS page:*").len(), 30_001, "{changes}");
         world.pg.sql("update authors set name = 'Al' where id = 1");
         eventually(|| world.redis.list("KEYS page:*"), ["page:8:0"]);
-        assert_eq!((sidecar.call("GET page:7:0"), sidecar.later_purges()), ("a by Al".into(), 0.0));
+        sidecar.soon("GET page:7:0", "a by Al");
+        assert_eq!(sidecar.later_purges(), 0.0);
     }
 }
 
