@@ -1,0 +1,1 @@
+"""A small django-oscar shop, in the manner of its sandbox."""

@@ -1,0 +1,1 @@
+"""A small Wagtail site, with images, menus and cached fragments."""
