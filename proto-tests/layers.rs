@@ -5,7 +5,7 @@ use std::path::Path;
 
 use regex::Regex;
 
-const LAYERS: &str = "cli app admin proxy fleet context feed cache redis postgres config analysis metrics problems net key resp";
+const LAYERS: &str = "cli app learning admin proxy fleet context feed cache redis postgres config analysis metrics problems net key resp";
 
 /// Each module by its path, with its source up to its tests.
 fn modules(folder: &Path, found: &mut BTreeMap<String, String>) {

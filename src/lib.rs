@@ -13,6 +13,7 @@ pub mod context;
 pub mod feed;
 mod fleet;
 pub mod key;
+mod learning;
 pub mod metrics;
 pub mod net;
 pub mod postgres;

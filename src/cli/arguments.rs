@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use clap::{Parser, ValueEnum};
 
 use super::check::report::Format;
+use super::learn::Addresses;
 use super::options::{Options, Servers};
 use super::setup::SetupChoices;
 
@@ -14,7 +15,7 @@ use super::setup::SetupChoices;
     version,
     max_term_width = 100,
     after_help = "Example:
-  snowshed init --postgres postgres://app@127.0.0.1/shop products > snowshed.toml
+  snowshed learn --postgres postgres://app@127.0.0.1/shop > snowshed.toml
   snowshed check --config snowshed.toml
   snowshed run --config snowshed.toml"
 )]
@@ -84,6 +85,15 @@ pub enum Subcommand {
         from_redis: bool,
         #[command(flatten)]
         servers: Servers,
+    },
+    /// Relay Redis and Postgres for an application, and on Ctrl-C print routes for the values that it built
+    #[command(after_help = "Example:
+  snowshed learn --redis redis://127.0.0.1:6379 --postgres postgres://app@127.0.0.1/shop > snowshed.toml")]
+    Learn {
+        #[command(flatten)]
+        servers: Servers,
+        #[command(flatten)]
+        addresses: Addresses,
     },
     /// Create the publication and a durable replication slot, or the outbox
     #[command(after_help = "Example:

@@ -8,7 +8,6 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::dependency_text::describe;
-use super::encoding::Encoding;
 use super::status::client::fetch_key_status;
 use super::terminal::{harmless, preview, say};
 use crate::app::{Parts, inspect};
@@ -17,6 +16,7 @@ use crate::cache::{
 };
 use crate::config::{Config, OnInvalid, RouteConfig, ValueType};
 use crate::key::Param;
+use crate::learning::Encoding;
 use crate::postgres::{Database, Plan, Purpose, Survey};
 use crate::redis::{Client, Companion, start_discovery};
 use crate::resp::Value;

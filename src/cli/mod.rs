@@ -5,9 +5,9 @@ mod arguments;
 mod audit;
 mod check;
 mod dependency_text;
-mod encoding;
 mod explain;
 mod init;
+mod learn;
 mod log;
 mod options;
 mod run;
@@ -50,6 +50,7 @@ async fn dispatch(command: Subcommand, log: &Log) -> Result<ExitCode> {
         Subcommand::Init { tables, children, from_redis, servers } => {
             init::command::init(&servers, &tables, children, from_redis).await?
         }
+        Subcommand::Learn { addresses, servers } => learn::learn(&servers, &addresses).await?,
         Subcommand::Setup { choices, options } => setup::setup(&options.load()?, choices).await?,
         Subcommand::Teardown { options } => teardown::teardown(&options.load()?).await?,
         Subcommand::Warm { route, options } => {

@@ -53,7 +53,7 @@ impl Kind {
     }
 
     /// Letter case is left to the caller.
-    pub(super) fn parse(self, text: &str) -> Result<Param, &'static str> {
+    pub fn parse(self, text: &str) -> Result<Param, &'static str> {
         let integer = |number: Result<i64, _>| {
             number.map(Param::Integer).map_err(|_| "is not an integer that its column can hold")
         };

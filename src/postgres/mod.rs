@@ -30,6 +30,8 @@ pub use changes::source::ChangeSource;
 pub use connect::connection::{Connection, LONGEST_IDLE, identifier};
 pub use connect::database::Database;
 pub use connect::names::Names;
+pub use connect::overheard::{ClientMessage, MessageScanner, ServerMessage, text_of_cell};
+pub use connect::relayed_login::pass_login_on;
 pub use connect::server_identity::STRICT_AGE;
 pub use connect::session::{DATE_STYLE, Purpose, UTC};
 pub use derivation::derivation::{Derivation, StatementResult};

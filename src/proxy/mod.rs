@@ -13,4 +13,7 @@ mod transaction;
 mod upstream;
 mod worker;
 
+pub use command::{Command, LoginCommand, ReadOp, local_only_setting};
+pub use login::local_only::LocalOnly;
+pub use login::login_checker::LoginChecker;
 pub use server::{Server, WorkerHeartbeats};

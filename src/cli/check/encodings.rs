@@ -11,9 +11,9 @@ use bytes::Bytes;
 use super::report::Report;
 use crate::app::Parts;
 use crate::cache::{Ownership, Priority, Route};
-use crate::cli::encoding::Encoding;
 use crate::config::{Config, Source, ValueType};
 use crate::key::glob_of_any;
+use crate::learning::Encoding;
 use crate::redis::{Client, Failure};
 
 /// In each database.

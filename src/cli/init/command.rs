@@ -1,16 +1,17 @@
-//! `snowshed init`. Invariant: what it prints loads as it stands, and holds no password.
+//! `snowshed init`. Invariant: it only reads, and one table that makes no route does not stop the others.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use indicatif::ProgressBar;
 
 use super::children_route::children_route;
-use super::from_redis::propose_routes;
+use super::proposed_config::ProposedConfig;
 use super::table_route::table_route;
 use crate::cli::options::Servers;
-use crate::cli::terminal::{complain, say};
-use crate::config::{
-    self, Config, Deployment, Faults, Overrides, PostgresUrl, RedisLogin, RedisUrl, RouteId,
-};
-use crate::postgres::{Database, Purpose};
+use crate::config::Faults;
+use crate::learning::{print_accounts, review, sample_database};
+use crate::postgres::{Connection, Purpose};
+use crate::redis::{Client, Keyspace};
+use crate::resp::Request;
 
 pub async fn init(
     servers: &Servers,
@@ -18,118 +19,79 @@ pub async fn init(
     with_children: bool,
     from_redis: bool,
 ) -> Result<()> {
-    let overrides = servers.overrides()?;
-    let url = overrides
-        .postgres
-        .context("name the database, as in --postgres postgres://app@127.0.0.1/shop")?;
-    let with_password = |url: PostgresUrl| url.with_password(overrides.postgres_password.as_ref());
-    let settings = config::Postgres {
-        direct_url: overrides.postgres_direct.map(with_password),
-        ..config::Postgres::at(with_password(url))
-    };
-    let database = Database::new(&settings, "snowshed")?;
-    let mut connection = database.connect(Purpose::Control).await?;
-    if tables.is_empty() && !from_redis {
-        bail!(
+    let mut config = ProposedConfig::new(servers)?;
+    let mut connection = config.database.connect(Purpose::Control).await?;
+    let routes = match tables {
+        _ if from_redis => routes_from_redis(&mut config, &mut connection).await?,
+        [] => bail!(
             "name the tables to cache, or add --from-redis; this database has: {}",
             connection.table_names(200).await?.join(" ")
-        );
-    }
-    let redis = overrides.redis.unwrap_or_default();
-    let (mut text, mut faults, mut notes) = (preamble(&redis, &settings), Vec::new(), Vec::new());
-    for table in tables {
-        let route = async {
-            let table = connection.relation(table, &database.names).await?;
-            match with_children {
-                true => children_route(&table, &mut connection, &database.names, &mut notes).await,
-                false => table_route(&table, &mut notes),
-            }
-        };
-        match route.await {
-            Ok(route) => text += &route,
-            Err(fault) => faults.push(fault.to_string()),
-        }
-    }
-    if from_redis {
-        let config = Config::parse(None, "", servers.overrides()?)?;
-        text += &propose_routes(&config, &mut connection, &database.names, &mut notes).await?;
-    }
-    if !faults.is_empty() {
-        bail!(Faults(faults));
-    }
-    let routes = Config::parse(None, &text, Overrides::default())?.routes;
-    let routes = || RouteId::sequence().zip(&routes);
-    let derivations = connection.derive_all(&database, routes()).await?;
-    let survey = connection.survey(&database, None, routes(), &derivations).await?;
-    connection.close().await;
-    text.lines().for_each(say);
-    notes.iter().for_each(|note| complain(format_args!("note: {note}")));
-    if redis.login != RedisLogin::None {
-        complain(
-            "note: Redis's password was left out; put it in SNOWSHED_REDIS_PASSWORD, or name a `password_file`",
-        );
-    }
-    let obstacles: Vec<_> = survey
-        .obstacles
-        .iter()
-        .chain(survey.routes.values().flat_map(|route_survey| &route_survey.obstacles))
-        .collect();
-    if let [first, rest @ ..] = &obstacles[..] {
-        let more = if rest.is_empty() {
-            String::new()
-        } else {
-            format!(" (and {} more, which `snowshed check` lists)", rest.len())
-        };
-        complain(format_args!(
-            "note: `snowshed run` refuses this config until its changes can be followed: {first}{more}"
-        ));
-    }
-    if settings.url.password.is_some() {
-        complain(
-            "note: the password was left out; put it in SNOWSHED_POSTGRES_PASSWORD, or name a `password_file`",
-        );
-    }
-    Ok(())
+        ),
+        _ => routes_for_tables(&mut config, &mut connection, tables, with_children).await?,
+    };
+    config.print(&routes, Some(connection)).await
 }
 
-fn preamble(redis: &RedisUrl, postgres: &config::Postgres) -> String {
-    let kind = match &redis.deployment {
-        Deployment::Single(crate::net::Address::Unix(_)) => "+unix",
-        Deployment::Single(_) => "",
-        Deployment::Sentinel { .. } => "+sentinel",
-        Deployment::Cluster { .. } => "+cluster",
-    };
-    let user = redis.login.username().map(|name| {
-        percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC)
-    });
-    let (user, place) =
-        (user.map_or_else(String::new, |name| format!("{name}@")), redis.deployment.to_string());
-    let redis = toml::Value::from(format!(
-        "redis{}{kind}://{user}{}{}",
-        if redis.tls { "s" } else { "" },
-        place.trim_start_matches("unix:"),
-        if redis.db == 0 { String::new() } else { format!("/{}", redis.db) }
-    ));
-    let direct = postgres.direct_url.as_ref().map_or_else(String::new, |direct| {
-        format!("direct_url = {}\n", toml::Value::from(direct.to_string()))
-    });
-    let postgres = toml::Value::from(postgres.url.to_string());
-    format!(
-        r#"# Check this file with `snowshed check --config FILE`, then serve it with `snowshed run --config FILE`.
-# A setting that is commented out shows its default, or an example.
+async fn routes_for_tables(
+    config: &mut ProposedConfig<'_>,
+    connection: &mut Connection,
+    tables: &[String],
+    with_children: bool,
+) -> Result<String> {
+    let (names, notes) = (&config.database.names, &mut config.notes);
+    let (mut text, mut unknown, mut unfit) = (String::new(), Vec::new(), Vec::new());
+    for table in tables {
+        let route = match connection.relation(table, names).await {
+            Ok(table) if with_children => children_route(&table, connection, names, notes).await,
+            Ok(table) => table_route(&table, notes),
+            Err(error) => {
+                unknown.push(error.to_string());
+                continue;
+            }
+        };
+        match route {
+            Ok(route) => text += &route,
+            Err(fault) => unfit.push(fault.to_string()),
+        }
+    }
+    if !unknown.is_empty() || text.is_empty() {
+        bail!(Faults([unknown, unfit].concat()));
+    }
+    notes.extend(unfit.into_iter().map(|why| format!("left out: {why}")));
+    Ok(text)
+}
 
-listen = "127.0.0.1:6380"        # point the application's Redis client here
-admin = "127.0.0.1:9380"         # /status, /metrics and `snowshed top`
+async fn routes_from_redis(
+    config: &mut ProposedConfig<'_>,
+    connection: &mut Connection,
+) -> Result<String> {
+    let (redis, database) = (config.connect_to_redis().await?, config.database.clone());
+    let (progress, keyspace, mut accounts) =
+        (ProgressBar::new_spinner(), Keyspace::new("snowshed"), Vec::new());
+    for db in databases(&redis, config).await {
+        accounts.extend(
+            sample_database(&redis.in_db(db), &keyspace, connection, &database.names, &progress)
+                .await?,
+        );
+    }
+    progress.finish_and_clear();
+    review(&mut accounts, connection, &database).await?;
+    config.note_observing(&accounts, "`snowshed learn` can find more, by watching the application");
+    Ok(print_accounts(&accounts))
+}
 
-[redis]
-url = {redis}
-# password_file = "/run/secrets/redis"       # or SNOWSHED_REDIS_PASSWORD
-
-[postgres]
-url = {postgres}
-{direct}# password_file = "/run/secrets/postgres"    # or SNOWSHED_POSTGRES_PASSWORD
-# max_queries_per_second = 2000  # the most that this sidecar asks of Postgres
-# changes = "auto"               # follow the log where possible; or "logical", "outbox", "off"
-"#
-    )
+/// The URL's, or if that names none, every one that has keys.
+async fn databases(redis: &Client, config: &mut ProposedConfig<'_>) -> Vec<u32> {
+    let (named, info) =
+        (config.redis.db, redis.raw(None, Request::new(&["INFO", "keyspace"])).await);
+    let info = String::from_utf8_lossy(info.as_deref().unwrap_or_default()).into_owned();
+    if info.starts_with('-') && named == 0 {
+        config.note("only database 0 was sampled, as INFO was refused; for another, end the URL in its number, such as /1");
+    }
+    let listed =
+        info.lines().filter_map(|line| line.strip_prefix("db")?.split(':').next()?.parse().ok());
+    match listed.collect::<Vec<_>>() {
+        listed if named == 0 && !listed.is_empty() => listed,
+        _ => vec![named],
+    }
 }

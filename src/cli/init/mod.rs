@@ -1,9 +1,6 @@
 //! `snowshed init`.
 
-pub mod children_route;
+mod children_route;
 pub mod command;
-pub mod doubts;
-pub mod from_redis;
-pub mod key_groups;
-pub mod table_match;
-pub mod table_route;
+pub mod proposed_config;
+mod table_route;

@@ -107,11 +107,9 @@ pub async fn run(options: &Options, log: &Log) -> Result<()> {
     Ok(())
 }
 
-async fn bind(address: &Address, setting: &str) -> Result<Listener> {
+pub async fn bind(address: &Address, setting: &str) -> Result<Listener> {
     Listener::bind(address).await.map_err(|error| {
-        anyhow::anyhow!(
-            "cannot listen on {address}: {error}; choose another with `{setting}` or --{setting}"
-        )
+        anyhow::anyhow!("cannot listen on {address}: {error}; choose another with --{setting}")
     })
 }
 

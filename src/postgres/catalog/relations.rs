@@ -207,23 +207,4 @@ impl Connection {
                         and nspname !~ '^(pg_|information_schema$)' order by 1 limit $1::text::int)";
         self.value(tables, &[&most.to_string()]).await
     }
-
-    /// How many of these primary keys, given as text, the table has.
-    pub async fn count_rows(
-        &mut self,
-        table: &Relation,
-        keys: &[Vec<&str>],
-    ) -> Result<usize, Error> {
-        let matches = table.primary_key.iter().enumerate().map(|(at, name)| {
-            let column = table.column(name)?;
-            Ok(format!("found.{}", column.equals(&format!("(snowshed.key ->> {at})"), false)))
-        });
-        let matches = matches.collect::<Result<Vec<_>, Error>>()?.join(" and ");
-        let count = format!(
-            "(select count(*) from json_array_elements($1::text::json) as snowshed (key)
-              cross join lateral (select from {} as found where {matches} limit 1) as found)",
-            table.name
-        );
-        self.value(&count, &[&serde_json::json!(keys).to_string()]).await
-    }
 }

@@ -44,12 +44,7 @@ async fn attempt(
     asks_for_tls: bool,
     has_tried_tls: &mut bool,
 ) -> Result<Wire, Error> {
-    let mut stream = host.address.dial_with(target.keepalive()).await?;
-    let mut end_point = None;
-    if asks_for_tls && (target.starts_with_tls() || offers_tls(&mut stream, host).await?) {
-        *has_tried_tls = true;
-        Secured { stream, end_point } = target.tls(host)?.wrap(&host.name, stream).await?;
-    }
+    let (stream, end_point) = open_stream(target, host, asks_for_tls, has_tried_tls).await?;
     let mut wire = Wire::new(stream);
     let identity = [
         ("user", &*target.user),
@@ -70,6 +65,22 @@ async fn attempt(
         }
         outcome => outcome.map(|()| wire),
     }
+}
+
+/// Also gives what channel binding needs, if there is TLS.
+pub(super) async fn open_stream(
+    target: &Target,
+    host: &Host,
+    asks_for_tls: bool,
+    has_tried_tls: &mut bool,
+) -> Result<(Stream, Option<Vec<u8>>), Error> {
+    let mut stream = host.address.dial_with(target.keepalive()).await?;
+    if !asks_for_tls || !target.starts_with_tls() && !offers_tls(&mut stream, host).await? {
+        return Ok((stream, None));
+    }
+    *has_tried_tls = true;
+    let Secured { stream, end_point } = target.tls(host)?.wrap(&host.name, stream).await?;
+    Ok((stream, end_point))
 }
 
 /// Reads one byte and no more, so that nothing sent in the clear can pass for encrypted.

@@ -7,6 +7,7 @@ pub mod load;
 pub mod lookup;
 pub mod parameters;
 pub mod plan;
+mod sample;
 pub mod scan;
 pub mod separated_values;
 mod value;

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 
 use super::profile::Profile;
 use crate::metrics::Metrics;
-use crate::net::{Address, Tls};
+use crate::net::{Address, Stream, Tls};
 use crate::resp;
 
 /// Why a command has no reply, or none that snowshed can use.
@@ -129,6 +129,14 @@ impl Node {
     pub fn new(address: Address, common: Arc<Common>) -> Arc<Self> {
         let (is_troubled, trouble, refused_writer, retired) = Default::default();
         Arc::new(Self { address, common, is_troubled, trouble, refused_writer, retired })
+    }
+
+    pub async fn dial(&self) -> std::io::Result<Stream> {
+        let stream = self.address.dial().await?;
+        match &self.common.tls {
+            Some(tls) => Ok(tls.wrap(self.address.host(), stream).await?.stream),
+            None => Ok(stream),
+        }
     }
 
     #[inline]

@@ -171,14 +171,7 @@ struct Pump<'a> {
 impl<'a> Pump<'a> {
     async fn connect(state: &'a LinkState) -> Result<Self, Failure> {
         let node = &state.node;
-        let dial = async {
-            let stream = node.address.dial().await?;
-            match &node.common.tls {
-                Some(tls) => Ok(tls.wrap(node.address.host(), stream).await?.stream),
-                None => Ok(stream),
-            }
-        };
-        let stream = dial.await.map_err(|error: io::Error| match error.raw_os_error() {
+        let stream = node.dial().await.map_err(|error: io::Error| match error.raw_os_error() {
             // ENFILE and EMFILE are this process's trouble; its open connections still work.
             Some(23 | 24) => Failure::Down(format!("cannot connect to Redis: {error}").into()),
             _ => node.mark_down(error),

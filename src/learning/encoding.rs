@@ -2,14 +2,21 @@
 //!
 //! Invariant: nothing of a value is kept but the name of its encoding.
 
+use std::collections::BTreeMap;
+
 use futures_util::future::try_join_all;
+use serde::de::IgnoredAny;
 
 use crate::redis::{Client, Failure};
+
+const KEYV_START: &[u8] = b"{\"value\":";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Encoding {
     /// With its protocol.
     Pickle(u8),
+    /// The same after a `!`, as Flask-Caching stores it.
+    Cachelib(u8),
     Marshal,
     Php,
     Igbinary,
@@ -27,6 +34,7 @@ impl Encoding {
     pub fn of(start: &[u8]) -> Self {
         match start {
             [0x80, protocol @ 2..=5, ..] => Self::Pickle(*protocol),
+            [b'!', 0x80, protocol @ 2..=5, ..] => Self::Cachelib(*protocol),
             [4, 8, ..] | [0, 4, 8, ..] | [0, 0x11, ..] => Self::Marshal,
             [b'a' | b'O' | b's' | b'i' | b'd' | b'b' | b'C', b':', b'0'..=b'9' | b'-', ..]
             | b"N;" => Self::Php,
@@ -36,7 +44,7 @@ impl Encoding {
             | [0x78, 0x9c | 0xda | 1, ..]
             | [0x28, 0xb5, 0x2f, 0xfd, ..]
             | [1, 0x78, 0x9c, ..] => Self::Compressed,
-            _ if start.starts_with(b"{\"value\":") => Self::Keyv,
+            _ if is_keyv_envelope(start) => Self::Keyv,
             [b'{' | b'[' | b'"', ..] => Self::Json,
             _ if str::from_utf8(start).is_ok_and(|text| text.parse::<f64>().is_ok()) => {
                 Self::Number
@@ -50,12 +58,19 @@ impl Encoding {
         redis: &Client,
         keys: &[impl AsRef<[u8]>],
     ) -> Result<Option<Self>, Failure> {
-        let of_key = async |key: &[u8]| match redis.call(&[b"GETRANGE", key, b"0", b"31"]).await {
-            Err(failure) if failure.has_code("WRONGTYPE") => Ok(Some(Self::NotAString)),
-            Err(failure) if failure.has_code("NOPERM") => {
-                redis.call(&[b"GET", key]).await.map(|value| Self::of_any(value.text()))
+        let of_key = async |key: &[u8]| {
+            let mut value = redis.call(&[b"GETRANGE", key, b"0", b"31"]).await;
+            let needs_all = match &value {
+                Ok(start) => start.text().starts_with(KEYV_START),
+                Err(failure) => failure.has_code("NOPERM"),
+            };
+            if needs_all {
+                value = redis.call(&[b"GET", key]).await;
             }
-            start => start.map(|start| Self::of_any(start.text())),
+            match value {
+                Err(failure) if failure.has_code("WRONGTYPE") => Ok(Some(Self::NotAString)),
+                value => value.map(|value| Self::of_any(value.text())),
+            }
         };
         let found = try_join_all(keys.iter().map(|key| of_key(key.as_ref()))).await?;
         let mut found: Vec<_> = found.into_iter().flatten().collect();
@@ -75,6 +90,7 @@ impl Encoding {
     pub fn name(self) -> &'static str {
         match self {
             Self::Pickle(_) => "Python pickles",
+            Self::Cachelib(_) => "cachelib's pickles",
             Self::Marshal => "Ruby's Marshal",
             Self::Php => "PHP's serialize",
             Self::Igbinary => "PHP's igbinary",
@@ -92,8 +108,16 @@ impl Encoding {
     pub fn null(self) -> Option<String> {
         match self {
             Self::Pickle(protocol) => Some(format!("{{ hex = \"80{protocol:02x}4e2e\" }}")),
+            Self::Cachelib(protocol) => Some(format!("{{ hex = \"2180{protocol:02x}4e2e\" }}")),
             Self::Keyv => Some("'{\"value\":null}'".into()),
             _ => None,
         }
     }
+}
+
+/// A row's first column may be called `value` too, but a row has others.
+fn is_keyv_envelope(value: &[u8]) -> bool {
+    let fields = || serde_json::from_slice::<BTreeMap<String, IgnoredAny>>(value);
+    value.starts_with(KEYV_START)
+        && fields().is_ok_and(|it| it.keys().all(|name| name == "value" || name == "expires"))
 }

@@ -1,0 +1,197 @@
+//! Tries each proposed route against Postgres, and against the keys that must not be its own.
+//!
+//! Invariant: what it mends only widens a route's dependencies, or narrows its keys.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::account::{Account, Verdict};
+use super::proposal::{Proposal, Read};
+use crate::analysis::{Dependency, merge, quoted};
+use crate::config::{Config, Overrides, RouteConfig};
+use crate::key::KeyCodec;
+use crate::postgres::{Connection, Database, Derivation, Error};
+
+struct Reviewer<'a> {
+    connection: &'a mut Connection,
+    database: &'a Database,
+}
+
+/// Fails only if Postgres does not answer.
+pub async fn review(
+    accounts: &mut [Account],
+    connection: &mut Connection,
+    database: &Database,
+) -> Result<(), Error> {
+    let (mut reviewer, mut shapes) = (Reviewer { connection, database }, BTreeSet::new());
+    for at in 0..accounts.len() {
+        let account = &accounts[at];
+        let Some(mut proposal) = account.proposal().cloned() else { continue };
+        let outcome = match reviewer.mend(&mut proposal, account).await {
+            Err(error) if error.is_permanent() => Err(error.without_data().to_string()),
+            _ if !shapes.insert((account.db, account.shape.clone())) => {
+                Err("an earlier route has the same keys".into())
+            }
+            Ok((route, codec)) => add_exceptions(&mut proposal, &route, &codec, account, accounts),
+            Err(error) => return Err(error),
+        };
+        accounts[at].verdict = match outcome {
+            Ok(()) => Verdict::Route(proposal),
+            Err(why) if proposal.tables().is_empty() => Verdict::Unknown(why),
+            Err(why) => Verdict::Doubtful(proposal, why),
+        };
+    }
+    Ok(())
+}
+
+impl Reviewer<'_> {
+    async fn mend(
+        &mut self,
+        proposal: &mut Proposal,
+        account: &Account,
+    ) -> Result<(RouteConfig, KeyCodec), Error> {
+        self.sift_reads(proposal).await?;
+        let (mut route, mut derivation) = self.derive(proposal, account.db).await?;
+        let mut codec =
+            KeyCodec::new(&route.key, &derivation.kinds, &route.rules).map_err(Error::unfit)?;
+        // A row names only one spelling of its key, and only a key of its column's type.
+        let is_named = |codec: &KeyCodec, key: &String| {
+            codec.canonical(key.as_bytes()).is_ok_and(|it| *it == *key.as_bytes())
+        };
+        let named = account.samples.iter().filter(|it| is_named(&codec, it)).count();
+        if named * 10 < account.samples.len() * 9 {
+            proposal.reads.iter_mut().for_each(|read| read.ties.clear());
+            proposal
+                .whole_tables
+                .extend(proposal.settings.remove("table").and_then(|it| it.try_into().ok()));
+            self.sift_reads(proposal).await?;
+            (route, derivation) = self.derive(proposal, account.db).await?;
+            codec =
+                KeyCodec::new(&route.key, &derivation.kinds, &route.rules).map_err(Error::unfit)?;
+        }
+        let (mut ignored, tables) = (derivation.unfollowed.clone(), derivation.tables());
+        for table in &tables {
+            let table = self.connection.relation(table, &self.database.names).await?;
+            let has_identity =
+                table.full_identity || !table.identity.is_empty() || !table.primary_key.is_empty();
+            ignored.extend(
+                (!has_identity || !table.logged || !table.readable).then_some(table.short_name),
+            );
+        }
+        if ignored.len() == derivation.unfollowed.len() + tables.len() {
+            return Err(Error::unfit("they are built from no table whose changes can be followed"));
+        }
+        for table in ignored {
+            proposal.evidence.push(format!("A change to {table} deletes nothing. It must be a logged table with a primary key, which the role may read."));
+            proposal.whole_tables.remove(&table);
+            proposal.add_to("ignore_tables", table);
+        }
+        Ok((route, codec))
+    }
+
+    /// Drops each statement that adds nothing to the others, and puts its tables in the place of one that Postgres refuses.
+    async fn sift_reads(&mut self, proposal: &mut Proposal) -> Result<(), Error> {
+        let mut kept = Vec::<(Read, Vec<Dependency>)>::new();
+        let mut by_sql: Vec<_> =
+            HashMap::<_, _>::from_iter(proposal.reads.drain(..).rev().map(|it| (it.sql(), it)))
+                .into_iter()
+                .collect();
+        by_sql.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
+        for (_, read) in by_sql {
+            match self.try_read(proposal, &read).await? {
+                Some((read, derivation)) if derivation.unfollowed.is_empty() => {
+                    kept.push((read, derivation.dependencies))
+                }
+                Some((read, _)) => proposal.reads.push(read),
+                None => {
+                    for name in read.tables() {
+                        match self.connection.relation(&quoted(&name), &self.database.names).await {
+                            Ok(table)
+                                if table.is_table() && !table.name.starts_with("pg_catalog.") =>
+                            {
+                                _ = proposal.whole_tables.insert(table.short_name)
+                            }
+                            Err(error) if !error.is_permanent() => return Err(error),
+                            _ => {}
+                        }
+                    }
+                }
+            }
+        }
+        for at in (0..kept.len()).rev() {
+            let (read, own) = kept.remove(at);
+            let others = merge(kept.iter().flat_map(|(_, it)| it.iter().cloned()));
+            if merge(others.iter().chain(&own).cloned()) != others {
+                kept.insert(at, (read, own));
+            }
+        }
+        proposal.reads.extend(kept.into_iter().map(|(read, _)| read));
+        Ok(())
+    }
+
+    /// With its ties, or else without. None if Postgres refuses both.
+    async fn try_read(
+        &mut self,
+        proposal: &Proposal,
+        read: &Read,
+    ) -> Result<Option<(Read, Derivation)>, Error> {
+        for read in [read.clone(), Read { ties: Default::default(), ..read.clone() }] {
+            let alone = Proposal {
+                key: proposal.key.clone(),
+                reads: vec![read.clone()],
+                ..Proposal::default()
+            };
+            match self.derive(&alone, 0).await {
+                Ok((_, mut derivation)) => {
+                    let is_catalog = |name: &str| {
+                        name.starts_with("pg_") || name.starts_with("information_schema.")
+                    };
+                    derivation.dependencies.retain(|it| !is_catalog(&it.table));
+                    derivation.unfollowed.retain(|it| !is_catalog(it));
+                    return Ok(Some((read, derivation)));
+                }
+                Err(error) if error.is_permanent() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn derive(
+        &mut self,
+        proposal: &Proposal,
+        db: u32,
+    ) -> Result<(RouteConfig, Derivation), Error> {
+        let overrides = Overrides {
+            postgres: Some(self.database.settings.url.clone()),
+            ..Overrides::default()
+        };
+        let config = Config::parse(None, &proposal.text(db), overrides)
+            .map_err(|faults| Error::unfit(faults.to_string()))?;
+        let route =
+            config.routes.into_iter().next().ok_or_else(|| Error::unfit("they make no route"))?;
+        let derivation = self.connection.derive(&route, self.database, None).await?;
+        Ok((route, derivation))
+    }
+}
+
+/// Lists in `except` the other shapes that the route would take for its own.
+fn add_exceptions(
+    proposal: &mut Proposal,
+    route: &RouteConfig,
+    codec: &KeyCodec,
+    own: &Account,
+    all: &[Account],
+) -> Result<(), String> {
+    let owns =
+        |key: &String| route.key.matches(key.as_bytes()) && codec.readings(key.as_bytes()).is_ok();
+    let others = all.iter().filter(|it| it.db == own.db && it.proposal().is_none());
+    for other in others.filter(|it| it.samples.iter().any(owns)) {
+        let is_own_too = |glob: &String| {
+            crate::key::glob_matcher(glob.as_bytes())
+                .is_none_or(|it| own.samples.iter().any(|key| it.is_match(key.as_bytes())))
+        };
+        let glob = Some(other.shape.glob()).filter(|it| !is_own_too(it));
+        proposal.add_to("except", glob.ok_or("some keys of the same shape are no cache")?);
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Tells a cache from sessions, locks, counters and queues, by how its keys were used.
+//!
+//! Invariant: a stale value can be mended and a lost session cannot, so a route needs evidence that its
+//! values are built from Postgres, and no sign that they are the only copy.
+
+use std::collections::BTreeSet;
+
+use super::ledger::KeyRecord;
+use super::shape_reads::ShapeReads;
+use crate::key::Shape;
+use crate::learning::account::Verdict;
+use crate::learning::proposal::Proposal;
+use crate::learning::state_words::doubt_by_name;
+
+pub fn judge(
+    shape: &Shape,
+    records: &[&KeyRecord],
+    found: &ShapeReads<'_>,
+    proposal: Proposal,
+) -> Verdict {
+    let sum = |count: fn(&KeyRecord) -> u64| records.iter().map(|it| count(it)).sum::<u64>();
+    let (fills, unasked, rewrites) =
+        (sum(|it| it.fills), sum(|it| it.unasked_fills), sum(|it| it.rewrites));
+    let is_tied = found.reads.iter().any(|it| !it.ties.is_empty());
+    let holds_text = found.holding_text * 2 >= found.builds;
+    // Such a key may be a session's id, so it needs the better evidence.
+    let names_no_row = !is_tied && shape.0.len() > 1;
+    let name_doubt = doubt_by_name(shape, is_tied && holds_text);
+    let unknown =
+        |why: &str| name_doubt.clone().map_or(Verdict::Unknown(why.into()), Verdict::NotACache);
+    let not_a_cache = |why: &str| Verdict::NotACache(why.into());
+    let values: BTreeSet<_> = records.iter().filter_map(|it| it.digest).collect();
+    match () {
+        () if records.iter().any(|it| it.is_changed_in_place) => {
+            not_a_cache("they are changed in place, as counters and queues are")
+        }
+        () if rewrites > 0 && rewrites * 10 >= fills => {
+            not_a_cache("they are read, changed and stored again, as sessions are")
+        }
+        () if fills == 0 && sum(|it| it.hits) > 0 => {
+            unknown("no build was seen, as they were cached already; empty the cache, and go on")
+        }
+        () if fills == 0 => unknown("they were never filled"),
+        () if found.builds == 0
+            || names_no_row && unasked > found.builds as u64 && unasked * 2 > fills =>
+        {
+            not_a_cache("they are stored with no miss before, as sessions and locks are")
+        }
+        () if found.accounted_for * 2 < found.builds => unknown("no SQL was seen to go into them"),
+        () if let Some(doubt) = name_doubt.clone() => Verdict::Doubtful(proposal, doubt),
+        () if names_no_row && records.iter().any(|it| it.is_kept_alive) => {
+            Verdict::Doubtful(proposal, "each use renews their TTL, as with sessions".into())
+        }
+        () if found.writing * 2 > found.builds && !(is_tied && holds_text) => Verdict::Doubtful(
+            proposal,
+            "their builds write to Postgres, so they may record that something was done".into(),
+        ),
+        () if records.len() > 2 && values.len() == 1 && found.holding_text == 0 => {
+            Verdict::Doubtful(
+                proposal,
+                "they all hold the same value, as flags and locks do".into(),
+            )
+        }
+        () => Verdict::Route(proposal),
+    }
+}
