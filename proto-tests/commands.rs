@@ -243,3 +243,74 @@ fn flags_beat_variables_which_beat_the_file_and_logs_can_be_json() {
     let (_, complaint) = snowshed(&["check", "--redis", "redis://:se/same@host", "--route", "a=b"]);
     assert!(!complaint.contains("same"));
 }
+
+#[test]
+fn check_names_a_route_that_matches_nothing_or_cannot_load_and_no_false_overlap() {
+    let world = World::new();
+    let built = |key| {
+        format!(
+            "[[route]]\nkey = '{key}'\nloader = 'client'\ndepends_on = [{{ table = 'products' }}]\n"
+        )
+    };
+    let settings = world.settings(&(built("org:{org}:pens:{id}") + &built("org:{org}:inks:{id}")));
+    assert!(!settings.succeed(&["check"]).contains("no sampled key"));
+    world.redis.call("SET org:1:pens:2 v EX 600");
+    let report = settings.succeed(&["check"]);
+    assert_has(&report, "no sampled key in Redis matches \"org:{org}:inks:{id}\";");
+    assert!(!report.contains("overlap"), "{report}");
+
+    let several = world.settings("[[route]]\nkey = 'names'\nquery = 'select name from products'");
+    assert_has(several.fail(&["check"]), "it gives several rows");
+    assert_has(several.refusal(), "it gives several rows");
+
+    world.pg.sql("create table ticks (id int) partition by list (id)");
+    (0..9).for_each(|n| {
+        drop(
+            world.pg.sql(&format!("create table ticks_{n} partition of ticks for values in ({n})")),
+        )
+    });
+    let report = world.settings("[[route]]\nkey = 'tick:{id}'\ntable = 'ticks'").fail(&["check"]);
+    assert_eq!(report.matches("cannot be followed").count(), 1, "{report}");
+    assert_has(&report, "The same goes for other partitions");
+}
+
+#[test]
+fn warm_fills_a_lone_key_and_says_what_it_skips() {
+    let world = World::new();
+    let routes = "[[route]]\nkey = 'total'\nquery = 'select count(*) from products'\n\
+                  [[route]]\nkey = 'over:{id}'\nquery = 'select count(*) from products where id > $1'\n";
+    let said = world.settings(&format!("{routes}{BUILT}")).succeed(&["warm"]);
+    for part in
+        ["total: filled 1 keys", "over:{id}: skipped, as it has no `keys`", "product:{id}: skipped"]
+    {
+        assert_has(&said, part);
+    }
+    assert_eq!(world.redis.call("GET total"), "1000");
+}
+
+#[test]
+fn init_leaves_out_what_can_make_no_route_and_the_rest_passes_check() {
+    let world = World::new();
+    world.pg.sql(
+        "create table switches (is_on bool primary key); create table notes (product bigint references products, words text);
+         create table sales (id int primary key, product bigint references products) partition by list (id);
+         create table sales_1 partition of sales for values in (1)",
+    );
+    world.pg.as_superuser(
+        "create table hidden (id int primary key, product bigint references products)",
+    );
+    let mut init = std::process::Command::new(env!("CARGO_BIN_EXE_snowshed"));
+    let output = init
+        .args(["init", "--children", "products", "switches", "--postgres", &world.pg.url()])
+        .output()
+        .unwrap();
+    let [text, notes] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    assert!(
+        output.status.success() && text.contains("from sales child") && !text.contains("sales_1"),
+        "{text}{notes}"
+    );
+    ["left out: switches", "leaves out notes", "leaves out hidden"]
+        .iter()
+        .for_each(|part| assert_has(&notes, part));
+    world.settings(&text[text.find("[[route]]").unwrap()..]).succeed(&["check"]);
+}

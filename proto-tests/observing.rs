@@ -1,19 +1,7 @@
-//! The first hour: proposing routes, observing them, and reporting what they would cure.
+//! Observing routes, and what `report` and `check` say of an application's keys.
 
 use crate::rig::*;
-
-fn store(redis: &impl Server, db: u32, key: impl Fn(u32) -> String, value: &[u8]) {
-    let mut client = redis.client();
-    client.call(&format!("SELECT {db}"));
-    for key in (1..=200).map(key) {
-        let head = format!(
-            "*4\r\n$5\r\nSETEX\r\n${}\r\n{key}\r\n$3\r\n900\r\n${}\r\n",
-            key.len(),
-            value.len()
-        );
-        assert_eq!(client.write(&[head.as_bytes(), value, b"\r\n"].concat()).read(), "OK");
-    }
-}
+use crate::sampling::store;
 
 #[test]
 fn observing_changes_nothing_and_counts_only_what_would_be_cured() {
@@ -59,77 +47,70 @@ fn observing_changes_nothing_and_counts_only_what_would_be_cured() {
 }
 
 #[test]
-fn init_proposes_routes_that_run_and_prints_no_value() {
+fn report_counts_stale_values_of_whole_tables_and_reads_outside_routes() {
     let world = World::new();
-    world.pg.sql(
-        "create table shop_category (code int primary key); insert into shop_category select generate_series(1, 200);
-         create table \"Accounts\" (id uuid primary key);
-         insert into \"Accounts\" select ('00000000-0000-0000-0000-' || lpad(n::text, 12, '0'))::uuid from generate_series(1, 200) n;
-         create table orders (id int primary key)",
-    );
-    store(&world.redis, 0, |n| format!(":1:product:{n}"), b"\x80\x05sesame");
-    store(&world.redis, 0, |n| format!(":1:product:{n}:reviews"), b"\x80\x05sesame");
-    store(
-        &world.redis,
-        0,
-        |n| format!("profile/00000000-0000-0000-0000-{n:012}"),
-        b"\x04\x08sesame",
-    );
-    store(&world.redis, 1, |n| format!("laravel_cache:category:{n}"), b"s:6:\"sesame\";");
-    store(&world.redis, 0, |n| format!("order:{n}"), b"{\"value\":\"sesame\"}");
-    store(&world.redis, 0, |n| format!("views:product:{n}"), b"7");
-    store(&world.redis, 0, |n| format!("session:sesame{n:026}"), b"sesame");
-    for not_a_cache in ["lock:product", "product:page", "kept:product"] {
-        store(&world.redis, 0, |n| format!("{not_a_cache}:{n}"), b"\x80\x05sesame");
-    }
-    (1..=200).for_each(|n| drop(world.redis.call(&format!("PERSIST kept:product:{n}"))));
-    let mut init = std::process::Command::new(env!("CARGO_BIN_EXE_snowshed"));
-    init.args([
-        "init",
-        "--from-redis",
-        "--redis",
-        &world.redis.url(),
-        "--postgres",
-        &world.pg.url(),
-    ]);
-    let output = init.output().unwrap();
-    let [text, notes] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-    assert!(
-        output.status.success() && !(text.clone() + &notes).contains("sesame"),
-        "{text}{notes}"
-    );
-
-    let config: toml::Table = text.parse().unwrap();
-    let shown = |it: &toml::Value| {
+    let route = |key| {
         format!(
-            "{} {} {}",
-            it["key"].as_str().unwrap(),
-            it["table"].as_str().unwrap(),
-            it["observe"]
+            "[[route]]\nkey = '{key}'\nloader = 'client'\ndepends_on = [{{ table = 'products' }}]\nobserve = true\n"
         )
     };
-    let mut routes: Vec<_> = config["route"].as_array().unwrap().iter().map(shown).collect();
-    routes.sort();
-    let expected = [
-        ":1:product:{id} products true",
-        "laravel_cache:category:{code} shop_category true",
-        "profile/{id} \"Accounts\" true",
-    ];
-    assert_eq!(routes, expected, "{text}");
-    for part in [
-        "db = 1",
-        "# key = \":1:product:{id}:reviews\"",
-        "they have no TTL",
-        "80054e2e",
-        "#   order:{...} in database 0: 200 of",
-        "holding keyv",
-        "#   views:product:",
-    ] {
-        assert_has(&text, part);
+    let sidecar = world.sidecar(&(route("few.{digest}") + &route("many.{digest}")));
+    let mut client = sidecar.client();
+    // More than the leader takes from its index at once.
+    client.call(&format!(
+        "MSET few.a old {}",
+        (0..2500).map(|n| format!("many.{n} old ")).collect::<String>().trim()
+    ));
+    for n in 0..20 {
+        client.call(&format!("GET few.a; GET menu:{n}; MGET menu:7 token:sesame"));
     }
-    world.settings(&text[text.find("[[route]]").unwrap()..]).succeed(&["check"]);
-    let kept = world.settings(&BUILT.replace("product:", "kept:product:"));
-    assert_has(kept.succeed(&["check"]), "its keys have no TTL");
+    // The application's own writes excuse a value for some seconds.
+    eventually(
+        || {
+            world.redis.list("KEYS snowshed:*few.a*").len()
+                + world.redis.list("KEYS snowshed:*many.*").len()
+        },
+        0,
+    );
+    world.pg.sql("update products set name = 'new' where id = 1");
+    eventually(
+        || [0, 1].map(|at| sidecar.status(&format!("/routes/{at}/observed/stale_values"))),
+        [1, 2500],
+    );
+    assert_eq!(client.call("MGET few.a many.7"), "[old, old]");
+
+    let report =
+        world.settings("").succeed(&["report", "--admin", &format!("127.0.0.1:{}", sidecar.admin)]);
+    for part in [
+        "27% of about 82 reads were under routes",
+        "48.8%  menu:{...}",
+        "24.4%  token:{...}",
+        "ends all of its values: public.products",
+    ] {
+        assert_has(&report, part);
+    }
+}
+
+#[test]
+fn report_names_a_route_whose_values_change_when_nothing_that_it_follows_has() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}observe = true"));
+    let count = |bytes: &str| {
+        sidecar.status(&format!("/routes/0/rebuilt_with_{bytes}_bytes")).as_u64().unwrap()
+    };
+    let report = || {
+        world.settings("").succeed(&["report", "--admin", &format!("127.0.0.1:{}", sidecar.admin)])
+    };
+    eventually(|| (sidecar.call("SET product:1 same").len(), count("same") > 0).1, true);
+    assert!(!report().contains("other bytes"));
+    // The row of 2 changes between its values, and that of 3 does not.
+    sidecar.call("MSET product:2 old product:3 old");
+    world.pg.sql("update products set name = 'new' where id = 2");
+    eventually(|| sidecar.metric("invalidations_total"), 1.0);
+    sidecar.call("MSET product:2 new product:3 new");
+    eventually(|| count("other") > 0, true);
+    assert_eq!(count("other"), 1);
+    assert_has(report(), "It seems to lack a dependency");
 }
 
 #[test]
@@ -153,6 +134,10 @@ fn check_stops_sql_that_would_put_another_encoding_among_the_applications() {
         "`absent` is not in that encoding",
     );
     assert_has(world.settings(BUILT).succeed(&["explain", "product:1"]), "keyv");
-    store(&world.redis, 0, |n| format!("product:{n}"), b"{\"id\":1}");
-    world.settings(table).succeed(&["check"]);
+    for row in
+        [&b"{\"id\":1}"[..], b"{\"value\":\"a row's first column, which is a long one\",\"id\":1}"]
+    {
+        store(&world.redis, 0, |n| format!("product:{n}"), row);
+        world.settings(table).succeed(&["check"]);
+    }
 }

@@ -54,12 +54,12 @@ impl Cluster {
         );
     }
 
+    pub fn url(&self) -> String {
+        format!("redis+cluster://127.0.0.1:{},127.0.0.1:{}", free_port(), self.nodes[0].port())
+    }
+
     pub fn settings(&self) -> Settings {
-        Settings::new(&format!(
-            "redis+cluster://127.0.0.1:{},127.0.0.1:{}",
-            free_port(),
-            self.nodes[0].port()
-        ))
+        Settings::new(&self.url())
     }
 
     /// Moves `key`'s slot to the next node, calling `between` at each stage.

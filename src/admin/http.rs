@@ -19,6 +19,7 @@ use tracing_appender::non_blocking::ErrorCounter;
 use super::key_access::KeyAccess;
 use super::key_status::KeyStatus;
 use super::prometheus::render_metrics;
+use super::read_status::ReadStatus;
 use super::status::Status;
 use crate::context::Context;
 use crate::fleet::Membership;
@@ -79,7 +80,7 @@ impl Admin {
     ) -> Response<String> {
         let authorization = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
         let shows_keys = is_local
-            && matches!(uri.path(), "/status" | "/explain")
+            && matches!(uri.path(), "/status" | "/explain" | "/reads")
             && self.key_access.allows(authorization).await;
         let (status, kind, body) = match (uri.path(), self.phase.get()) {
             _ if method != Method::GET && method != Method::HEAD => {
@@ -116,6 +117,10 @@ impl Admin {
                 ))
                 .unwrap_or_default();
                 (StatusCode::OK, "application/json", json + "\n")
+            }
+            ("/reads", _) => {
+                let status = ReadStatus::of(&self.context.cache, shows_keys);
+                (StatusCode::OK, "application/json", serde_json::json!(status).to_string() + "\n")
             }
             ("/explain", _) if shows_keys => {
                 let status = KeyStatus::of(&self.context.cache, uri.query().unwrap_or_default());

@@ -1,7 +1,7 @@
 //! `/status`. Invariant: it holds no secret, and keys only for those who may see them.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +62,14 @@ pub struct RouteStatus {
     /// Only on a route that observes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed: Option<ObservedStatus>,
+    /// A change to any of these deletes all of its keys.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub whole_tables: Vec<String>,
+    /// Of a sample of the values that were built again, though nothing that it follows had changed.
+    #[serde(default)]
+    pub rebuilt_with_same_bytes: u64,
+    #[serde(default)]
+    pub rebuilt_with_other_bytes: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -114,7 +122,7 @@ impl Status {
     ) -> Self {
         let (cache, status, trouble) =
             (&context.cache, context.feed.status(), context.topology.check().err());
-        let table = cache.routes();
+        let (table, now) = (cache.routes(), Instant::now());
         let routes = table.iter().map(|route| RouteStatus {
             key: route.config.key.to_string(),
             db: route.config.db,
@@ -137,6 +145,11 @@ impl Status {
                 .kind
                 .is_observed()
                 .then(|| ObservedStatus::of(route, shows_keys)),
+            whole_tables: route
+                .with_plan(|plan| plan.derivation.whole_tables())
+                .unwrap_or_default(),
+            rebuilt_with_same_bytes: route.builds.rebuilds.counts(now).same_bytes,
+            rebuilt_with_other_bytes: route.builds.rebuilds.counts(now).other_bytes,
         });
         let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
         Self {

@@ -10,6 +10,7 @@ use super::access::read_access::AcceptedLogins;
 use super::client_loaded::owed_deletes::OwedDeletes;
 use super::client_loaded::shared_look::SharedLook;
 use super::client_loaded::suspects::Suspects;
+use super::hot_keys::read_sample::ReadSample;
 use super::hot_keys::top_keys::TopKeys;
 use super::lease::waiters::LeaseWaiters;
 use super::load::queue::LoadQueue;
@@ -40,6 +41,7 @@ pub struct Cache {
     pub suspects: Suspects,
     pub local: LocalCache,
     pub top_keys: TopKeys,
+    pub read_sample: ReadSample,
     pub slow_reads: SlowReads,
     pub lease_waiters: LeaseWaiters,
     /// Asks for the routes to be planned again, as the schema may have changed.
@@ -63,6 +65,7 @@ impl Cache {
             suspects: Suspects::default(),
             local: LocalCache::new(config.memory),
             top_keys: TopKeys::default(),
+            read_sample: ReadSample::default(),
             slow_reads,
             lease_waiters: LeaseWaiters::default(),
             replan: Notify::new(),
@@ -102,6 +105,9 @@ impl Cache {
             }
             route.builds.holds.note_change(key, now);
         }
+        if route.config.client().is_some() {
+            route.builds.rebuilds.note_change(Some(key), now);
+        }
         route.filter.add(key);
         self.local.forget(route, key);
     }
@@ -111,6 +117,7 @@ impl Cache {
         if route.config.kind.is_guarded() {
             route.builds.changes.note_partial(partial, Duration::ZERO, now);
         }
+        route.builds.rebuilds.note_change(None, now);
         route.forget_local_entries();
     }
 

@@ -24,6 +24,7 @@ pub use client_loaded::record_call::{ChangeStep, MissKind, RecordCall, RecordScr
 pub use client_loaded::record_store::{RecordServer, RecordStore};
 pub use client_loaded::write::{Effect, KeyHistory, Write};
 pub use filter::bloom::{Bloom, BloomShape, FilterVerdict};
+pub use hot_keys::read_sample::{ReadPicker, ReadShares};
 pub use lease::invalidator::Invalidator;
 pub use lease::lease::{Claim, LEASE_MARGIN, Lease, Settled, Settlement};
 pub use lease::store::LeaseStore;

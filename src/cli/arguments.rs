@@ -5,8 +5,7 @@ use std::ffi::OsString;
 use clap::{Parser, ValueEnum};
 
 use super::check::report::Format;
-use super::learn::Addresses;
-use super::options::{Options, Servers};
+use super::options::{Options, RelayAddresses, Servers};
 use super::setup::SetupChoices;
 
 /// A Redis sidecar that answers missed GETs from Postgres, and shields Postgres from the cache's failures.
@@ -93,7 +92,7 @@ pub enum Subcommand {
         #[command(flatten)]
         servers: Servers,
         #[command(flatten)]
-        addresses: Addresses,
+        addresses: RelayAddresses,
     },
     /// Create the publication and a durable replication slot, or the outbox
     #[command(after_help = "Example:

@@ -9,29 +9,18 @@ use indicatif::ProgressBar;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::init::proposed_config::ProposedConfig;
-use super::options::Servers;
+use super::options::{RelayAddresses, Servers};
 use super::run::command::bind;
 use super::terminal::complain;
 use crate::config::Deployment;
 use crate::learning::{Libraries, Relays, Watcher, conclude, print_accounts, review};
-use crate::net::Address;
 use crate::postgres::Purpose;
 
 const REDRAW: Duration = Duration::from_millis(200);
 /// Where stderr is a log.
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 
-#[derive(clap::Args)]
-pub struct Addresses {
-    /// Where the application finds Redis
-    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse, default_value = "127.0.0.1:6380")]
-    listen: Address,
-    /// Where the application finds Postgres
-    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse, default_value = "127.0.0.1:5433")]
-    postgres_listen: Address,
-}
-
-pub async fn learn(servers: &Servers, addresses: &Addresses) -> Result<()> {
+pub async fn learn(servers: &Servers, addresses: &RelayAddresses) -> Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut signalled =

@@ -45,6 +45,16 @@ pub struct Options {
     workers: Option<u16>,
 }
 
+#[derive(Args)]
+pub struct RelayAddresses {
+    /// Where the application finds Redis
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse, default_value = "127.0.0.1:6380")]
+    pub listen: Address,
+    /// Where the application finds Postgres
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse, default_value = "127.0.0.1:5433")]
+    pub postgres_listen: Address,
+}
+
 fn route(text: &str) -> Result<(String, String), &'static str> {
     let (key, table) =
         text.rsplit_once('=').ok_or("expected KEY=TABLE, such as 'product:{id}=products'")?;

@@ -35,14 +35,26 @@ pub async fn warm(config: &Config, name: Option<&str>) -> Result<()> {
     parts.share_budget().await;
     let stream = ChangeStream::new(&parts.context.cache, &parts.redis);
 
-    let mut routes = parts.routes(name)?;
-    routes.retain(|route| {
-        route.with_plan(|plan| plan.keys.is_some()).unwrap_or(route.config.can_list_keys())
-    });
+    let can_list_keys = |route: &&Arc<Route>| {
+        route.config.key.placeholders().is_empty()
+            || route.with_plan(|plan| plan.keys.is_some()).unwrap_or(route.config.can_list_keys())
+    };
+    let (routes, unlisted): (Vec<_>, Vec<_>) =
+        parts.routes(name)?.into_iter().partition(can_list_keys);
+    for route in unlisted {
+        complain(format_args!(
+            "{}: skipped, as it has no `keys`: a query that lists every key's columns",
+            route.name
+        ));
+    }
+    for route in parts.table.iter().filter(|it| name.is_none() && !it.config.kind.is_sql()) {
+        complain(format_args!(
+            "{}: skipped, as only the application can build its values",
+            route.name
+        ));
+    }
     if routes.is_empty() {
-        bail!(
-            "a query route can be warmed only if it has `keys`: a query that lists every key's columns"
-        );
+        bail!("no route can be warmed");
     }
     let (stop, stopped) = watch::channel(false);
     start_feed(&parts.context.feed, &parts.redis).await;
@@ -80,7 +92,8 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
     let mut connection = database.connect(Purpose::Scan).await?;
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} keys, {eta} left")?;
-    let bar = ProgressBar::new(connection.count_keys(&plan).await?)
+    let has_one_key = route.config.key.placeholders().is_empty();
+    let bar = ProgressBar::new(if has_one_key { 1 } else { connection.count_keys(&plan).await? })
         .with_style(style)
         .with_message(name.clone());
 
@@ -110,11 +123,15 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
             drop(turn);
         });
     };
-    connection.open_keys(&plan).await?;
-    while let Some(keys) = connection.next_keys(&plan).await? {
-        for key in keys {
-            route.note_row(&key);
-            visit(key.into()).await;
+    if has_one_key {
+        visit(route.config.key.sample("").into()).await;
+    } else {
+        connection.open_keys(&plan).await?;
+        while let Some(keys) = connection.next_keys(&plan).await? {
+            for key in keys {
+                route.note_row(&key);
+                visit(key.into()).await;
+            }
         }
     }
     connection.close().await;

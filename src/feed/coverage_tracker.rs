@@ -102,6 +102,9 @@ impl CoverageTracker {
             let record = self.records.entry(route.id).or_default();
             let state =
                 view.beat.as_ref().filter(|_| coverage != Coverage::Unfollowed).map(|it| &it.state);
+            if record.epoch != epoch.map(|it| it.epoch) {
+                route.builds.rebuilds.note_change(None, now);
+            }
             record.adopt(epoch, state.and_then(|it| it.keys_epoch(route)), route, cache, database);
             route.set_coverage(coverage);
             has_lost_one |= is_at_fault && coverage.is_doubtful()

@@ -70,7 +70,12 @@ impl KeyGroup {
             {
                 format!("{}{any}*", regex::escape(word))
             }
-            () if is_fixed && self.members.len() >= SMALL => format!("{any}{{{length}}}"),
+            () if is_fixed
+                && self.members.len() >= SMALL
+                && !texts().any(|it| it.contains(['.', ':', ' '])) =>
+            {
+                format!("{any}{{{length}}}")
+            }
             () => format!("{any}*"),
         }
     }
@@ -180,6 +185,8 @@ fn join_strays(groups: &mut Vec<KeyGroup>, keys: &[SeenKey<'_>], known: &[Vec<Ra
         hosts.filter_map(|(at, it)| Some((at, is_known(it), it.matcher()?))).collect();
     hosts.sort_by_key(|(at, ..)| std::cmp::Reverse(groups[*at].shape.0.concat().len()));
     for own in 0..groups.len() {
+        // A key with no variable part is a name, unless statements have shown that such names vary.
+        let is_name = groups[own].placeholders() == 0;
         if is_known(&groups[own]) {
             continue;
         }
@@ -189,7 +196,7 @@ fn join_strays(groups: &mut Vec<KeyGroup>, keys: &[SeenKey<'_>], known: &[Vec<Ra
                 && if *is_known {
                     size < SMALL || groups[*at].shape.0.concat().len() <= literal
                 } else {
-                    size < SMALL
+                    size < SMALL && !is_name
                 }
         };
         let suited: Vec<_> = hosts.iter().filter(suits).collect();

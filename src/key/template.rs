@@ -158,7 +158,7 @@ impl Template {
         }
     }
 
-    /// A key that fits both templates, if one is easily found.
+    /// A key of `other`'s, with no colon in any part, that this template takes too, if one is easily found.
     pub fn overlap(&self, other: &Self) -> Option<Vec<u8>> {
         let [ours, theirs] = [self, other].map(|template| template.sample("1"));
         let prefix =
@@ -166,10 +166,9 @@ impl Template {
         let [our_tail, their_tail] = [&ours[self.prefix.len()..], &theirs[other.prefix.len()..]];
         let blends =
             [[prefix, our_tail, their_tail].concat(), [prefix, their_tail, our_tail].concat()];
-        [ours.clone(), theirs.clone()]
-            .into_iter()
-            .chain(blends)
-            .find(|key| self.matches(key) && other.matches(key))
+        [ours.clone(), theirs.clone()].into_iter().chain(blends).find(|key| {
+            self.matches(key) && other.capture(key).is_some_and(|it| !it.concat().contains(&b':'))
+        })
     }
 
     /// The key with `filler` in every placeholder.

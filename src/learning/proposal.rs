@@ -145,7 +145,7 @@ impl Proposal {
             lines.push("]".into());
         }
         lines.push("observe = true".into());
-        lines.extend(self.null.iter().map(|it| {
+        lines.extend(self.null.iter().filter(|_| self.settings.contains_key("table")).map(|it| {
             format!("# absent = {it}    # for a row that does not exist, if the application stores this null for one")
         }));
         lines.join("\n") + "\n"

@@ -71,11 +71,8 @@ impl Reviewer<'_> {
         let (mut ignored, tables) = (derivation.unfollowed.clone(), derivation.tables());
         for table in &tables {
             let table = self.connection.relation(table, &self.database.names).await?;
-            let has_identity =
-                table.full_identity || !table.identity.is_empty() || !table.primary_key.is_empty();
-            ignored.extend(
-                (!has_identity || !table.logged || !table.readable).then_some(table.short_name),
-            );
+            ignored
+                .extend((!table.can_be_followed() || !table.readable).then_some(table.short_name));
         }
         if ignored.len() == derivation.unfollowed.len() + tables.len() {
             return Err(Error::unfit("they are built from no table whose changes can be followed"));

@@ -147,6 +147,14 @@ impl Session {
         {
             return Ok(());
         }
+        worker.sampling.note(
+            &worker.cache,
+            &reads.routes,
+            upstream.profile().db,
+            command,
+            &request,
+            client.requests.arrived_at,
+        );
         if let Some((failure, access)) =
             outage(worker, upstream, command).zip(login.access.as_deref())
         {

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 
 use super::login::local_only::LocalOnly;
 use super::login::login_checker::{HandshakeCache, LoginChecker};
+use super::routed::sampling::Sampling;
 use crate::cache::{Cache, Route, RoutedKey, WorkerCache};
 use crate::config::Config;
 use crate::context::Context;
@@ -33,11 +34,12 @@ pub struct Worker {
     /// For the clients' commands.
     pub pool: Rc<Pool>,
     pub script_pool: Pool,
-    /// The clients' worker_cache connections that are being opened.
+    /// The clients' dedicated connections that are being opened.
     pub connect_order: ConnectOrder,
     pub login_checker: LoginChecker,
     pub local_only: LocalOnly,
     pub draining: Cell<bool>,
+    pub sampling: Sampling,
     commands: RefCell<Rc<Commands>>,
     learnt_at: Mutex<Option<Instant>>,
 }
@@ -58,6 +60,7 @@ impl Worker {
         Rc::new(Self {
             config,
             feed,
+            sampling: Sampling::default(),
             cache,
             topology,
             worker_cache,

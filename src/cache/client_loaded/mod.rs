@@ -10,6 +10,7 @@ pub mod observer;
 pub mod open_misses;
 pub mod owed_builds;
 pub mod owed_deletes;
+pub mod rebuilds;
 pub mod recent_changes;
 pub mod recent_keys;
 mod record_allowance;

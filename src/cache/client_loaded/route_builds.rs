@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::habits::Habits;
 use super::holds::Holds;
 use super::open_misses::OpenMisses;
+use super::rebuilds::Rebuilds;
 use super::recent_changes::RecentChanges;
 use super::record_allowance::RecordAllowance;
 use crate::config::{ClientLoader, RouteConfig};
@@ -22,6 +23,7 @@ pub struct RouteBuilds {
     pub holds: Holds,
     pub habits: Habits,
     pub allowance: RecordAllowance,
+    pub rebuilds: Rebuilds,
 }
 
 impl RouteBuilds {
@@ -35,6 +37,7 @@ impl RouteBuilds {
             misses: OpenMisses::new(build_timeout),
             holds: Holds::new(hold),
             habits: Habits::default(),
+            rebuilds: Rebuilds::default(),
             allowance: RecordAllowance::new(build_timeout),
         }
     }

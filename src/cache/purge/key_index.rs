@@ -147,7 +147,8 @@ impl KeyIndex {
         let take_all = |it: &mut Listed| {
             let was_complete =
                 std::mem::replace(&mut it.state, ListState::Purging) == ListState::Complete;
-            was_complete.then(|| it.keys.take(PartialKey::EVERY_KEY))
+            (was_complete || route.config.kind.is_observed())
+                .then(|| it.keys.take(PartialKey::EVERY_KEY))
         };
         let Some(keys) = period.with(route.id, take_all).flatten() else { return Ok(false) };
         for together in keys.chunks(MOST_AT_ONCE) {

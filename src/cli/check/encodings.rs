@@ -19,6 +19,7 @@ use crate::redis::{Client, Failure};
 /// In each database.
 const SAMPLE: usize = 100_000;
 const KEYS_PER_ROUTE: usize = 10;
+const MOST_NAMED: usize = 5;
 
 /// It goes by the keys that it has found by `deadline`.
 pub async fn check_encodings(
@@ -52,10 +53,33 @@ pub async fn check_encodings(
                 && deadline.is_none_or(|it| Instant::now() < it)
         };
         redis.sample(&pattern, SAMPLE, visit).await?;
-        for name in in_doubt {
+        for name in &in_doubt {
             report.warning(format_args!(
         "route {name:?}: some keys in Redis have a separator in a part, so a purge leaves them; allow it with `pattern` in `params`, or list them in `except`"
     ));
+        }
+        let is_unmatched = |(route, keys): &&(&Arc<Route>, Vec<Bytes>)| {
+            keys.is_empty() && !in_doubt.contains(&route.name)
+        };
+        let unmatched: Vec<_> = in_db
+            .iter()
+            .filter(is_unmatched)
+            .map(|(route, _)| format!("{:?}", route.name))
+            .collect();
+        // A sample that was cut short says nothing of what is not in it.
+        if deadline.is_none()
+            && !unmatched.is_empty()
+            && has_applications_keys(&redis, parts).await?
+        {
+            let more = if unmatched.len() > MOST_NAMED {
+                format!(" and {} more", unmatched.len() - MOST_NAMED)
+            } else {
+                String::new()
+            };
+            report.warning(format_args!(
+                "no sampled key in Redis matches {}{more}; if the application uses them already, compare `key` and `db` with what `snowshed init --from-redis` finds",
+                unmatched[..unmatched.len().min(MOST_NAMED)].join(", ")
+            ));
         }
         for (route, keys) in in_db {
             let held = Encoding::commonest(&redis, keys).await?;
@@ -77,6 +101,16 @@ pub async fn check_encodings(
         }
     }
     Ok(())
+}
+
+/// In an empty Redis, no route can match anything yet.
+async fn has_applications_keys(redis: &Client, parts: &Parts) -> Result<bool, Failure> {
+    let mut has_some = false;
+    let visit = |page: Vec<Bytes>| {
+        has_some = page.iter().any(|key| !parts.context.cache.keyspace.is_own(key));
+        !has_some
+    };
+    redis.sample(b"*", SAMPLE, visit).await.map(|()| has_some)
 }
 
 async fn check_route(

@@ -23,11 +23,8 @@ pub async fn children_route(
     let mut fields = vec![public_columns(table, "own.", notes)];
     for link in &links {
         let child = connection.relation(&link.table, names).await?;
-        if child.holds_credentials() {
-            notes.push(format!(
-                "{name} leaves out {}, whose rows look like credentials",
-                child.short_name
-            ));
+        if let Some(why) = unfit(&child) {
+            notes.push(format!("{name} leaves out {}, {why}", child.short_name));
             continue;
         }
         let mut others = connection.foreign_keys(&link.table).await?;
@@ -36,7 +33,7 @@ pub async fn children_route(
 
         for other in &others {
             let referenced = connection.relation(&other.referenced_table, names).await?;
-            if referenced.holds_credentials() {
+            if unfit(&referenced).is_some() {
                 continue;
             }
             child_fields.push(format!(
@@ -75,6 +72,17 @@ query = {query}
 ttl = "10m"
 "#
     ))
+}
+
+fn unfit(table: &Relation) -> Option<&'static str> {
+    match () {
+        () if table.holds_credentials() => Some("whose rows look like credentials"),
+        () if !table.readable || table.row_security => Some("whose rows the role cannot all read"),
+        () if !table.can_be_followed() => {
+            Some("whose changes cannot be followed, as it is unlogged or has no primary key")
+        }
+        () => None,
+    }
 }
 
 /// The table's name, with the key's columns if another key leads to the same table.

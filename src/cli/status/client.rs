@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::admin::{KeyStatus, Status, authorization};
+use crate::admin::{KeyStatus, ReadStatus, Status, authorization};
 use crate::config::Config;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -13,6 +13,10 @@ const LARGEST_STATUS: u64 = 16 << 20;
 
 pub async fn fetch_status(config: &Config) -> Result<Status> {
     fetch(config, "/status").await
+}
+
+pub async fn fetch_read_status(config: &Config) -> Result<ReadStatus> {
+    fetch(config, "/reads").await
 }
 
 /// Nothing if it has no route for the key.

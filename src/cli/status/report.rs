@@ -6,21 +6,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::client::fetch_status;
-use crate::admin::{ObservedStatus, RouteStatus};
+use super::client::{fetch_read_status, fetch_status};
+use crate::admin::{ObservedStatus, ReadStatus, RouteStatus};
 use crate::cli::terminal::say;
 use crate::config::Config;
+
+const MOST_IDLE: usize = 10;
 
 pub async fn report(config: &Config) -> Result<()> {
     let (admin, status) = (&config.admin, fetch_status(config).await?);
     let uptime = humantime::format_duration(Duration::from_secs(status.uptime_seconds));
     say(format_args!("The sidecar at {admin} has run for {uptime}."));
+    // A sidecar of the last release has no such page.
+    fetch_read_status(config).await.iter().for_each(report_reads);
     let routes = status.routes.iter().filter(|it| it.observed.is_some() || it.fills.is_some());
     if routes.clone().next().is_none() {
-        say("No route observes. `snowshed init --from-redis` proposes some, with observe = true.");
+        say("No route observes. `snowshed learn` proposes some, with observe = true.");
     }
-    let (mut routes, idle): (Vec<_>, Vec<_>) =
-        routes.partition(|it| reads(it) + findings(it) > 0 || it.fills.is_some());
+    let (mut routes, idle): (Vec<_>, Vec<_>) = routes.partition(|it| {
+        reads(it) + findings(it) + it.rebuilt_with_other_bytes > 0 || it.fills.is_some()
+    });
     routes.sort_by_key(|it| std::cmp::Reverse(findings(it)));
     for route in routes {
         let db = if route.db == 0 { String::new() } else { format!(" (db {})", route.db) };
@@ -32,17 +37,71 @@ pub async fn report(config: &Config) -> Result<()> {
             Some(observed) => report_observed(route, observed, *misses),
             None => report_fills(route),
         }
+        report_dependencies(route);
     }
     if !idle.is_empty() {
-        let keys: Vec<_> = idle.iter().map(|it| &*it.key).collect();
+        let keys: Vec<_> = idle.iter().take(MOST_IDLE).map(|it| &*it.key).collect();
+        let more = if idle.len() > MOST_IDLE {
+            format!(" and {} more", idle.len() - MOST_IDLE)
+        } else {
+            String::new()
+        };
         say("");
-        say(format_args!("Not read yet: {}", keys.join(", ")));
+        say(format_args!("Not read yet: {}{more}", keys.join(", ")));
     }
     if !status.problems.is_empty() {
         say("");
     }
     status.problems.iter().for_each(|it| say(format_args!("Problem: {}", it.message)));
     Ok(())
+}
+
+fn report_reads(ReadStatus { routed, unrouted, unrouted_shapes }: &ReadStatus) {
+    let all = routed + unrouted;
+    if all == 0 {
+        return say("It has had no reads; point the application's Redis client at it.");
+    }
+    say(format_args!(
+        "{:.0}% of about {} were under routes.",
+        *routed as f64 * 100.0 / all as f64,
+        counted(all, "read", "reads")
+    ));
+    match unrouted_shapes.as_deref() {
+        Some([]) => {}
+        Some(shapes) => {
+            say("The busiest shapes of key outside them, each with its share of all reads:");
+            shapes
+                .iter()
+                .for_each(|it| say(format_args!("  {:5.1}%  {}", it.share * 100.0, it.shape)));
+        }
+        None => {
+            say("The other keys are shown only on the sidecar's machine, and with its Redis login.")
+        }
+    }
+}
+
+fn report_dependencies(route: &RouteStatus) {
+    if !route.whole_tables.is_empty() {
+        say(format_args!(
+            "  It depends on whole tables. Any change to these ends all of its values: {}",
+            route.whole_tables.join(", ")
+        ));
+    }
+    let (same, other) = (route.rebuilt_with_same_bytes, route.rebuilt_with_other_bytes);
+    if other > 0 {
+        say(format_args!(
+            "  {other} of {} sampled rebuilds had other bytes, though nothing that it follows had changed.",
+            same + other
+        ));
+        say(match same {
+            0 => {
+                "  It may lack a dependency, or its values may always differ, as when they hold the time."
+            }
+            _ => {
+                "  It seems to lack a dependency. Add the SQL to `reads`, or run `snowshed learn` for longer."
+            }
+        });
+    }
 }
 
 fn reads(route: &RouteStatus) -> u64 {

@@ -66,7 +66,7 @@ impl View {
         self.rate(|status| status.routes.get(route).map_or(0, &count))
     }
 
-    fn summary(&self) -> Vec<Line<'static>> {
+    fn summary(&self, width: usize) -> Vec<Line<'static>> {
         let Status { version, clients, redis, feed, max_queries_per_second, .. } = &self.now;
         let title = format!(
             " {version} at {}   {clients} clients   {} commands/s",
@@ -98,7 +98,11 @@ impl View {
         let feed_trouble =
             feed.trouble.iter().filter(|trouble| !problems.clone().any(|it| it == *trouble));
         let troubles = redis.trouble.iter().chain(feed_trouble).chain(problems.clone());
-        lines.extend(troubles.map(|text| Line::from(judged(text, false))));
+        for text in troubles.map(|it| harmless(it)) {
+            lines.extend(
+                textwrap::wrap(&text, width.max(1)).iter().map(|it| Line::from(judged(it, false))),
+            );
+        }
         lines
     }
 
@@ -165,7 +169,7 @@ impl View {
             ];
         }
         let parts = [
-            self.summary(),
+            self.summary(width),
             self.routes(width),
             self.builds(),
             fleet_lines(&self.now.fleet),

@@ -179,7 +179,10 @@ impl Follower {
             "the stream of changes has a gap; dropping what is remembered, and rebuilding filters"
         );
         feed.cache.metrics.feed_gaps.add(1);
-        feed.cache.routes().iter().for_each(|route| route.doubt());
+        for route in feed.cache.routes().iter() {
+            route.doubt();
+            route.builds.rebuilds.note_change(None, now);
+        }
         for route in feed.cache.routes().guarded() {
             route.builds.changes.note_everything(Duration::ZERO, now);
         }

@@ -149,6 +149,10 @@ impl PostgresTap {
                 self.awaited.push_back(Awaited::Execute(self.portals.get(portal).cloned(), tick))
             }
             ClientMessage::CloseStatement(statement) => self.forget_statement(statement),
+            // The server ignores a `Sync` that comes while it waits for the rows.
+            ClientMessage::EndOfCopy => {
+                while self.awaited.pop_back_if(|it| matches!(it, Awaited::Sync)).is_some() {}
+            }
             ClientMessage::Sync => self.awaited.push_back(Awaited::Sync),
         }
     }

@@ -12,7 +12,7 @@ use bytes::{Buf, BytesMut};
 use super::pump::{Speaker, Stop, Tap};
 use crate::cache::Effect;
 use crate::learning::watching::timeline::ConnectionId;
-use crate::learning::watching::watcher::{Touch, Watcher};
+use crate::learning::watching::watcher::{Fill, Touch, Watcher};
 use crate::proxy::{Command, LoginCommand, ReadOp, local_only_setting};
 use crate::redis::Commands;
 use crate::resp::{self, ReplyScanner, Request, RequestLimits, RequestScanner};
@@ -104,12 +104,11 @@ impl RedisTap {
                 let fields = op.field_write().map(|_| write.words[2..].join(&b"\0"[..]));
                 let value =
                     fields.as_deref().or(op.value(&write).map(|it| &it[..])).unwrap_or_default();
+                let (is_hash, has_ttl) = (fields.is_some(), op.span(request).is_some());
                 watcher.note_fill(
                     self.id,
                     self.db,
-                    &write.words[1],
-                    value,
-                    fields.is_some(),
+                    Fill { key: &write.words[1], value, is_hash, has_ttl },
                     Instant::now(),
                 );
             }

@@ -40,14 +40,29 @@ pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
         let taken: BTreeSet<_> = known.iter().flat_map(|it| it.members.clone()).collect();
         all.extend(known.into_iter().map(|it| (it.account, Vec::new())));
         let rest = keys.iter().enumerate().filter(|(at, _)| !taken.contains(at)).map(|(_, it)| *it);
-        let (versions, rest): (Keys<'_>, Keys<'_>) = rest.partition(|(key, it)| {
-            libraries.version_in_key(key).is_some() && !it.builds.is_empty()
-        });
+        let (versions, rest): (Keys<'_>, Keys<'_>) =
+            rest.partition(|(key, _)| libraries.version_in_key(key).is_some());
+        let (versions, idle): (Keys<'_>, Keys<'_>) =
+            versions.into_iter().partition(|(_, it)| !it.builds.is_empty());
         all.extend(
             versions
                 .into_iter()
                 .map(|(key, record)| of_version_key(db, key, record, libraries, sharing)),
         );
+        for group in groups(&idle) {
+            let verdict = Verdict::Unknown(
+                "version keys, and no build was seen to need a route for them".into(),
+            );
+            all.push((
+                Account::new(
+                    db,
+                    group.shape,
+                    group.members.iter().map(|(at, _)| idle[*at].0),
+                    verdict,
+                ),
+                Vec::new(),
+            ));
+        }
         let (versioned, rest): (Keys<'_>, Keys<'_>) =
             rest.into_iter().partition(|(_, it)| it.hangs_off.is_some());
         all.extend(of_versioned_keys(db, &versioned, libraries));

@@ -19,17 +19,18 @@ pub struct KeyRecord {
     pub reads: u64,
     pub hits: u64,
     pub fills: u64,
+    pub fills_with_ttl: u64,
     /// Fills that answered no miss, and found no value that had been read.
     pub unasked_fills: u64,
     /// Fills with other bytes after a hit: those that some SQL accounts for, and the rest.
     pub refreshes: u64,
     pub rewrites: u64,
-    /// Its TTL was renewed after a hit.
-    pub is_kept_alive: bool,
+    /// By `EXPIRE` and the like.
+    pub ttls_set: u64,
     /// By `INCR`, `LPUSH`, a script or the like.
     pub is_changed_in_place: bool,
     pub is_hash: bool,
-    /// The version key that is part of it, and has its builds.
+    /// The version key whose value is part of it, and which has its builds.
     pub hangs_off: Option<Box<str>>,
     pub encoding: Option<Encoding>,
     pub builds: Vec<Build>,

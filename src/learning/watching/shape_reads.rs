@@ -175,6 +175,10 @@ impl Habits<'_> {
                     (connections.contains(&on) && is_on_all(step), self.sharing.postgres)
                 }
             };
+            // Any two cached values have some words in common.
+            if matches!((source, step.during), (Source::Keys(_), None)) {
+                return step.explains >= 2 * TELLING;
+            }
             step.explains >= TELLING
                 || step.explains > 0 && self.often_explaining.contains(&source)
                 || self.usually_given_the_key.contains(&source)

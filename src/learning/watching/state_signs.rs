@@ -48,7 +48,11 @@ pub fn judge(
         }
         () if found.accounted_for * 2 < found.builds => unknown("no SQL was seen to go into them"),
         () if let Some(doubt) = name_doubt.clone() => Verdict::Doubtful(proposal, doubt),
-        () if names_no_row && records.iter().any(|it| it.is_kept_alive) => {
+        () if names_no_row
+            && records
+                .iter()
+                .any(|it| it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl) =>
+        {
             Verdict::Doubtful(proposal, "each use renews their TTL, as with sessions".into())
         }
         () if found.writing * 2 > found.builds && !(is_tied && holds_text) => Verdict::Doubtful(

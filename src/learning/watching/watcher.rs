@@ -56,6 +56,14 @@ pub struct Watcher {
     pub counts: Counts,
 }
 
+pub struct Fill<'a> {
+    pub key: &'a [u8],
+    /// For a hash, its fields and their values.
+    pub value: &'a [u8],
+    pub is_hash: bool,
+    pub has_ttl: bool,
+}
+
 /// What a command does to a key, other than to read or fill it.
 #[derive(Clone, Copy)]
 pub enum Touch {
@@ -133,7 +141,9 @@ impl Watcher {
             let Some(key) = self.readable(key) else { continue };
             self.counts.reads += 1;
             value.inspect(|it| self.note_version(key, it));
+            let version_key = self.version_key_of(key).map(Box::<str>::from);
             let known = self.ledger.update(db, key, |record| {
+                record.hangs_off = version_key.clone().or(record.hangs_off.take());
                 record.reads += 1;
                 record.hits += u64::from(value.is_some());
                 match value {
@@ -146,7 +156,7 @@ impl Watcher {
             });
             if keys.len() < MOST_KEYS_PER_EVENT {
                 marks.extend(known.iter().filter(|_| value.is_some()).cloned());
-                keys.push(self.version_key_of(key).unwrap_or(key).into());
+                keys.push(version_key.unwrap_or(key.into()));
             }
         }
         self.timeline.push(Event {
@@ -161,20 +171,14 @@ impl Watcher {
         });
     }
 
-    pub fn note_fill(
-        &mut self,
-        connection: ConnectionId,
-        db: u32,
-        key: &[u8],
-        value: &[u8],
-        is_hash: bool,
-        now: Instant,
-    ) {
+    pub fn note_fill(&mut self, connection: ConnectionId, db: u32, fill: Fill<'_>, now: Instant) {
+        let Fill { key, value, is_hash, has_ttl } = fill;
         let Some(key) = self.readable(key) else { return };
         self.note_version(key, value);
         let (miss, hit, is_same) = self.ledger.update(db, key, |record| {
             (record.fills, record.is_hash, record.encoding) =
                 (record.fills + 1, is_hash, Some(Encoding::of(value)));
+            record.fills_with_ttl += u64::from(has_ttl);
             record.open_misses.retain(|it| now - it.at < LONGEST_BUILD);
             // On another connection, the oldest miss gives the widest window.
             let own = record.open_misses.iter().position(|it| it.connection == connection);
@@ -201,10 +205,6 @@ impl Watcher {
         self.shared_redis += u64::from(look.connection != connection);
         self.ledger.update(db, key, |record| record.marks = found.marks);
         let version_key = self.version_key_of(key).map(str::to_owned);
-        if let Some(version_key) = &version_key {
-            self.ledger
-                .update(db, key, |record| record.hangs_off = Some(version_key.as_str().into()));
-        }
         if self.libraries.version_in_key(key).is_none() {
             self.ledger.update(db, version_key.as_deref().unwrap_or(key), |record| {
                 record.add_build(found.build)
@@ -214,9 +214,12 @@ impl Watcher {
 
     pub fn note_touch(&mut self, db: u32, key: &[u8], touch: Touch) {
         let Some(key) = self.readable(key) else { return };
+        if self.version_key_of(key).is_some() {
+            return;
+        }
         self.ledger.update(db, key, |record: &mut KeyRecord| match touch {
             Touch::Delete => (record.last_hit, record.digest) = (None, None),
-            Touch::Expire => record.is_kept_alive |= record.last_hit.is_some(),
+            Touch::Expire => record.ttls_set += 1,
             Touch::ChangeInPlace => record.is_changed_in_place = true,
         });
     }

@@ -107,6 +107,12 @@ impl Relation {
         matches!(self.kind, 'r' | 'p')
     }
 
+    /// Whether logical replication could tell of its changes.
+    pub fn can_be_followed(&self) -> bool {
+        self.logged
+            && (self.full_identity || !self.identity.is_empty() || !self.primary_key.is_empty())
+    }
+
     /// `compared` is as `Column::compared` gives it.
     pub fn has_index_on(&self, compared: &str) -> bool {
         let lowered =

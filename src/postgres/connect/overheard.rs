@@ -58,6 +58,7 @@ pub enum ClientMessage<'a> {
         portal: &'a [u8],
     },
     CloseStatement(&'a [u8]),
+    EndOfCopy,
     /// Or a function call, which is answered in the same way.
     Sync,
 }
@@ -97,6 +98,7 @@ impl<'a> ClientMessage<'a> {
             }
             b'E' => Self::Execute { portal: name(&mut body) },
             b'C' => Self::CloseStatement(name(&mut body.strip_prefix(b"S")?)),
+            b'c' | b'f' => Self::EndOfCopy,
             b'S' | b'F' => Self::Sync,
             _ => return None,
         })

@@ -59,6 +59,15 @@ impl Derivation {
         self.dependencies.iter().any(|it| it.shapes_values) || !self.unfollowed.is_empty()
     }
 
+    /// Those whose changes reach every key of a route that has several.
+    pub fn whole_tables(&self) -> Vec<String> {
+        let wide = self
+            .dependencies
+            .iter()
+            .filter(|it| it.shapes_values && matches!(it.reach, Reach::EveryKey(_)));
+        wide.map(|it| it.table.clone()).collect()
+    }
+
     pub fn tables(&self) -> BTreeSet<&str> {
         self.dependencies.iter().map(|it| &*it.table).collect()
     }

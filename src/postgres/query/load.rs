@@ -64,7 +64,12 @@ impl Connection {
     /// Loads a made-up key, because privileges are checked only when a query runs.
     pub async fn try_out(&mut self, load: &LoadQuery) -> Result<(), Error> {
         let rows = self.query(load, &[&made_up_key(load)]).await;
-        self.identity.ensure_primary().and(rows).map(drop)
+        match self.identity.ensure_primary().and(rows)?[..] {
+            [Row::Ambiguous] if load.kinds.is_empty() => Err(Error::unfit(
+                "it gives several rows for the route's one key; aggregate them, as with json_agg",
+            )),
+            _ => Ok(()),
+        }
     }
 
     async fn query(&mut self, load: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {

@@ -58,6 +58,8 @@ pub struct Surveyor<'a> {
     pub families: &'a Families,
 }
 
+const OTHER_PARTITIONS: &str = ". The same goes for other partitions";
+
 /// What stands in the way of following one table.
 #[derive(Default)]
 struct TableSurvey {
@@ -92,8 +94,7 @@ impl RouteSurvey {
     /// Whether an ordinary change can lead to keys that only an index of them can name.
     pub fn needs_key_index(&self, route: &RouteConfig) -> bool {
         let is_partial = |it: &Dependency| !it.names_keys(&route.rules);
-        !route.kind.is_observed()
-            && (!self.blind_spots.is_empty() || self.derivation.dependencies.iter().any(is_partial))
+        !self.blind_spots.is_empty() || self.derivation.dependencies.iter().any(is_partial)
     }
 }
 
@@ -175,7 +176,9 @@ impl Surveyor<'_> {
         half_triggered: &mut Vec<String>,
     ) -> TableSurvey {
         let mut found = TableSurvey::default();
+        let mut causes = BTreeSet::new();
         for table in family {
+            let obstacles = found.obstacles.len();
             let (name, is_watched) =
                 (&table.name, |it: &Column| columns.iter().any(|own| own.name == it.name));
             match self.method {
@@ -207,6 +210,16 @@ impl Surveyor<'_> {
                         half_triggered.push(name.clone());
                     }
                 }
+            }
+            // One cause is named once, however many partitions have it.
+            if found.obstacles.get(obstacles).is_some_and(|it| !causes.insert(it.replace(name, "")))
+            {
+                found.obstacles.pop();
+                let first = found.obstacles.iter_mut().find(|it| !it.ends_with(OTHER_PARTITIONS));
+                first
+                    .filter(|_| causes.len() == 1)
+                    .into_iter()
+                    .for_each(|it| *it += OTHER_PARTITIONS);
             }
         }
         found

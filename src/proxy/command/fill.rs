@@ -48,6 +48,14 @@ impl WriteOp {
         request.words().skip(first).step_by(step).take(most)
     }
 
+    /// The value for each of its keys, where it stores strings.
+    pub fn values(self, request: &Request) -> impl Iterator<Item = &[u8]> {
+        request
+            .words()
+            .skip(if matches!(self.form, Form::Setex | Form::Msetex { .. }) { 3 } else { 2 })
+            .step_by(2)
+    }
+
     /// One for each key, which is its second word.
     pub fn writes(self, request: &Request) -> Vec<Write> {
         let words: Vec<_> = request.words().map(|word| request.frame().slice_ref(word)).collect();

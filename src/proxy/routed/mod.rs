@@ -13,6 +13,7 @@ mod preloads;
 mod preparation;
 pub mod reads;
 mod respelling;
+pub mod sampling;
 pub mod tracking;
 mod ttl_read;
 mod window;

@@ -189,6 +189,10 @@ impl Purger {
 
     async fn purge(&self, route: &Arc<Route>, may_use_index: bool) -> Result<(), Failure> {
         if route.config.kind.is_observed() {
+            // Its keys are only noted, to count those that outlive the change.
+            if may_use_index && self.index.is_ready(route.id) {
+                self.index.purge(route).await?;
+            }
             return Ok(());
         }
         ensure_keys_are_known(route)?;
