@@ -300,6 +300,11 @@ fn no_route_takes_sessions_locks_counters_flags_or_queues() {
             it.simple(&format!("update visits set path = path; {row}"))
         });
         ann.cached(&format!("mailed:{n}"), |it| it.product(n)[..0].into());
+        ann.cache.call(&format!("MGET tries:{n} turn:{n}"));
+        ann.product(n);
+        ann.cache.call(&format!("SET tries:{n} {n}0; SET turn:{n} t{n} NX EX 9; GET total:{n}"));
+        let total = ann.simple(&format!("select sum(product) from lines where basket = {n}"));
+        ann.cache.call(&format!("SET total:{n} {total} NX"));
         ann.cache.call(&format!("SET busy:{n} sesame NX EX 9"));
         ann.cached(&format!("views:{n}"), |it| it.product(n).len().to_string());
         ann.cache.call(&format!("APPEND views:{n} 1; LPUSH work {n}; INCR user:{n}:visits"));
@@ -312,7 +317,11 @@ fn no_route_takes_sessions_locks_counters_flags_or_queues() {
         });
     }
     let routes = learning.finish();
-    assert_eq!(followed(&world, &routes), ["user:{part}: members*"], "{routes}");
+    assert_eq!(
+        followed(&world, &routes),
+        ["total:{basket}: lines", "user:{part}: members*"],
+        "{routes}"
+    );
     for part in [
         "except = [\"user:*:visits\"]",
         "v:{...} (8 keys): they are read, changed and stored again",
@@ -320,6 +329,8 @@ fn no_route_takes_sessions_locks_counters_flags_or_queues() {
         "\"session\" suggests",
         "their builds write to Postgres",
         "they all hold the same value",
+        "numbers that no statement gave",
+        "stored with NX",
         "busy:{...} (8 keys): they are stored with no miss before",
         "views:{...} (8 keys): they are changed in place",
         "work (1 key): they are changed in place",

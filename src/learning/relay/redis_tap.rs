@@ -108,7 +108,13 @@ impl RedisTap {
                 watcher.note_fill(
                     self.id,
                     self.db,
-                    Fill { key: &write.words[1], value, is_hash, has_ttl },
+                    Fill {
+                        key: &write.words[1],
+                        value,
+                        is_hash,
+                        has_ttl,
+                        only_adds: op.effect == Effect::Add,
+                    },
                     Instant::now(),
                 );
             }

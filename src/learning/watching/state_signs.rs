@@ -9,6 +9,7 @@ use super::ledger::KeyRecord;
 use super::shape_reads::ShapeReads;
 use crate::key::Shape;
 use crate::learning::account::Verdict;
+use crate::learning::encoding::Encoding;
 use crate::learning::proposal::Proposal;
 use crate::learning::state_words::doubt_by_name;
 
@@ -65,6 +66,18 @@ pub fn judge(
                 "they all hold the same value, as flags and locks do".into(),
             )
         }
+        () if found.holding_text == 0
+            && records.iter().all(|it| matches!(it.encoding, None | Some(Encoding::Number))) =>
+        {
+            Verdict::Doubtful(
+                proposal,
+                "they hold numbers that no statement gave, as counters do".into(),
+            )
+        }
+        () if found.holding_text == 0 && sum(|it| it.adds) == fills => Verdict::Doubtful(
+            proposal,
+            "they are stored with NX and hold no row's text, as locks do".into(),
+        ),
         () => Verdict::Route(proposal),
     }
 }

@@ -62,6 +62,8 @@ pub struct Fill<'a> {
     pub value: &'a [u8],
     pub is_hash: bool,
     pub has_ttl: bool,
+    /// With `NX`.
+    pub only_adds: bool,
 }
 
 /// What a command does to a key, other than to read or fill it.
@@ -172,13 +174,14 @@ impl Watcher {
     }
 
     pub fn note_fill(&mut self, connection: ConnectionId, db: u32, fill: Fill<'_>, now: Instant) {
-        let Fill { key, value, is_hash, has_ttl } = fill;
+        let Fill { key, value, is_hash, has_ttl, only_adds } = fill;
         let Some(key) = self.readable(key) else { return };
         self.note_version(key, value);
         let (miss, hit, is_same) = self.ledger.update(db, key, |record| {
             (record.fills, record.is_hash, record.encoding) =
                 (record.fills + 1, is_hash, Some(Encoding::of(value)));
             record.fills_with_ttl += u64::from(has_ttl);
+            record.adds += u64::from(only_adds);
             record.open_misses.retain(|it| now - it.at < LONGEST_BUILD);
             // On another connection, the oldest miss gives the widest window.
             let own = record.open_misses.iter().position(|it| it.connection == connection);
