@@ -302,9 +302,10 @@ fn no_route_takes_sessions_locks_counters_flags_or_queues() {
         ann.cached(&format!("mailed:{n}"), |it| it.product(n)[..0].into());
         ann.cache.call(&format!("MGET tries:{n} turn:{n}"));
         ann.product(n);
-        ann.cache.call(&format!("SET tries:{n} {n}0; SET turn:{n} t{n} NX EX 9; GET total:{n}"));
-        let total = ann.simple(&format!("select sum(product) from lines where basket = {n}"));
-        ann.cache.call(&format!("SET total:{n} {total} NX"));
+        let basket = n + 10;
+        ann.cache.call(&format!("SET tries:{n} {n}0; SET turn:{n} t{n} NX EX 9; GET total:{basket}"));
+        let total = ann.simple(&format!("select sum(product) from lines where basket = {basket}"));
+        ann.cache.call(&format!("SET total:{basket} {total} NX"));
         ann.cache.call(&format!("SET busy:{n} sesame NX EX 9"));
         ann.cached(&format!("views:{n}"), |it| it.product(n).len().to_string());
         ann.cache.call(&format!("APPEND views:{n} 1; LPUSH work {n}; INCR user:{n}:visits"));
