@@ -303,7 +303,8 @@ fn no_route_takes_sessions_locks_counters_flags_or_queues() {
         ann.cache.call(&format!("MGET tries:{n} turn:{n}"));
         ann.product(n);
         let basket = n + 10;
-        ann.cache.call(&format!("SET tries:{n} {n}0; SET turn:{n} t{n} NX EX 9; GET total:{basket}"));
+        ann.cache
+            .call(&format!("SET tries:{n} {n}0; SET turn:{n} t{n} NX EX 9; GET total:{basket}"));
         let total = ann.simple(&format!("select sum(product) from lines where basket = {basket}"));
         ann.cache.call(&format!("SET total:{basket} {total} NX"));
         ann.cache.call(&format!("SET busy:{n} sesame NX EX 9"));
@@ -403,4 +404,28 @@ fn both_conversations_pass_as_they_are_under_the_applications_own_login() {
     }
     assert!(learning.process.peak_kib() < 256 << 10);
     assert_eq!(followed(&world, &learning.finish()), ["product:{id}: products"]);
+}
+
+#[test]
+fn tables_are_found_on_a_search_path_of_the_applications_own() {
+    let world = World::new();
+    world.pg.sql(
+        "create schema a; create schema b; create table a.pages as table products; create table a.menus as table products;
+         create table b.menus as table products; update a.pages set name = md5(name); update b.menus set name = md5(id::text);
+         alter table a.pages add primary key (id); alter table a.menus add primary key (id); alter table b.menus add primary key (id)",
+    );
+    let learning = Learning::start(&world, &world.pg.url());
+    let mut ann = learning.visitor();
+    ann.simple("set search_path = b, a");
+    for (n, table) in (1..=6).zip(["pages", "menus"].iter().cycle()) {
+        ann.cached(&format!("{table}:{n}"), |it| {
+            it.simple(&format!("select {table}.name from {table} where id = {n}"))
+        });
+    }
+    let routes = learning.finish();
+    assert_eq!(
+        followed(&world, &routes),
+        ["menus:{id}: a.menus b.menus*", "pages:{id}: a.pages"],
+        "{routes}"
+    );
 }

@@ -8,6 +8,7 @@ mod catalog;
 mod dependency;
 mod model;
 mod resolve;
+mod schemas;
 mod solve;
 mod syntax;
 #[cfg(test)]
@@ -17,4 +18,5 @@ pub use analysed::{Analysed, analyse, analyse_keys, missing_indexes, missing_rel
 pub use catalog::{Catalog, Column, Relation, Table, Type, View, quoted};
 pub use dependency::{Dependency, Gap, Listing, Reach, merge};
 pub use model::term::{Comparisons, Parameter};
+pub use schemas::{bare_relations, with_schemas};
 pub use syntax::Unreadable;

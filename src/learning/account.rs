@@ -65,9 +65,6 @@ pub fn print_accounts(accounts: &[Account]) -> String {
     for account in accounts {
         match &account.verdict {
             Verdict::Route(_) => {}
-            Verdict::Doubtful(proposal, why) if proposal.tables().is_empty() => {
-                not_caches.push(account.line(why))
-            }
             Verdict::Doubtful(proposal, why) => {
                 text += &format!("\n# Left out, because {}:\n", why.replace(char::is_control, " "));
                 let lines = proposal.text(account.db);

@@ -54,8 +54,10 @@ impl Libraries {
         for entry in entries() {
             if let Some(text) = &entry.table_version {
                 for table in connection.table_names(MOST_TABLES).await? {
-                    let digest =
-                        sha1_smol::Sha1::from(text.replace("{table}", &table.replace('"', "")));
+                    let digest = sha1_smol::Sha1::from(text.replace(
+                        "{table}",
+                        &table.rsplit('.').next().unwrap_or_default().replace('"', ""),
+                    ));
                     this.table_versions.insert(digest.hexdigest(), (entry.name.clone(), table));
                 }
             } else if entry.version_in_key {

@@ -6,7 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::account::{Account, Verdict};
 use super::proposal::{Proposal, Read};
-use crate::analysis::{Dependency, merge, quoted};
+use super::statement::Statement;
+use crate::analysis::{Dependency, bare_relations, merge, with_schemas};
 use crate::config::{Config, Overrides, RouteConfig};
 use crate::key::KeyCodec;
 use crate::postgres::{Connection, Database, Derivation, Error};
@@ -25,19 +26,25 @@ pub async fn review(
     let (mut reviewer, mut shapes) = (Reviewer { connection, database }, BTreeSet::new());
     for at in 0..accounts.len() {
         let account = &accounts[at];
-        let Some(mut proposal) = account.proposal().cloned() else { continue };
+        let (mut proposal, doubt) = match &account.verdict {
+            Verdict::Route(proposal) => (proposal.clone(), None),
+            Verdict::Doubtful(proposal, doubt) => (proposal.clone(), Some(doubt.clone())),
+            _ => continue,
+        };
         let outcome = match reviewer.mend(&mut proposal, account).await {
             Err(error) if error.is_permanent() => Err(error.without_data().to_string()),
-            _ if !shapes.insert((account.db, account.shape.clone())) => {
+            Err(error) => return Err(error),
+            Ok(_) if doubt.is_some() => Ok(()),
+            Ok(_) if !shapes.insert((account.db, account.shape.clone())) => {
                 Err("an earlier route has the same keys".into())
             }
             Ok((route, codec)) => add_exceptions(&mut proposal, &route, &codec, account, accounts),
-            Err(error) => return Err(error),
         };
-        accounts[at].verdict = match outcome {
-            Ok(()) => Verdict::Route(proposal),
-            Err(why) if proposal.tables().is_empty() => Verdict::Unknown(why),
-            Err(why) => Verdict::Doubtful(proposal, why),
+        accounts[at].verdict = match (doubt, outcome) {
+            (None, Ok(())) => Verdict::Route(proposal),
+            (Some(doubt), Err(_)) => Verdict::NotACache(doubt),
+            (None, Err(why)) if proposal.tables().is_empty() => Verdict::Unknown(why),
+            (Some(why), Ok(())) | (None, Err(why)) => Verdict::Doubtful(proposal, why),
         };
     }
     Ok(())
@@ -94,6 +101,7 @@ impl Reviewer<'_> {
                 .collect();
         by_sql.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
         for (_, read) in by_sql {
+            let read = self.place_tables(proposal, read).await?;
             match self.try_read(proposal, &read).await? {
                 Some((read, derivation)) if derivation.unfollowed.is_empty() => {
                     kept.push((read, derivation.dependencies))
@@ -101,15 +109,8 @@ impl Reviewer<'_> {
                 Some((read, _)) => proposal.reads.push(read),
                 None => {
                     for name in read.tables() {
-                        match self.connection.relation(&quoted(&name), &self.database.names).await {
-                            Ok(table)
-                                if table.is_table() && !table.name.starts_with("pg_catalog.") =>
-                            {
-                                _ = proposal.whole_tables.insert(table.short_name)
-                            }
-                            Err(error) if !error.is_permanent() => return Err(error),
-                            _ => {}
-                        }
+                        let tables = self.connection.tables_named(&name).await?;
+                        proposal.whole_tables.extend(tables.iter().map(|it| it.short_name.clone()));
                     }
                 }
             }
@@ -123,6 +124,23 @@ impl Reviewer<'_> {
         }
         proposal.reads.extend(kept.into_iter().map(|(read, _)| read));
         Ok(())
+    }
+
+    /// The application may set its own `search_path`, even one for each tenant. So a bare name that ours
+    /// lacks gets a schema, and the tables of that name in other schemas count as wholes.
+    async fn place_tables(&mut self, proposal: &mut Proposal, read: Read) -> Result<Read, Error> {
+        let (sql, mut schemas) = (read.sql(), HashMap::new());
+        for name in bare_relations(&sql) {
+            if let [first, others @ ..] = &self.connection.tables_named(&name).await?[..] {
+                schemas.extend((!first.is_on_path).then(|| (name, first.schema.clone())));
+                proposal.whole_tables.extend(others.iter().map(|it| it.short_name.clone()));
+            }
+        }
+        let placed = (!schemas.is_empty())
+            .then(|| Statement::of_read(&with_schemas(&sql, &schemas)?))
+            .flatten();
+        Ok(placed
+            .map_or(read.clone(), |it| Read { evidence: read.evidence, ..Read::as_written(it) }))
     }
 
     /// With its ties, or else without. None if Postgres refuses both.

@@ -29,6 +29,7 @@ const MOST_GROUPS: usize = 300;
 /// Of each group: for finding which parts of its keys have rows, and then for judging it.
 const SCOUTS: usize = 4;
 const JUDGES: usize = 40;
+const FEWEST_TO_BELIEVE: usize = 2;
 const LAST_BYTE: &[u8] = b"131071";
 const MOST_VALUE_BYTES: usize = 128 << 20;
 const VALUES_AT_ONCE: usize = 10;
@@ -218,7 +219,13 @@ impl Sampler<'_> {
         });
         let found = matches(&sampled, trials);
         let (mut proposal, doubt) = match by_name {
-            _ if !found.is_empty() => (self.propose_by_value(group, &sampled, &found), None),
+            _ if !found.is_empty() => {
+                let is_sure = found.iter().any(|it| it.held >= FEWEST_TO_BELIEVE);
+                (
+                    self.propose_by_value(group, &sampled, &found),
+                    (!is_sure).then(|| "so few values may hold their rows' text by chance".into()),
+                )
+            }
             Some(guessed) => guessed,
             None => {
                 let why = if group.placeholders() == 0 {

@@ -20,7 +20,9 @@ pub struct KeyRecord {
     pub hits: u64,
     pub fills: u64,
     pub fills_with_ttl: u64,
+    /// Fills with `NX`.
     pub adds: u64,
+    pub deletes: u64,
     /// Fills that answered no miss, and found no value that had been read.
     pub unasked_fills: u64,
     /// Fills with other bytes after a hit: those that some SQL accounts for, and the rest.

@@ -13,6 +13,8 @@ use crate::learning::encoding::Encoding;
 use crate::learning::proposal::Proposal;
 use crate::learning::state_words::doubt_by_name;
 
+const REWRITTEN: &str = "they are read, changed and stored again, as sessions are";
+
 pub fn judge(
     shape: &Shape,
     records: &[&KeyRecord],
@@ -23,7 +25,9 @@ pub fn judge(
     let (fills, unasked, rewrites) =
         (sum(|it| it.fills), sum(|it| it.unasked_fills), sum(|it| it.rewrites));
     let is_tied = found.reads.iter().any(|it| !it.ties.is_empty());
-    let holds_text = found.holding_text * 2 >= found.builds;
+    let (holds_text, holds_no_text) =
+        (found.holding_text * 2 >= found.builds, found.holding_text == 0);
+    let hits = sum(|it| it.hits);
     // Such a key may be a session's id, so it needs the better evidence.
     let names_no_row = !is_tied && shape.0.len() > 1;
     let name_doubt = doubt_by_name(shape, is_tied && holds_text);
@@ -31,14 +35,42 @@ pub fn judge(
         |why: &str| name_doubt.clone().map_or(Verdict::Unknown(why.into()), Verdict::NotACache);
     let not_a_cache = |why: &str| Verdict::NotACache(why.into());
     let values: BTreeSet<_> = records.iter().filter_map(|it| it.digest).collect();
+    let is_rewritten = rewrites > 0 && rewrites * 10 >= fills;
+    let doubts = [
+        (is_rewritten, REWRITTEN),
+        (
+            names_no_row
+                && records
+                    .iter()
+                    .any(|it| it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl),
+            "each use renews their TTL, as with sessions",
+        ),
+        (
+            found.writing * 2 > found.builds && !(is_tied && holds_text),
+            "their builds write to Postgres, so they may record that something was done",
+        ),
+        (
+            holds_no_text && records.len() > 2 && values.len() == 1,
+            "they all hold the same value, as flags and locks do",
+        ),
+        (
+            holds_no_text
+                && records.iter().all(|it| matches!(it.encoding, None | Some(Encoding::Number))),
+            "they hold numbers that no statement gave, as counters do",
+        ),
+        (
+            holds_no_text
+                && sum(|it| it.adds) == fills
+                && (hits < fills || sum(|it| it.deletes) * 2 > fills),
+            "they are stored with NX and hold no row's text, as locks do",
+        ),
+    ];
     match () {
         () if records.iter().any(|it| it.is_changed_in_place) => {
             not_a_cache("they are changed in place, as counters and queues are")
         }
-        () if rewrites > 0 && rewrites * 10 >= fills => {
-            not_a_cache("they are read, changed and stored again, as sessions are")
-        }
-        () if fills == 0 && sum(|it| it.hits) > 0 => {
+        () if is_rewritten && (names_no_row || found.reads.is_empty()) => not_a_cache(REWRITTEN),
+        () if fills == 0 && hits > 0 => {
             unknown("no build was seen, as they were cached already; empty the cache, and go on")
         }
         () if fills == 0 => unknown("they were never filled"),
@@ -48,36 +80,11 @@ pub fn judge(
             not_a_cache("they are stored with no miss before, as sessions and locks are")
         }
         () if found.accounted_for * 2 < found.builds => unknown("no SQL was seen to go into them"),
-        () if let Some(doubt) = name_doubt.clone() => Verdict::Doubtful(proposal, doubt),
-        () if names_no_row
-            && records
-                .iter()
-                .any(|it| it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl) =>
+        () => match name_doubt
+            .or(doubts.iter().find(|(applies, _)| *applies).map(|(_, why)| (*why).into()))
         {
-            Verdict::Doubtful(proposal, "each use renews their TTL, as with sessions".into())
-        }
-        () if found.writing * 2 > found.builds && !(is_tied && holds_text) => Verdict::Doubtful(
-            proposal,
-            "their builds write to Postgres, so they may record that something was done".into(),
-        ),
-        () if records.len() > 2 && values.len() == 1 && found.holding_text == 0 => {
-            Verdict::Doubtful(
-                proposal,
-                "they all hold the same value, as flags and locks do".into(),
-            )
-        }
-        () if found.holding_text == 0
-            && records.iter().all(|it| matches!(it.encoding, None | Some(Encoding::Number))) =>
-        {
-            Verdict::Doubtful(
-                proposal,
-                "they hold numbers that no statement gave, as counters do".into(),
-            )
-        }
-        () if found.holding_text == 0 && sum(|it| it.adds) == fills => Verdict::Doubtful(
-            proposal,
-            "they are stored with NX and hold no row's text, as locks do".into(),
-        ),
-        () => Verdict::Route(proposal),
+            Some(doubt) => Verdict::Doubtful(proposal, doubt),
+            None => Verdict::Route(proposal),
+        },
     }
 }

@@ -221,7 +221,9 @@ impl Watcher {
             return;
         }
         self.ledger.update(db, key, |record: &mut KeyRecord| match touch {
-            Touch::Delete => (record.last_hit, record.digest) = (None, None),
+            Touch::Delete => {
+                (record.last_hit, record.digest, record.deletes) = (None, None, record.deletes + 1)
+            }
             Touch::Expire => record.ttls_set += 1,
             Touch::ChangeInPlace => record.is_changed_in_place = true,
         });

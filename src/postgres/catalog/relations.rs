@@ -93,6 +93,13 @@ pub struct Relation {
     pub trigger_always_fires: bool,
 }
 
+#[derive(Deserialize)]
+pub struct NamedTable {
+    pub short_name: String,
+    pub schema: String,
+    pub is_on_path: bool,
+}
+
 /// Each table with those below it, by its name in a dependency.
 pub type Families = HashMap<String, Result<Arc<Vec<Relation>>, Error>>;
 
@@ -204,6 +211,15 @@ impl Connection {
                 "there is no table {table:?}; write it as in SQL, such as 'shop.\"Orders\"' for a schema or capitals"
             ))),
         }
+    }
+
+    /// In any schema. The one on the search path comes first.
+    pub async fn tables_named(&mut self, name: &str) -> Result<Arc<Vec<NamedTable>>, Error> {
+        let sql = "select c.oid::regclass::text as short_name, nspname as schema, pg_table_is_visible(c.oid) as is_on_path
+                   from pg_class c join pg_namespace n on n.oid = relnamespace
+                   where relname = $1 and relkind in ('r', 'p', 'v', 'm') and nspname !~ '^(pg_|information_schema$)'
+                   order by 3 desc, 1 limit 1000";
+        self.remembering("tables named", name, async |this| this.rows(sql, &[name]).await).await
     }
 
     /// The tables that someone might want cached.
