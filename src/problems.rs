@@ -39,6 +39,8 @@ pub enum Problem {
     Config,
     /// Some keys may be a route's or the application's own, and are left alone.
     Keys,
+    /// One cannot be used, so its loads go elsewhere.
+    Replica,
 }
 
 impl Problem {

@@ -240,6 +240,7 @@ impl Term {
         };
         let facts = |route: &Arc<Route>| RouteFacts {
             lookups: 0,
+            stands_since: None,
             route: route.id,
             basis: Some(basis.clone()),
 

@@ -1,7 +1,9 @@
 //! `/metrics`. Invariant: every label's value comes from the configuration or a fixed list.
 
 use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::status::ReplicaStatus;
 use crate::cache::{Coverage, Route, RouteTable};
 use crate::context::Context;
 use crate::feed::FeedState;
@@ -71,6 +73,7 @@ pub fn render_metrics(
         .only(dropped_log_lines);
     fleet(&mut page, context, membership);
     changes(&mut page, context);
+    replicas(&mut page, context);
     routes(&mut page, context);
     page.text
 }
@@ -151,6 +154,21 @@ fn changes(page: &mut Page, context: &Context) {
         .only(metrics.strict_probes.get());
     page.family("strict_bypasses_total", "Strict reads that could not rely on Redis.")
         .only(metrics.strict_bypasses.get());
+}
+
+fn replicas(page: &mut Page, context: &Context) {
+    let replicas = context.database.as_deref().map(ReplicaStatus::all).unwrap_or_default();
+    page.family("server_loads_total", "Keys loaded, by the server that was asked.");
+    page.sample(
+        "",
+        &[("server", "primary")],
+        context.database.as_ref().map_or(0, |it| it.primary_loads.load(Relaxed)),
+    );
+    replicas.iter().for_each(|it| page.sample("", &[("server", &it.address)], it.loads));
+    page.family("replica_lag_seconds", "How far each replica is behind, as the leader sees it.");
+    replicas.iter().for_each(|it| {
+        page.sample("", &[("server", &it.address)], it.lag_seconds.unwrap_or(f64::NAN))
+    });
 }
 
 fn routes(page: &mut Page, context: &Context) {

@@ -1,6 +1,7 @@
 //! `/status`. Invariant: it holds no secret, and keys only for those who may see them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use crate::cache::{Route, SlowRead, Waits};
 use crate::context::Context;
 use crate::fleet::MemberStatus;
 use crate::metrics::{Finding, Served, Verdict, labelled};
+use crate::postgres::{Database, Replica, ReplicaHealth};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Status {
@@ -21,6 +23,8 @@ pub struct Status {
     pub feed: FeedSection,
     pub max_queries_per_second: Option<u32>,
     pub fleet: Vec<MemberStatus>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaStatus>,
     pub memory_bytes: u64,
     pub slow_reads: Vec<SlowReadStatus>,
     pub routes: Vec<RouteStatus>,
@@ -44,6 +48,16 @@ pub struct FeedSection {
     pub retained_wal_bytes: Option<u64>,
     pub trouble: Option<String>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct ReplicaStatus {
+    pub address: String,
+    pub lag_seconds: Option<f64>,
+    pub trouble: Option<String>,
+    /// Of this sidecar's, since its start.
+    pub loads: u64,
+    pub share_of_loads: f64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -185,6 +199,7 @@ impl Status {
                 .as_ref()
                 .map(|_| cache.loads.limits().max_queries_per_second),
             fleet,
+            replicas: context.database.as_deref().map(ReplicaStatus::all).unwrap_or_default(),
             slow_reads: cache
                 .slow_reads
                 .list()
@@ -195,6 +210,26 @@ impl Status {
             routes: routes.collect(),
             hottest: shows_keys.then(|| cache.top_keys.top().into_iter().map(hot_key).collect()),
         }
+    }
+}
+
+impl ReplicaStatus {
+    pub fn all(database: &Database) -> Vec<Self> {
+        let all = database
+            .replicas
+            .iter()
+            .map(|it| &it.loads)
+            .chain([&database.primary_loads])
+            .map(|it| it.load(Relaxed))
+            .sum::<u64>();
+        let status = |replica: &Replica| {
+            let (ReplicaHealth { lag_ms, trouble }, loads) =
+                (replica.health(Instant::now()), replica.loads.load(Relaxed));
+            let (lag_seconds, share_of_loads) =
+                (lag_ms.map(|it| it as f64 / 1000.0), loads as f64 / all.max(1) as f64);
+            Self { address: replica.name.clone(), lag_seconds, trouble, loads, share_of_loads }
+        };
+        database.replicas.iter().map(status).collect()
     }
 }
 

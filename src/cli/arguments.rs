@@ -119,6 +119,15 @@ pub enum Subcommand {
         #[command(flatten)]
         options: Options,
     },
+    /// Delete all of a route's keys, in Redis and in every sidecar
+    #[command(after_help = "Example:\n  snowshed purge --config snowshed.toml 'product:{id}'")]
+    Purge {
+        /// The route's key template
+        #[arg(id = "only", value_name = "ROUTE")]
+        route: String,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Compare Redis with Postgres and list stale keys. Exits with 1 if any remain
     #[command(
         after_help = "Example:\n  snowshed audit --config snowshed.toml --repair 'product:{id}'"

@@ -10,6 +10,7 @@ mod init;
 mod learn;
 mod log;
 mod options;
+mod purge;
 mod run;
 mod setup;
 mod status;
@@ -56,6 +57,7 @@ async fn dispatch(command: Subcommand, log: &Log) -> Result<ExitCode> {
         Subcommand::Warm { route, options } => {
             warm::warm(&options.load()?, route.as_deref()).await?
         }
+        Subcommand::Purge { route, options } => purge::purge(&options.load()?, &route).await?,
         Subcommand::Audit { only, repair, options } => {
             return audit::audit(&options.load()?, only.as_deref(), repair).await;
         }

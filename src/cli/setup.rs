@@ -1,5 +1,7 @@
-//! `snowshed setup`. Invariant: it can be run twice, what `--print` shows is exactly what would be
-//! run, and it leaves no feed that nobody reads.
+//! `snowshed setup`. Invariant: it can be run twice, what `--print` shows leaves a DBA nothing more
+//! to run, and it leaves no feed that nobody reads.
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
 
@@ -9,7 +11,7 @@ use crate::config::{Changes, Config, Faults};
 use crate::feed::ChangeStream;
 use crate::postgres::{
     Connection, Database, Method, Purpose, ServerFacts, Survey, adopt_publication,
-    create_publication, install_outbox, publish_table, remove_outbox,
+    create_publication, grants, install_outbox, publish_table, publishing_for_good, remove_outbox,
 };
 use crate::redis::start_discovery;
 
@@ -61,7 +63,8 @@ pub async fn setup(
     if !print && !is_possible {
         bail!("no route has a table to follow; give client-loaded routes `table` or `reads`");
     }
-    obstacles.iter().for_each(|obstacle| complain(format_args!("warning: {obstacle}")));
+    let opening = if print { "as things stand" } else { "warning" };
+    obstacles.iter().for_each(|obstacle| complain(format_args!("{opening}: {obstacle}")));
 
     let mut statements = match method {
         Method::Logical => logical_statements(database, &survey, &mut connection, print).await?,
@@ -80,6 +83,7 @@ pub async fn setup(
         statements.push(remove_outbox(names));
     }
     if print {
+        statements.splice(0..0, grants(&survey, parts.table.configs()));
         statements.iter().flat_map(|statement| statement.lines()).for_each(say);
         return Ok(());
     }
@@ -153,20 +157,20 @@ async fn logical_statements(
     for_a_dba: bool,
 ) -> Result<Vec<String>> {
     let names = &database.names;
-    let own = survey
-        .routes
-        .values()
-        .filter(|it| for_a_dba || it.obstacles.is_empty())
-        .flat_map(|it| &it.unpublished);
-    let others = survey.routes.values().filter(|_| for_a_dba).flat_map(|it| &it.unowned);
-    let tables: std::collections::BTreeSet<_> = own.chain(others).collect();
+    let own =
+        survey.routes.values().filter(|it| it.obstacles.is_empty()).flat_map(|it| &it.unpublished);
+    let tables = match for_a_dba {
+        true => publishing_for_good(survey, names),
+        false => {
+            BTreeSet::from_iter(own).into_iter().map(|table| publish_table(names, table)).collect()
+        }
+    };
     let slot = connection.slots(names).await?.into_iter().find(|slot| slot.name == names.slot);
     let is_lost = slot.as_ref().is_some_and(|slot| slot.lost);
     let publication = match &survey.server.publication {
         None => Some(create_publication(names)),
         Some(found) => found.is_for_trial.then(|| adopt_publication(names)),
     };
-    let tables = tables.into_iter().map(|table| publish_table(names, table));
     Ok(publication
         .into_iter()
         .chain(tables)

@@ -16,7 +16,7 @@ use crate::app::Parts;
 use crate::cache::{Coverage, Route, Warmed};
 use crate::config::Config;
 use crate::feed::{ChangeStream, end_trial, start_feed};
-use crate::postgres::Purpose;
+use crate::postgres::{Connection, Purpose};
 
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_AT_ONCE: usize = 1024;
@@ -89,13 +89,19 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     let plan = route.plan().map_err(|why| anyhow!("{name}: {why}"))?;
-    let mut connection = database.connect(Purpose::Scan).await?;
+    let has_one_key = route.config.key.placeholders().is_empty();
+    let listing = async |connection: &mut Connection| match has_one_key {
+        true => Ok(1),
+        false => {
+            let keys = connection.count_keys(&plan).await?;
+            connection.open_keys(&plan).await.map(|()| keys)
+        }
+    };
+    let (keys, mut connection) =
+        database.giving_way(database.connect(Purpose::Scan).await?, listing).await?;
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} keys, {eta} left")?;
-    let has_one_key = route.config.key.placeholders().is_empty();
-    let bar = ProgressBar::new(if has_one_key { 1 } else { connection.count_keys(&plan).await? })
-        .with_style(style)
-        .with_message(name.clone());
+    let bar = ProgressBar::new(keys).with_style(style).with_message(name.clone());
 
     // No more at once than the budget can serve well inside the timeout.
     let queries = f64::from(database.settings.limits.max_queries_per_second)
@@ -126,7 +132,6 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
     if has_one_key {
         visit(route.config.key.sample("").into()).await;
     } else {
-        connection.open_keys(&plan).await?;
         while let Some(keys) = connection.next_keys(&plan).await? {
             for key in keys {
                 route.note_row(&key);

@@ -37,10 +37,11 @@ fn in_redis(old: &Redis, new: &Redis) -> [(&'static str, bool); 6] {
     ]
 }
 
-fn in_postgres(old: &Postgres, new: &Postgres) -> [(&'static str, bool); 6] {
+fn in_postgres(old: &Postgres, new: &Postgres) -> [(&'static str, bool); 7] {
     [
         ("postgres.url or its password", old.url != new.url),
         ("postgres.direct_url", old.direct_url != new.direct_url),
+        ("postgres.replicas", old.replicas != new.replicas),
         ("postgres.timeout", old.timeout != new.timeout),
         ("postgres.changes", old.changes != new.changes),
         ("postgres.max_lag", old.max_lag != new.max_lag),

@@ -11,7 +11,7 @@ use super::stream::format::{Basis, RouteEpoch};
 use super::view::FeedView;
 use crate::cache::{Cache, Coverage, Route, RouteTable, Standing};
 use crate::config::RouteId;
-use crate::postgres::Database;
+use crate::postgres::{Database, Replica};
 use crate::problems::Problem;
 
 /// A start or a purge is no problem until it has taken this long.
@@ -34,8 +34,8 @@ struct Record {
     keys_epoch: Option<u32>,
     /// The last that it had, even if it is not covered now.
     basis: Option<Basis>,
-    /// Whether a client has swapped its database since its last purge.
-    was_swapped: bool,
+    /// Why it needs a purge that the feed knows nothing of.
+    purge_cause: Option<&'static str>,
     doubtful_since: Option<Instant>,
 }
 
@@ -55,15 +55,15 @@ impl CoverageTracker {
         Self { records: BTreeMap::new(), doubted_since: None, state }
     }
 
-    pub fn note_swap(&mut self, route: RouteId) {
-        self.records.entry(route).or_default().was_swapped = true;
+    pub fn ask_for_purge(&mut self, route: RouteId, cause: &'static str) {
+        self.records.entry(route).or_default().purge_cause = Some(cause);
     }
 
-    /// For the leader, who must purge them.
-    pub fn take_swapped(&mut self) -> Vec<RouteId> {
+    /// For the leader, who must make them.
+    pub fn take_asked_purges(&mut self) -> Vec<(RouteId, &'static str)> {
         self.records
             .iter_mut()
-            .filter_map(|(route, record)| std::mem::take(&mut record.was_swapped).then_some(*route))
+            .filter_map(|(route, record)| Some((*route, record.purge_cause.take()?)))
             .collect()
     }
 
@@ -167,6 +167,17 @@ impl CoverageTracker {
             "a sidecar lacks the route {name:?} or has other settings for it, so its fills are not guarded there and can be stale; finish the rollout, which purges the route, or undo it"
         )));
         problems.replace(Problem::Rollout, &foreign);
+        let trouble = |it: &Replica| {
+            Some(format!(
+                "the replica {} takes no loads: {}; mend it, or remove it from `replicas`",
+                it.name,
+                it.health(now).trouble?
+            ))
+        };
+        problems.replace(
+            Problem::Replica,
+            &Vec::from_iter(database.replicas.iter().filter_map(trouble)),
+        );
     }
 
     fn has_long_doubted(&self, now: Instant) -> bool {
@@ -189,7 +200,7 @@ impl Record {
         }
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
             route.forget_local_entries();
-            self.was_swapped &= epoch.is_none();
+            self.purge_cause.take_if(|_| epoch.is_some());
         }
         if std::mem::replace(&mut self.keys_epoch, keys_epoch) != keys_epoch {
             route.filter.doubt();

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::filter_copy::{FilterCopy, Unusable};
+use super::filter_scan::scan_for_filter;
 use super::membership::Membership;
 use crate::cache::{Coverage, Route};
 use crate::context::Context;
 use crate::feed::{ChangeStream, Head};
-use crate::postgres::{Database, Error, Plan, Purpose};
+use crate::postgres::{Database, Error, Plan};
 use crate::redis::{Client, Failure};
 use crate::resp::Value;
 
@@ -74,7 +75,9 @@ impl FilterSource {
                 Err(failure) => tracing::debug!("no filter can be shared: {failure}"),
             }
         }
-        Obtained::Scanned(self.scan(route, plan).await)
+        Obtained::Scanned(
+            scan_for_filter(route, plan, &self.database, &self.context.cache.metrics).await,
+        )
     }
 
     async fn obtain_in_turn(
@@ -116,7 +119,12 @@ impl FilterSource {
         if search.asked_at.is_some_and(|at| at.elapsed() < ANSWER_TIME) || !self.lock(copy).await? {
             return Ok(Obtained::NotYet);
         }
-        let outcome = self.renewing(copy, self.scan(copy.route, plan)).await;
+        let outcome = self
+            .renewing(
+                copy,
+                scan_for_filter(copy.route, plan, &self.database, &self.context.cache.metrics),
+            )
+            .await;
         if has_peers() && copy.can_be_stored() {
             self.store(copy).await;
         } else {
@@ -196,21 +204,5 @@ impl FilterSource {
         ]);
         let name = sha1_smol::Sha1::from(identity.to_string()).hexdigest();
         FilterCopy { context: &self.context, redis: &self.redis, stream: &self.stream, route, name }
-    }
-
-    async fn scan(&self, route: &Route, plan: &Plan) -> Result<u64, Error> {
-        let scanning = async {
-            let mut connection = self.database.connect(Purpose::Scan).await?;
-            connection.wait_for_turn(&self.database.names).await?;
-            self.context.cache.metrics.filter_scans.add(1);
-            let rows = connection.count_keys(plan).await?;
-            let bloom = route.filter.begin(rows, route.config.false_positive_rate);
-            connection.scan_keys(plan, |key| bloom.add(key)).await?;
-            connection.close().await;
-            Ok(rows)
-        };
-        let outcome = scanning.await.map_err(Error::without_data);
-        route.filter.finish(outcome.is_ok());
-        outcome
     }
 }

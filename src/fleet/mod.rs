@@ -2,6 +2,7 @@
 //! members, one budget, and filters.
 
 mod filter_copy;
+mod filter_scan;
 mod filter_source;
 mod filter_upkeep;
 mod members;

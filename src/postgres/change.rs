@@ -58,6 +58,16 @@ pub enum Change {
     EveryValue(RouteId),
 }
 
+impl Change {
+    pub fn route(&self) -> RouteId {
+        let (Self::Key(route, _)
+        | Self::Partial(route, _)
+        | Self::Everything(route)
+        | Self::EveryValue(route)) = self;
+        *route
+    }
+}
+
 /// One column of a changed row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Cell<T> {

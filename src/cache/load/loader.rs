@@ -4,15 +4,19 @@
 //! silent, has been idle for long, or may lead to a server that the address has left.
 
 use std::cell::RefCell;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::queue::LoadRequest;
 use super::scheduler::{Job, Query, QueryOutcome, Refusal};
 use crate::cache::cache::Cache;
-use crate::postgres::{Connection, Database, Error, LONGEST_IDLE, Purpose, Row, STRICT_AGE};
+use crate::key::Param;
+use crate::postgres::{
+    Connection, Database, Error, LONGEST_IDLE, LoadQuery, Purpose, ReplicaPool, Row, STRICT_AGE,
+};
 use crate::problems::Problem;
 
 const MOMENT: Duration = Duration::from_millis(500);
@@ -22,6 +26,7 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
         cache: cache.clone(),
         database: database.clone(),
         idle: RefCell::default(),
+        replicas: ReplicaPool::new(database),
     });
     let taker = loaders.clone();
     // The scheduler gives out no more queries than there may be connections.
@@ -35,6 +40,7 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
         loop {
             tokio::time::sleep(MOMENT).await;
             loaders.close_outdated();
+            loaders.replicas.close_outdated();
         }
     });
 }
@@ -44,6 +50,7 @@ struct Loaders {
     database: Arc<Database>,
     /// Each with the time that it was last used; the most recent is last.
     idle: RefCell<Vec<(Connection, Instant)>>,
+    replicas: Rc<ReplicaPool>,
 }
 
 impl Loaders {
@@ -106,9 +113,42 @@ impl Loaders {
 
     async fn query(&self, jobs: &[Job<LoadRequest>], is_strict: bool) -> Result<Vec<Row>, Error> {
         let query = jobs[0].waiter.query.as_ref().ok_or(Error::unfit("the route has no SQL"))?;
-        let mut connection = self.connection(is_strict).await?;
         let keys: Vec<_> = jobs.iter().map(|job| &job.waiter.params[..]).collect();
-        let outcome = connection.load(query, &keys).await.map_err(Error::without_data);
+        self.ensure_server(is_strict).await?;
+        if self.database.replicas.is_empty() {
+            return self.query_primary(query, &keys).await;
+        }
+        Box::pin(self.query_either(query, &keys)).await
+    }
+
+    /// A replica has half of the time to itself. After that, the first answer counts.
+    async fn query_either(&self, query: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        let mut on_replica = pin!(async {
+            let mut lent = self.replicas.lend_for_load().await?;
+            let outcome = lent.connection.load(query, keys).await;
+            let rows = lent.accept(outcome)?;
+            lent.give_back(keys.len());
+            Some(rows)
+        });
+        match tokio::time::timeout(self.cache.loads.timeout / 2, &mut on_replica).await {
+            Ok(Some(rows)) => Ok(rows),
+            Ok(None) => self.query_primary(query, keys).await,
+            Err(_) => tokio::select! {
+                Some(rows) = on_replica => Ok(rows),
+                outcome = self.query_primary(query, keys) => outcome,
+            },
+        }
+    }
+
+    async fn query_primary(&self, query: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
+        self.close_outdated();
+        let idle = self.idle.borrow_mut().pop();
+        let mut connection = match idle {
+            Some((connection, _)) => connection,
+            None => self.database.connect(Purpose::Load).await?,
+        };
+        let outcome = connection.load(query, keys).await.map_err(Error::without_data);
+        self.database.primary_loads.fetch_add(keys.len() as u64, Relaxed);
         let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
         match &outcome {
             // The idle ones are probably lost too, or have statements from before a schema change.
@@ -125,10 +165,14 @@ impl Loaders {
         }
     }
 
-    async fn connection(&self, is_strict: bool) -> Result<Connection, Error> {
+    async fn ensure_server(&self, is_strict: bool) -> Result<(), Error> {
         let (database, current_server) = (&self.database, &self.database.current_server);
         current_server.is_in_use.store(true, SeqCst);
-        if is_strict && (database.has_pooler() || !self.idle.borrow().is_empty()) {
+        // A new connection to the primary would show as much.
+        let may_reuse = database.has_pooler()
+            || !database.replicas.is_empty()
+            || !self.idle.borrow().is_empty();
+        if is_strict && may_reuse {
             database.confirm_server(STRICT_AGE).await?;
         }
         if is_strict && current_server.is_superseded.load(SeqCst) {
@@ -136,12 +180,7 @@ impl Loaders {
                 "`url` leads to a server that a failover has replaced; point it at the new primary",
             ));
         }
-        self.close_outdated();
-        let idle = self.idle.borrow_mut().pop();
-        match idle {
-            Some((connection, _)) => Ok(connection),
-            None => database.connect(Purpose::Load).await,
-        }
+        Ok(())
     }
 
     fn close_outdated(&self) {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::encodings::check_encodings;
 use super::postgres::check_postgres;
 use super::redis::check_redis;
+use super::replicas::check_replicas;
 use super::report::{Format, Report};
 use crate::app::{Parts, inspect};
 use crate::cli::options::Options;
@@ -56,6 +57,7 @@ async fn check_database(
     findings.faults.iter().for_each(|fault| report.fault(parts.placed(config, fault)));
     findings.warnings.iter().chain(&findings.advice).for_each(|warning| report.warning(warning));
     check_postgres(config, parts, &findings, parts.table.iter(), report).await?;
+    check_replicas(database, report).await?;
     parts.ensure_no_stranger().await
 }
 

@@ -7,4 +7,5 @@ pub mod postgres;
 
 pub mod redis;
 pub mod redis_acl;
+mod replicas;
 pub mod report;

@@ -94,6 +94,19 @@ impl View {
                 format!(" {} of {budget} queries/s", figure(queries)).into(),
             ]));
         }
+        for replica in &self.now.replicas {
+            let lag =
+                replica.lag_seconds.map_or("lag unknown".into(), |lag| format!("lag {lag:.2} s"));
+            let text = format!(
+                "{}  {lag}, {:.0}% of loads since the start",
+                replica.address,
+                replica.share_of_loads * 100.0
+            );
+            lines.push(Line::from(vec![
+                "Replica  ".into(),
+                judged(&text, replica.trouble.is_none()),
+            ]));
+        }
         let problems = self.now.problems.iter().map(|problem| &problem.message);
         let feed_trouble =
             feed.trouble.iter().filter(|trouble| !problems.clone().any(|it| it == *trouble));

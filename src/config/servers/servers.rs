@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::config::section::Section;
-use crate::config::value::{integer, nonzero_duration, one_of, parsed, text};
+use crate::config::value::{integer, names, nonzero_duration, one_of, parsed, text};
 use crate::config::{Changes, Deployment, Overrides, PostgresUrl, RedisUrl, RouteConfig, Secret};
 use crate::net::{Tls, TlsSettings, Verify};
 
 /// Redis answers `BUSY` after 5 s of a slow script, and that is the answer to wait for.
 const FORWARDING_TIMEOUT: Duration = Duration::from_secs(8);
+const MOST_REPLICAS: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Redis {
@@ -36,6 +37,7 @@ pub struct Postgres {
     pub url: PostgresUrl,
     /// Set where `url` leads through a transaction pooler: the way around it.
     pub direct_url: Option<PostgresUrl>,
+    pub replicas: Vec<PostgresUrl>,
     /// As at the start. The queue of loads has the present ones.
     pub limits: LoadLimits,
     pub timeout: Duration,
@@ -166,6 +168,7 @@ impl Postgres {
         Self {
             url,
             direct_url: None,
+            replicas: Vec::new(),
             limits: LoadLimits::default(),
             timeout: Duration::from_secs(2),
             changes: Changes::Auto,
@@ -183,6 +186,14 @@ impl Postgres {
         let url = overrides.postgres.clone().or(section.get("url", parsed(PostgresUrl::parse)));
         let direct = section.get("direct_url", parsed(PostgresUrl::parse));
         let from_file = section.get("password_file", parsed(Secret::from_file));
+        let replicas = section.get("replicas", |value| {
+            let urls = names(value)
+                .map_err(|_| "expected a list such as [\"postgres://app@replica-1/shop\"]")?;
+            if urls.len() > MOST_REPLICAS {
+                return Err(format!("{MOST_REPLICAS} replicas are the most; list fewer"));
+            }
+            urls.iter().map(|url| PostgresUrl::parse(url.trim())).collect::<Result<Vec<_>, _>>()
+        });
         let limits = LoadLimits::read(&mut section);
         let timeout = section.get("timeout", nonzero_duration);
         if timeout.is_some_and(|timeout| timeout > Duration::from_secs(3600)) {
@@ -204,6 +215,7 @@ impl Postgres {
         let defaults = Self::at(with_password(url?));
         Some(Self {
             direct_url: overrides.postgres_direct.clone().or(direct).map(with_password),
+            replicas: replicas.into_iter().flatten().map(with_password).collect(),
             limits,
             timeout: timeout.unwrap_or(defaults.timeout),
             max_lag: max_lag.unwrap_or(defaults.max_lag),

@@ -132,10 +132,20 @@ impl Follower {
         for route in routes.iter().filter(|_| head.flushed) {
             route.forget_local_entries();
             if head.swapped.contains(&route.config.db) {
-                feed.coverage.lock().note_swap(route.id);
+                feed.coverage.lock().ask_for_purge(route.id, "a client swapped its database");
             }
         }
+        for route in head.purged.iter().filter_map(|name| routes.named(name)) {
+            route.forget_local_entries();
+            route.filter.doubt();
+            feed.coverage.lock().ask_for_purge(route.id, "`snowshed purge` asked for it");
+        }
         if let Some(beat) = head.beat {
+            for replica in feed.database.iter().flat_map(|it| &it.replicas).filter(|_| is_recent) {
+                beat.replicas
+                    .get(&replica.name)
+                    .inspect(|it| replica.note_leaders_word((*it).clone(), now));
+            }
             self.trust = match self.trust {
                 Trust::Verifying { fence, .. } if id <= fence => self.trust,
                 Trust::Verifying { era, beats_wanted, .. } if beats_wanted <= 1 => {

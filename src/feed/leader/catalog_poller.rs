@@ -2,33 +2,37 @@
 //!
 //! Invariant: a survey that lists a table as published was taken after it was.
 
-use super::route_derivations::refresh_derivations;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use super::route_derivations::RouteDerivations;
 use crate::cache::RouteTable;
 use crate::feed::feed::Feed;
 use crate::postgres::{
-    Connection, Database, Derivations, Error, Method, Names, Purpose, Survey,
-    create_trial_publication, publish_table, rearm_trigger, unpublish_table,
+    Connection, Database, Error, Method, Names, Purpose, Survey, create_trial_publication,
+    publish_table, rearm_trigger, unpublish_table,
 };
 use crate::problems::Problem;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const STAMP_EVERY: Duration = Duration::from_millis(330);
+/// For what has been left undone, such as a table that was too busy to publish.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// For what no stamp shows, such as a renamed type.
+const LOOK_ANYWAY_AFTER: Duration = Duration::from_secs(30);
 
 /// Publishes what can be published now, and says how things then stand.
 pub async fn poll_catalog(
     feed: &Feed,
     table: &RouteTable,
     database: &Database,
-    derivations: &mut Derivations,
+    derivations: &mut RouteDerivations,
     connection: &mut Connection,
     mut may_wait: bool,
 ) -> Result<Survey, Error> {
-    let definitions = refresh_derivations(derivations, table, database, connection).await?;
+    let definitions = derivations.refresh(table, database, connection).await?;
     let look = async |connection: &mut Connection| {
-        let survey = connection.survey(database, None, table.configs(), derivations).await;
+        let survey = connection.survey(database, None, table.configs(), &derivations.known).await;
         connection.forget_catalog();
         survey
     };
@@ -56,7 +60,9 @@ pub async fn poll_catalog(
     for (route, definitions) in definitions {
         match definitions {
             _ if !survey.can_follow(route.id) => {}
-            Ok(definitions) => survey.set_definitions(route.id, &definitions),
+            Ok(definitions) => {
+                survey.routes.entry(route.id).or_default().definitions = Some(definitions)
+            }
             Err(error) => {
                 let text = format!(
                     "route {:?}: a change to its functions, views or types would go unseen: {error}; let the role read pg_catalog",
@@ -132,21 +138,32 @@ pub async fn keep_polling_catalog(
     feed: &Feed,
     table: &RouteTable,
     database: &Database,
-    method: Method,
-    mut derivations: Derivations,
+    (method, mut relations): (Method, BTreeSet<u32>),
+    mut derivations: RouteDerivations,
     latest: &Cell<Option<Survey>>,
 ) -> Error {
     let watching = async {
         let mut connection = database.connect(Purpose::Control).await?;
-        let (mut pause, mut may_wait) = (LOOK_EVERY, false);
+        let (mut due, mut last_stamp, mut may_wait) = (Instant::now() + RETRY_AFTER, None, false);
         loop {
-            tokio::time::sleep(pause).await;
-            let began = Instant::now();
+            if !derivations.has_backlog() {
+                tokio::time::sleep(STAMP_EVERY).await;
+            }
             if connection.generation != database.current_server.generation()
                 && let Ok(new) = database.connect(Purpose::Control).await
             {
                 std::mem::replace(&mut connection, new).close().await;
             }
+            // It is taken first, so that it shows whatever the look is too early for.
+            let stamp = match connection.catalog_stamp(&relations, &database.names).await {
+                Err(error @ Error::Unreachable(_)) => return Err(error),
+                stamp => stamp.ok(),
+            };
+            let began = Instant::now();
+            if stamp == last_stamp && began < due && !derivations.has_backlog() {
+                continue;
+            }
+            (last_stamp, due) = (stamp, began + RETRY_AFTER);
             let survey = match poll_catalog(
                 feed,
                 table,
@@ -181,9 +198,15 @@ pub async fn keep_polling_catalog(
                 .routes
                 .values()
                 .any(|it| !it.unpublished.is_empty() || !it.half_triggered.is_empty());
-            latest.set(Some(survey));
+            let is_settled = !may_wait && derivations.is_settled() && last_stamp.is_some();
             // A large catalog, or a lock that keeps timing out, is tried less often.
-            pause = (began.elapsed() * 10).clamp(LOOK_EVERY, LOOK_EVERY * 10);
+            let rest = if is_settled {
+                LOOK_ANYWAY_AFTER
+            } else {
+                (began.elapsed() * 10).clamp(RETRY_AFTER, RETRY_AFTER * 10)
+            };
+            (relations, due) = (survey.relations(), Instant::now() + rest);
+            latest.set(Some(survey));
         }
     };
     let Err(error) = watching.await;

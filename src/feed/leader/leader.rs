@@ -126,9 +126,9 @@ impl Leader {
         self.fence.note_lookup(snapshot);
     }
 
-    /// A database that was swapped in holds keys that the feed has not kept.
-    pub fn note_swap(&mut self, route: RouteId, now: Instant) {
-        self.is_in_doubt |= self.purges.owe(route, "a client swapped its database", now);
+    /// For a cause outside the feed, such as a database that was swapped in.
+    pub fn owe_purge(&mut self, route: RouteId, cause: &'static str, now: Instant) {
+        self.is_in_doubt |= self.purges.owe(route, cause, now);
     }
 
     /// These are all the routes whose fills some member stores unjudged.
@@ -374,6 +374,7 @@ impl Leader {
                 epochs: self.purges.epochs(),
                 keys_epochs: self.purges.keys_epochs(),
                 unguarded: self.purges.unguarded(),
+                overdue_replicas: BTreeSet::new(),
                 marks: self.marked_slots.clone(),
                 recovery: self.recovery.clone(),
                 database: self.database.clone(),
@@ -381,6 +382,7 @@ impl Leader {
                 digest: None,
             },
             abridged: false,
+            replicas: Default::default(),
             lag_ms: health.lag.filter(|_| self.outage.is_empty()).map(|lag| lag.as_millis() as u64),
             retained_wal: health.retained_wal,
             durable: self.start.durable,

@@ -3,7 +3,7 @@
 //! Invariant: however the term ends, its purges are abandoned and the source is let go.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,11 +19,14 @@ use super::leader::Leader;
 use super::lookups::Lookups;
 use super::partial_changes::PartialChanges;
 use super::purges::running::RunningPurges;
-use super::purges::tracker::RouteFacts;
+use super::purges::tracker::PurgeStart;
+use super::replicas::watch::ReplicaWatch;
+use super::route_facts::{route_facts, routes_left_standing};
 use super::takeover::Takeover;
-use crate::cache::{Route, RouteTable, Standing};
+use crate::cache::RouteTable;
+use crate::config::RouteId;
 use crate::feed::namespace::ensure_same_database;
-use crate::feed::stream::format::{Basis, Head, Schema};
+use crate::feed::stream::format::{Basis, Head};
 use crate::postgres::{ChangeSource, Connection, Method, Survey, Watch};
 use crate::redis::Outage;
 
@@ -42,6 +45,7 @@ struct Term<'a> {
     lookups: Lookups<'a>,
     partial_changes: PartialChanges,
     purges: RunningPurges,
+    replicas: &'a ReplicaWatch<'a>,
     /// When Postgres last heard from it.
     kept_at: Instant,
 }
@@ -52,8 +56,9 @@ pub async fn serve_term(
     Leadership { mut source, mut control, routes, derivations, survey }: Leadership,
 ) -> Result<(), LeaderError> {
     let Candidate { feed, database, invalidator, .. } = candidate;
-    let (method, news) = (survey.method, &Cell::new(None));
+    let (method, relations, news) = (survey.method, survey.relations(), &Cell::new(None));
     let purges = RunningPurges::new(invalidator, routes.clone(), database);
+    let replicas = &ReplicaWatch::new(database, &routes);
     let term = Term {
         candidate,
         method,
@@ -66,12 +71,14 @@ pub async fn serve_term(
         lookups: Lookups::new(&feed.cache, database),
         partial_changes: PartialChanges::new(),
         purges,
+        replicas,
         kept_at: Instant::now(),
     };
     let outcome = tokio::select! {
         biased;
         outcome = term.serve() => outcome,
-        error = keep_polling_catalog(feed, &routes, database, method, derivations, news) => Err(error.into()),
+        never = replicas.keep_looking() => match never {},
+        error = keep_polling_catalog(feed, &routes, database, (method, relations), derivations, news) => Err(error.into()),
     };
     control.close().await;
     if outcome.is_err() {
@@ -89,7 +96,7 @@ impl Term<'_> {
         let (feed, takeover) = (&self.candidate.feed, self.take_over().await?);
         let mut leader =
             Leader::new(self.routes.clone(), feed.topology.clone(), takeover, Instant::now());
-        self.follow_survey(&mut leader);
+        self.follow_survey(&mut leader, BTreeMap::new());
         let mut event = LeaderEvent::Done;
         loop {
             let now = Instant::now();
@@ -122,6 +129,15 @@ impl Term<'_> {
         let database =
             ensure_same_database(inherited.as_ref(), self.control, &self.candidate.database)
                 .await?;
+        // The last leader may have owed a replica any change.
+        let overdue = inherited.as_ref().map(|it| it.overdue_replicas.clone()).unwrap_or_default();
+        self.replicas
+            .note_purges(
+                &Vec::from_iter(self.routes.iter().map(|it| it.id)),
+                &overdue,
+                self.control,
+            )
+            .await?;
         let (outage, recovery) = (Outage::now(&feed.topology), self.control.last_recovery().await?);
         let marks = marks.read(&Takeover::marked_slots(inherited.as_ref(), &outage)).await?;
         let (start, server) = (self.source.start.clone(), self.control.identity.id.clone());
@@ -150,13 +166,15 @@ impl Term<'_> {
             self.candidate;
         match action {
             LeaderAction::ReadBatch { deadline } => {
-                self.pass_on_news(leader);
+                self.pass_on_news(leader).await?;
                 let rows = self.source.next(self.control, &self.watches, deadline).await?;
                 let Found { mut batch, has_looked_up } =
                     changed_keys(rows, self.routes, &self.survey, &mut self.lookups).await;
                 if has_looked_up && self.method == Method::Logical {
                     leader.note_lookup(self.reachable_flush_point().await?);
                 }
+                let position = (self.method == Method::Logical).then_some(batch.position);
+                self.replicas.exchange(&mut batch.changes, position, self.control).await?;
                 let resolving = self.partial_changes.resolve(
                     &mut batch.changes,
                     self.routes,
@@ -177,20 +195,22 @@ impl Term<'_> {
                 {
                     return Err(LeaderError::Moved);
                 }
+                self.replicas.sample_primary(self.control).await?;
                 return Ok(LeaderEvent::Health(self.source.health(self.control).await?));
             }
             LeaderAction::ReadTerm => return Ok(LeaderEvent::Term(stream.latest_term().await?)),
             LeaderAction::ReadMarks(slots) => {
                 return Ok(LeaderEvent::Marks(marks.read(&slots).await?));
             }
-            LeaderAction::Append(author, keys, head) => {
+            LeaderAction::Append(author, keys, mut head) => {
+                head.beat.iter_mut().for_each(|beat| self.replicas.add_to(beat));
                 stream.may_abridge.set(feed.view.lock().reads_abridged);
                 let appended = self.keeping_source(stream.append(Some(&author), &keys, &head));
                 return Ok(LeaderEvent::Appended(appended.await??));
             }
             LeaderAction::Invalidate(keys) => {
                 self.keeping_source(invalidator.invalidate(&keys)).await??;
-                // The application may build from a replica, whereas loads go to the primary.
+                // The application may build from a replica that is not listed.
                 let built = keys.iter().filter(|it| it.route.config.kind.is_guarded()).cloned();
                 let owed = self
                     .keeping_source(announcer.schedule_second_deletes(&built.collect::<Vec<_>>()))
@@ -200,6 +220,11 @@ impl Term<'_> {
             LeaderAction::ClaimTerm(term) => drop(stream.claim(&term).await?),
             LeaderAction::ReplaceMarks(old, new) => marks.replace(&old, &new).await?,
             LeaderAction::Confirm { purges } => {
+                let migrated = purges
+                    .iter()
+                    .filter(|(_, start)| matches!(start, PurgeStart::OnceSettled { .. }));
+                let migrated: Vec<_> = migrated.map(|(route, _)| route.id).collect();
+                self.replicas.note_purges(&migrated, &BTreeSet::new(), self.control).await?;
                 purges.into_iter().for_each(|(route, start)| self.purges.start(route, start));
                 self.source.confirm(self.control).await?;
                 self.kept_at = Instant::now();
@@ -221,7 +246,8 @@ impl Term<'_> {
         Ok(position)
     }
 
-    fn follow_survey(&mut self, leader: &mut Leader) {
+    /// `standing` has the last basis of each route whose values are still right.
+    fn follow_survey(&mut self, leader: &mut Leader, mut standing: BTreeMap<RouteId, Basis>) {
         let survey = &self.survey;
         // What does arrive for a route that is not wholly followed is still worth acting on.
         self.watches = survey.routes.values().flat_map(|it| it.watches_in_use()).cloned().collect();
@@ -231,22 +257,29 @@ impl Term<'_> {
         self.candidate.feed.view.lock().has_key_index = !indexed.is_empty();
         self.purges.index().want(indexed);
         leader.note_catalog(
-            self.routes.iter().map(|route| route_facts(survey, route)).collect(),
+            self.routes
+                .iter()
+                .map(|route| route_facts(survey, route, standing.remove(&route.id)))
+                .collect(),
             Instant::now(),
         );
     }
 
-    fn pass_on_news(&mut self, leader: &mut Leader) {
-        let now = Instant::now();
-        if let Some(survey) = self.news.take() {
-            self.survey = survey;
-            self.follow_survey(leader);
+    async fn pass_on_news(&mut self, leader: &mut Leader) -> Result<(), LeaderError> {
+        // No change is read meanwhile, so a new partition is watched from the moment that it is found empty.
+        if let Some(later) = self.news.take() {
+            let standing =
+                routes_left_standing(self.routes, &self.survey, &later, self.control).await?;
+            self.survey = later;
+            self.follow_survey(leader, standing);
         }
-        let swapped = self.candidate.feed.coverage.lock().take_swapped();
-        swapped.into_iter().for_each(|route| leader.note_swap(route, now));
+        let now = Instant::now();
+        let asked = self.candidate.feed.coverage.lock().take_asked_purges();
+        asked.into_iter().for_each(|(route, cause)| leader.owe_purge(route, cause, now));
         if let Some(names) = &self.candidate.feed.view.lock().unguarded {
             leader.note_unguarded(names, now);
         }
+        Ok(())
     }
 }
 
@@ -266,42 +299,5 @@ async fn keeping_source<T>(
         }
         source.keep_alive(control).await?;
         *kept_at = Instant::now();
-    }
-}
-
-fn route_facts(survey: &Survey, route: &Route) -> RouteFacts {
-    let found = &survey.routes[&route.id];
-    let [whole, read] = [0, 1].map(|at| Schema {
-        catalog: found.fingerprints[at].clone(),
-        definitions: found.definitions.as_ref().map(|both| both[at].clone()),
-    });
-    let is_unsound = route.standing() == Standing::Unsound;
-    let unpublished = |table| {
-        format!("{table} cannot be published until the transactions that have written to it end")
-    };
-    RouteFacts {
-        route: route.id,
-        basis: (survey.is_following(route.id) && !is_unsound).then(|| Basis {
-            whole,
-            read: Some(read),
-            listing: Some(if found.follows_listing() {
-                route.listing_fingerprint.clone()
-            } else {
-                String::new()
-            }),
-        }),
-        obstacle: found
-            .own_obstacles()
-            .into_iter()
-            .next()
-            .or_else(|| found.unpublished.first().map(unpublished))
-            .or(is_unsound.then(|| "it cannot be kept right; run `snowshed check`".into())),
-        lookups: found.derivation.lookups.len(),
-        tables: found
-            .families
-            .iter()
-            .flat_map(|it| it.iter())
-            .map(|table| table.name.clone())
-            .collect(),
     }
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{Route, RouteTable};
 use crate::key::PartialKey;
-use crate::postgres::{DatabaseId, timeline_of};
+use crate::postgres::{DatabaseId, ReplicaHealth, timeline_of};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +40,9 @@ pub struct Head {
     pub flushed: bool,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub swapped: BTreeSet<u32>,
+    /// `snowshed purge` has emptied these routes in Redis.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub purged: BTreeSet<String>,
     /// A sidecar that could follow these routes, with these fingerprints, asks for the lead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wants_lead: Option<BTreeMap<String, String>>,
@@ -80,6 +83,9 @@ pub struct Heartbeat {
     /// Those of them whose only reason is that a changed row could not name its keys.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub purged_for_rows: BTreeSet<String>,
+    /// By address.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub replicas: BTreeMap<String, ReplicaHealth>,
     /// Why it gives no lag.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,
@@ -99,6 +105,9 @@ pub struct LeaderState {
     /// The routes whose fills some member stores unjudged. Each is purged once none does.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub unguarded: BTreeSet<String>,
+    /// The replicas that have long lacked some change, which must be made again once they have it.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub overdue_replicas: BTreeSet<String>,
     /// The slots that hold marks.
     pub marks: Vec<u16>,
     /// When Postgres last recovered from a crash.

@@ -21,6 +21,8 @@ pub const LOOKS_SECRET: &str = "(translate(attname, '_- ', '') ~* \
 pub struct Column {
     pub name: String,
     pub number: i16,
+    /// It changes when the column is altered in any way.
+    pub version: String,
     pub declared: String,
     /// The type under any domains.
     pub base: BaseType,

@@ -12,3 +12,4 @@ mod secret_columns;
 pub mod slots;
 
 pub mod sql_text;
+mod stamp;

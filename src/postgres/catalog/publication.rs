@@ -51,6 +51,17 @@ pub fn publish_table(names: &Names, table: &str) -> String {
     )
 }
 
+/// The same for a partitioned table, with the partitions that it has now and later.
+pub fn publish_partitioned_table(names: &Names, table: &str) -> String {
+    let publication = identifier(&names.publication);
+    briefly_locking(
+        &[table],
+        &format!(
+            "lock table {table} in share mode; alter publication {publication} add table only {table};"
+        ),
+    )
+}
+
 /// The first lock holds up no reader or writer, and waits long enough for autovacuum to give way.
 pub fn briefly_locking(tables: &[&str], statements: &str) -> String {
     let lock = |table| format!("lock table only {table} in share update exclusive mode; ");

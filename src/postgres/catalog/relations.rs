@@ -186,17 +186,42 @@ impl Connection {
         Ok(self.family(table, names).await?[0].clone())
     }
 
-    async fn read_family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
+    /// Reads many families at once, so that `family` need not ask for each.
+    pub async fn read_families(&mut self, tables: &[&str], names: &Names) -> Result<(), Error> {
+        let unread: Vec<_> = tables
+            .iter()
+            .filter(|it| !self.remembered.contains_key(&("family", (**it).into())))
+            .collect();
+        let (sql, subjects) = (
+            self.family_sql().replace("$1", "(subject #>> '{}')"),
+            Vec::from_iter(unread.iter().map(|it| (**it).into())),
+        );
+        let found = self
+            .rows_for_each::<Relation>(&sql, &subjects, &[&names.publication, &names.outbox])
+            .await?;
+        for (table, family) in unread.into_iter().zip(found) {
+            if let Some(family) = family.ok().filter(|it| !it.is_empty()) {
+                self.remembering("family", table, async |_| Ok(family)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn family_sql(&self) -> String {
         // Postgres 14 cannot publish a schema.
         let schemas = if self.version < 150_000 {
             "null::oid"
         } else {
             "pnnspid from pg_publication_namespace where pnpubid = p.oid"
         };
-        let sql = include_str!("sql/family.sql")
+        include_str!("sql/family.sql")
             .replace("SCHEMAS", schemas)
-            .replace("LOOKS_SECRET", LOOKS_SECRET);
-        let found = self.rows(&sql, &[table, &names.publication, &names.outbox]).await;
+            .replace("LOOKS_SECRET", LOOKS_SECRET)
+    }
+
+    async fn read_family(&mut self, table: &str, names: &Names) -> Result<Vec<Relation>, Error> {
+        let found =
+            self.rows(&self.family_sql(), &[table, &names.publication, &names.outbox]).await;
         match found {
             Ok(family) if !family.is_empty() => Ok(family),
             Err(error) if error.is_permission_denied() => {
@@ -211,6 +236,12 @@ impl Connection {
                 "there is no table {table:?}; write it as in SQL, such as 'shop.\"Orders\"' for a schema or capitals"
             ))),
         }
+    }
+
+    /// Whether none of them has ever had a row, as far as their files show.
+    pub async fn are_untouched(&mut self, tables: &[&str]) -> Result<bool, Error> {
+        let untouched = "(select bool_and(coalesce(pg_relation_size(to_regclass(name)) = 0, false)) from json_array_elements_text($1::json) name)";
+        self.value(untouched, &[&serde_json::json!(tables).to_string()]).await
     }
 
     /// In any schema. The one on the search path comes first.

@@ -19,6 +19,8 @@ use crate::postgres::error::Error;
 /// Something on the way may forget an idle connection, so one is closed after this long.
 pub const LONGEST_IDLE: Duration = Duration::from_secs(10);
 
+const SUBJECTS_PER_QUERY: usize = 64;
+
 /// What is at the other end. It is decided once, as the connection is opened.
 #[derive(Clone)]
 pub enum SessionMode {
@@ -45,6 +47,8 @@ pub struct Connection {
     pub(in crate::postgres) version: u32,
     /// Whether the server made it so, as it does on a standby or a primary that has been fenced.
     pub(in crate::postgres) is_read_only: bool,
+    /// Whether it was meant for a replica.
+    pub(in crate::postgres) may_be_standby: bool,
     pub is_in_utc: bool,
     /// That of `CurrentServer` when it was made.
     pub generation: u64,
@@ -55,6 +59,11 @@ pub struct Connection {
 impl Connection {
     pub fn is_pooled(&self) -> bool {
         matches!(self.mode, SessionMode::Pooled { .. })
+    }
+
+    /// A pooler can move to a standby at any time.
+    pub(in crate::postgres) fn ensure_meant_server(&self) -> Result<(), Error> {
+        if self.may_be_standby { Ok(()) } else { self.identity.ensure_primary() }
     }
 
     /// Runs statements that take no parameters.
@@ -105,6 +114,37 @@ impl Connection {
             .fold(sqlx::query_scalar(AssertSqlSafe(sql)), |query, each| query.bind(*each));
         let json: String = self.in_session(async |inner| Ok(query.fetch_one(inner).await?)).await?;
         parsed(&json)
+    }
+
+    /// The rows of `sql` for each JSON `subject`, in few round trips. `parameters` are `$2` and on.
+    /// It fails only if Postgres does not answer.
+    pub(in crate::postgres) async fn rows_for_each<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+        subjects: &[serde_json::Value],
+        parameters: &[&str],
+    ) -> Result<Vec<Result<Vec<T>, Error>>, Error> {
+        let lists = format!(
+            "array(select (select coalesce(json_agg(own), '[]') from ({sql}) own)
+                   from json_array_elements($1::json) with ordinality subjects (subject, place) order by place)"
+        );
+        let (mut all, mut rest, mut size) = (Vec::new(), subjects, SUBJECTS_PER_QUERY);
+        while !rest.is_empty() {
+            let together = &rest[..size.min(rest.len())];
+            let listed = serde_json::json!(together).to_string();
+            match self.value::<Vec<Vec<T>>>(&lists, &[&[&*listed], parameters].concat()).await {
+                Ok(found) => all.extend(found.into_iter().map(Ok)),
+                Err(error @ Error::Unreachable(_)) => return Err(error),
+                Err(error) if together.len() == 1 => all.push(Err(error)),
+                // One subject must not fail the others.
+                Err(_) => {
+                    size = together.len() / 2;
+                    continue;
+                }
+            }
+            (rest, size) = (&rest[together.len()..], SUBJECTS_PER_QUERY.min(size * 2));
+        }
+        Ok(all)
     }
 
     pub(in crate::postgres) async fn row<T: DeserializeOwned>(

@@ -3,8 +3,8 @@
 //! Invariant: a connection has its session's settings, either by the server's own word or by
 //! bringing them to each transaction.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use super::bridge::Bridge;
 use super::connection::{Connection, SessionMode};
 use super::login::log_in;
 use super::names::Names;
+use super::replica::Replica;
 use super::server_identity::{CurrentServer, IDENTITY, ServerIdentity, ServerSeen};
 use super::session::{HAS_TRANSACTION_TIMEOUT, IS_IN_UTC, Purpose, SessionSettings};
 use super::target::{Host, Target};
@@ -33,8 +34,20 @@ pub struct Database {
     pub direct: Target,
     /// Where loads go, if that is not `direct`.
     pooler: Option<Target>,
+    pub replicas: Vec<Replica>,
+    /// How many keys the primary has loaded for this process.
+    pub primary_loads: AtomicU64,
     /// For `direct` and `pooler`, the host that last had the primary.
     last_hosts: [AtomicUsize; 2],
+}
+
+/// What a URL leads to.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Primary,
+    Pooler,
+    /// Or to a pooler before one.
+    Replica,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +69,8 @@ impl Database {
             session: SessionSettings::new(settings),
             direct,
             pooler,
+            replicas: settings.replicas.iter().map(Replica::new).collect::<Result<_, _>>()?,
+            primary_loads: AtomicU64::new(0),
             last_hosts: Default::default(),
             current_server: CurrentServer::default(),
             settings: settings.clone(),
@@ -74,7 +89,12 @@ impl Database {
         let (mut found, mut failures) = (None, Vec::new());
         for index in (0..count).map(|step| (first + step) % count) {
             let host = &target.hosts[index];
-            let opening = self.open(target, host, purpose, pooler.is_some());
+            let opening = self.open(
+                target,
+                host,
+                purpose,
+                if pooler.is_some() { Way::Pooler } else { Way::Primary },
+            );
             match tokio::time::timeout(limit, opening).await.map_err(Error::from).flatten() {
                 Err(Error::Unreachable(why)) => failures.push(format!("{}: {why}", host.address)),
                 Err(error) => return Err(error),
@@ -106,6 +126,22 @@ impl Database {
             connection.identity.ensure_primary()?;
         }
         Ok(connection)
+    }
+
+    /// `Connection::replayed` says whether it is one.
+    pub async fn connect_to_replica(
+        &self,
+        replica: usize,
+        purpose: Purpose,
+    ) -> Result<Connection, Error> {
+        let (target, generation) =
+            (&self.replicas[replica].target, self.current_server.generation());
+        let limit =
+            target.connect_timeout().unwrap_or(self.session.connect_timeout(purpose) + GRACE);
+        let connection =
+            tokio::time::timeout(limit, self.open(target, &target.hosts[0], purpose, Way::Replica))
+                .await??;
+        Ok(Connection { generation, may_be_standby: true, ..connection })
     }
 
     /// The host on which `connect` last found the primary.
@@ -143,11 +179,11 @@ impl Database {
         target: &Target,
         host: &Host,
         purpose: Purpose,
-        is_pooler: bool,
+        way: Way,
     ) -> Result<Connection, Error> {
         let theirs = target.url.get("options").unwrap_or_default();
         let mut is_refused = false;
-        if !is_pooler {
+        if way != Way::Pooler {
             let options = format!("{theirs} {}", self.session.options(purpose));
             match self.start(target, host, purpose, &options, SessionMode::Direct).await {
                 Ok((mut connection, facts)) if facts.has_options => {
@@ -162,7 +198,7 @@ impl Database {
         let mode = SessionMode::Pooled { begin: self.session.begin(purpose) };
         let (mut connection, facts) =
             self.start(target, host, purpose, theirs, mode).await.map_err(Error::cause)?;
-        if is_refused && self.settings.changes != Changes::Off {
+        if is_refused && way == Way::Primary && self.settings.changes != Changes::Off {
             connection.close().await;
             return Err(Error::unfit(LEADS_TO_POOLER));
         }
@@ -204,6 +240,7 @@ impl Database {
             version: 0,
             generation: 0,
             is_read_only: false,
+            may_be_standby: false,
             is_in_utc: true,
             remembered: Default::default(),
         };

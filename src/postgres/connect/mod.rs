@@ -9,6 +9,7 @@ pub mod names;
 pub mod overheard;
 pub mod pgpass;
 pub mod relayed_login;
+pub mod replica;
 mod scram;
 pub mod server_identity;
 pub mod session;

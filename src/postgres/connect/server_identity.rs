@@ -76,7 +76,7 @@ impl ServerIdentity {
     pub fn ensure_primary(&self) -> Result<(), Error> {
         if self.standby {
             return Err(Error::unfit(
-                "the server is a standby, which could refill old values; point `url` at the primary",
+                "the server is a standby, which could refill old values; point `url` at the primary, and list standbys in `replicas`",
             ));
         }
         Ok(())

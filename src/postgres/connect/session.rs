@@ -97,12 +97,12 @@ impl SessionSettings {
         // Our own bookkeeping must not wait for a standby.
         let writes = "set synchronous_commit = local; set default_transaction_read_only = off; set default_transaction_isolation = 'read committed'; \
                       set enable_seqscan = off; set plan_cache_mode = force_generic_plan;";
+        // A snapshot from before a table was rewritten would find it empty.
+        let reads = "set default_transaction_read_only = on; set default_transaction_isolation = 'read committed';";
         // A lock on one route's table must not hold up the others' turns.
         let own = match purpose {
-            Purpose::Load | Purpose::Lookup => "set default_transaction_read_only = on;".into(),
-            Purpose::Scan => {
-                "set default_transaction_read_only = on; set lock_timeout = '1s';".into()
-            }
+            Purpose::Load | Purpose::Lookup => reads.into(),
+            Purpose::Scan => format!("set lock_timeout = '1s'; {reads}"),
             Purpose::Control => format!("set lock_timeout = '200ms'; {writes}"),
             Purpose::Setup => format!("set lock_timeout = 0; {writes}"),
         };
@@ -121,7 +121,7 @@ impl SessionSettings {
         let lock =
             if purpose == Purpose::Control { "set local lock_timeout = '200ms';" } else { "" };
         format!(
-            "begin read only; set local statement_timeout = {timeout}; set local row_security = off; \
+            "begin isolation level read committed read only; set local statement_timeout = {timeout}; set local row_security = off; \
              set local jit = off; set local datestyle = {}; {lock} {}",
             literal(&self.date_style),
             zone.unwrap_or_default()

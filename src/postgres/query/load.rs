@@ -49,7 +49,7 @@ impl Connection {
             }
             rows => rows,
         };
-        self.identity.ensure_primary().and(rows)
+        self.ensure_meant_server().and(rows)
     }
 
     /// No row can have a key with a letter that the database's encoding lacks.
@@ -64,7 +64,7 @@ impl Connection {
     /// Loads a made-up key, because privileges are checked only when a query runs.
     pub async fn try_out(&mut self, load: &LoadQuery) -> Result<(), Error> {
         let rows = self.query(load, &[&made_up_key(load)]).await;
-        match self.identity.ensure_primary().and(rows)?[..] {
+        match self.ensure_meant_server().and(rows)?[..] {
             [Row::Ambiguous] if load.kinds.is_empty() => Err(Error::unfit(
                 "it gives several rows for the route's one key; aggregate them, as with json_agg",
             )),

@@ -2,6 +2,7 @@
 
 mod describe;
 pub mod generic_plan;
+mod giving_way;
 pub mod key_rows;
 pub mod load;
 pub mod lookup;

@@ -68,7 +68,7 @@ impl Connection {
             Ok(())
         };
         self.in_session(scanning).await?;
-        self.identity.ensure_primary()
+        self.ensure_meant_server()
     }
 
     /// For a slow reader: Postgres sets the keys aside, and so holds no lock or snapshot.

@@ -92,7 +92,7 @@ pub fn widen_identity(server: &ServerFacts, table: &Relation) -> String {
 }
 
 /// Those that the replica identity of a published table may not have.
-fn unfit_columns<'a>(
+pub fn unfit_columns<'a>(
     server: &ServerFacts,
     table: &'a Relation,
 ) -> impl Iterator<Item = &'a String> {

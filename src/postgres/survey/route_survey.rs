@@ -13,6 +13,7 @@ use crate::analysis::{Dependency, Listing, Reach};
 use crate::config::{RouteConfig, RouteId};
 use crate::key::Kind;
 use crate::postgres::catalog::column::Column;
+use crate::postgres::catalog::definitions::Definitions;
 use crate::postgres::catalog::relations::{Families, Relation, ServerFacts, is_in_identity};
 use crate::postgres::change::{Method, Watch};
 use crate::postgres::derivation::derivation::Derivation;
@@ -26,8 +27,6 @@ pub struct RouteSurvey {
     pub families: Vec<Arc<Vec<Relation>>>,
     /// Tables that can join the publication, and have yet to.
     pub unpublished: Vec<String>,
-    /// Those that could, if their owner added them.
-    pub unowned: Vec<String>,
     /// Tables whose outbox trigger is missing or lacks a column.
     pub untriggered: Vec<String>,
     /// Those whose trigger is there, but does not fire for every session.
@@ -39,8 +38,10 @@ pub struct RouteSurvey {
     /// They change with any change to its tables that does not show in the feed: the first for all
     /// columns, and the second for those that it reads. They are stored.
     pub fingerprints: [String; 2],
-    /// The same for everything else that its SQL uses. Only the leader reads that.
-    pub definitions: Option<[String; 2]>,
+    /// What goes into them besides its tables.
+    pub(super) outline: Vec<Value>,
+    /// Everything else that its SQL uses. Only the leader reads that.
+    pub definitions: Option<Definitions>,
 }
 
 /// A column that leads to keys, and whose old value the log lacks.
@@ -64,7 +65,6 @@ const OTHER_PARTITIONS: &str = ". The same goes for other partitions";
 #[derive(Default)]
 struct TableSurvey {
     unpublished: Vec<String>,
-    unowned: Vec<String>,
     untriggered: Vec<String>,
     obstacles: Vec<String>,
 }
@@ -110,6 +110,7 @@ impl Surveyor<'_> {
             self.server.publication.as_ref().filter(|_| self.method == Method::Logical);
         let (mut facts, declared) =
             ([(); 2].map(|()| vec![json!(publication.map(|it| &it.revision))]), route.declared());
+        this.outline.clone_from(&facts[0]);
         for (position, dependency) in derivation.dependencies.iter().enumerate() {
             let family = self.families[&dependency.table].clone()?;
             let columns = watched_columns(route, dependency, &family[0])?;
@@ -142,19 +143,16 @@ impl Surveyor<'_> {
                 this.blind_spots.append(&mut spots);
             }
             this.unpublished.extend(found.unpublished);
-            this.unowned.extend(found.unowned);
 
             let is_derived = declared.iter().all(|it| it.reach != dependency.reach);
+            let reach = json!([dependency.columns, dependency.given(), dependency.lookup()]);
             for (facts, read) in
                 facts.iter_mut().zip([None, derivation.columns_read.get(&family[0].oid)])
             {
-                facts.extend(self.facts(&family, read));
-                facts.extend(
-                    is_derived.then(|| {
-                        json!([dependency.columns, dependency.given(), dependency.lookup()])
-                    }),
-                );
+                facts.extend(family.iter().flat_map(|table| table_facts(table, read, self.method)));
+                facts.extend(is_derived.then(|| reach.clone()));
             }
+            this.outline.push(reach);
             this.watches.push(self.watch(id, position, dependency, &family, &columns));
             this.families.push(family);
         }
@@ -196,7 +194,6 @@ impl Surveyor<'_> {
                         found.unpublished.push(name.clone())
                     }
                     None => {
-                        found.unowned.push(name.clone());
                         found.obstacles.push(format!(
                             "{name} is not published, and only its owner can do that; have a DBA run what `snowshed setup --print` shows for this config"
                         ));
@@ -241,20 +238,6 @@ impl Surveyor<'_> {
         Some(BlindSpot { table: family[0].name.clone(), column: column.name.clone(), remedy })
     }
 
-    fn facts(&self, family: &[Relation], read: Option<&BTreeSet<String>>) -> Vec<Value> {
-        let of_table = |table: &Relation| {
-            let columns =
-                table.columns.iter().filter(|it| read.is_none_or(|read| read.contains(&it.name)));
-            let types: Vec<_> = columns.map(|it| (it.number, &it.name, &it.declared)).collect();
-            let source = match self.method {
-                Method::Logical => (table.kind != 'p').then(|| json!(table.memberships)),
-                Method::Outbox => Some(json!(table.trigger)),
-            };
-            std::iter::once(json!([table.oid, table.file, types])).chain(source)
-        };
-        family.iter().flat_map(of_table).collect()
-    }
-
     fn watch(
         &self,
         route: RouteId,
@@ -289,6 +272,21 @@ impl Surveyor<'_> {
             needs_old_rows: dependency.shapes_values || dependency.listing == Listing::AnyRows,
         }
     }
+}
+
+/// `read` has the columns that count, unless all do.
+pub(super) fn table_facts(
+    table: &Relation,
+    read: Option<&BTreeSet<String>>,
+    method: Method,
+) -> Vec<Value> {
+    let columns = table.columns.iter().filter(|it| read.is_none_or(|read| read.contains(&it.name)));
+    let types: Vec<_> = columns.map(|it| (it.number, &it.name, &it.declared)).collect();
+    let source = match method {
+        Method::Logical => (table.kind != 'p').then(|| json!(table.memberships)),
+        Method::Outbox => Some(json!(table.trigger)),
+    };
+    std::iter::once(json!([table.oid, table.file, types])).chain(source).collect()
 }
 
 fn untriggered(table: &str) -> String {

@@ -1,15 +1,14 @@
 //! One look at the server and at every route's tables. Invariant: it changes nothing, and waits
 //! for no lock on a table.
 
-use futures_util::future::OptionFuture;
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::obstacles::server_obstacles;
 use super::route_survey::{RouteSurvey, Surveyor};
 use crate::config::{Changes, RouteConfig, RouteId};
-use crate::postgres::catalog::definitions::{ColumnsRead, Definitions};
+use crate::postgres::catalog::definitions::Definitions;
 use crate::postgres::catalog::relations::{Families, ServerFacts};
 use crate::postgres::catalog::slots::Slot;
 use crate::postgres::change::Method;
@@ -52,10 +51,15 @@ impl Survey {
         self.routes.keys().copied().filter(|route| self.can_follow(*route))
     }
 
-    pub fn set_definitions(&mut self, route: RouteId, definitions: &Definitions) {
-        let found = self.routes.entry(route).or_default();
-        let reads = [&ColumnsRead::new(), &found.derivation.columns_read];
-        found.definitions = Some(reads.map(|read| definitions.digest(read, self.method)));
+    /// Those that its routes rest on.
+    pub fn relations(&self) -> BTreeSet<u32> {
+        let tables = self.routes.values().flat_map(|it| &it.families).flat_map(|it| it.iter());
+        let used = self
+            .routes
+            .values()
+            .flat_map(|it| it.definitions.iter().chain(&it.derivation.made_from))
+            .flat_map(Definitions::relations);
+        tables.flat_map(|it| it.ancestors.iter().copied().chain([it.oid])).chain(used).collect()
     }
 }
 
@@ -65,18 +69,16 @@ impl Connection {
         database: &Database,
         routes: impl IntoIterator<Item = (RouteId, &'a RouteConfig)>,
     ) -> Result<Derivations, Error> {
-        let (mut dated, mut derivations) = (Vec::new(), Derivations::new());
-        for (id, route) in routes.into_iter().filter(|(_, it)| it.has_tables()) {
-            let is_followed = route.wants_feed() && database.settings.changes != Changes::Off;
-            match OptionFuture::from(is_followed.then(|| self.definitions(route, &database.names)))
-                .await
-            {
-                Some(Err(error @ Error::Unreachable(_))) => return Err(error),
-                definitions => dated.push((id, route, definitions.and_then(Result::ok))),
-            }
-        }
+        let routes: Vec<_> = routes.into_iter().filter(|(_, it)| it.has_tables()).collect();
+        let is_followed =
+            |route: &RouteConfig| route.wants_feed() && database.settings.changes != Changes::Off;
+        let followed: Vec<_> =
+            routes.iter().map(|(_, it)| *it).filter(|it| is_followed(it)).collect();
+        let (mut definitions, mut derivations) =
+            (self.definitions(&followed, &database.names).await?.into_iter(), Derivations::new());
         self.forget_catalog();
-        for (id, route, made_from) in dated {
+        for (id, route) in routes {
+            let made_from = is_followed(route).then(|| definitions.next()?.ok()).flatten();
             match self.derive(route, database, made_from).await {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 derived => derivations.insert(id, derived.map(Arc::new)),
@@ -102,6 +104,11 @@ impl Connection {
         if method == Method::Logical {
             obstacles.extend(server_obstacles(database, &server, &slots));
         }
+        let routes = Vec::from_iter(routes);
+        let declared: Vec<_> = routes.iter().flat_map(|(_, it)| it.declared()).collect();
+        let derived = derivations.values().flatten().flat_map(|it| &it.dependencies);
+        let tables = BTreeSet::from_iter(declared.iter().chain(derived).map(|it| &*it.table));
+        self.read_families(&Vec::from_iter(tables), &database.names).await?;
         let (mut route_surveys, mut families) = (BTreeMap::new(), Families::new());
         for (id, route) in routes {
             let found =

@@ -11,11 +11,10 @@ use tokio::sync::watch;
 use crate::cache::{Invalidator, RouteTable};
 use crate::feed::feed::Feed;
 use crate::feed::leader::marks::Marks;
+use crate::feed::leader::route_derivations::RouteDerivations;
 use crate::feed::stream::announcer::Announcer;
 use crate::feed::stream::change_stream::ChangeStream;
-use crate::postgres::{
-    ChangeSource, Connection, Database, Derivations, Error, Method, Stoppage, Survey,
-};
+use crate::postgres::{ChangeSource, Connection, Database, Error, Method, Stoppage, Survey};
 use crate::redis::Client;
 
 /// After this many failed terms at one place, what comes next is taken to be the cause.
@@ -39,7 +38,7 @@ pub struct Leadership {
     pub control: Connection,
     /// The routes that it leads for, until it resigns.
     pub routes: Arc<RouteTable>,
-    pub derivations: Derivations,
+    pub derivations: RouteDerivations,
     pub survey: Survey,
 }
 

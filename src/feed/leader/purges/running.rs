@@ -214,8 +214,11 @@ impl Purger {
         let (Ok(plan), mut has_found) = (route.plan(), false) else { return Ok(false) };
         self.has_sought_values.borrow_mut().insert(route.id);
         for column in &plan.text_columns {
-            let mut connection = self.database.connect(Purpose::Scan).await?;
-            let values = connection.scan_separated_values(column).await?;
+            let connection = self.database.connect(Purpose::Scan).await?;
+            let (values, connection) = self
+                .database
+                .giving_way(connection, async |it| it.scan_separated_values(column).await)
+                .await?;
             connection.close().await;
             has_found |= route.evidence.note_values(&plan.codec, column.placeholder, &values);
         }

@@ -22,7 +22,9 @@ pub struct RouteFacts {
     pub route: RouteId,
     /// None unless its changes are flowing.
     pub basis: Option<Basis>,
-    /// Why they are not.
+    /// An earlier basis, whose values are known to be still right.
+    pub stands_since: Option<Basis>,
+    /// Why its changes are not flowing.
     pub obstacle: Option<String>,
     pub tables: Vec<String>,
     pub lookups: usize,
@@ -274,7 +276,7 @@ impl PurgeTracker {
 impl TrackedRoute {
     fn reconcile(
         &mut self,
-        RouteFacts { basis, obstacle, tables, .. }: RouteFacts,
+        RouteFacts { basis, stands_since, obstacle, tables, .. }: RouteFacts,
         first_cause: &'static str,
         now: Instant,
     ) {
@@ -287,7 +289,11 @@ impl TrackedRoute {
                 | RouteState::Uncovered { basis: Some(known), .. },
                 Some(basis),
             ) => {
-                if !known.differs_from(basis) {
+                if [Some(basis), stands_since.as_ref()]
+                    .into_iter()
+                    .flatten()
+                    .any(|it| !known.differs_from(it))
+                {
                     return known.update(basis);
                 }
                 if !known.has_other_tables(basis) {

@@ -22,31 +22,31 @@ relations (oid, hashes) as (
     from pg_class join used using (oid) where catalog = 'pg_class'::regclass
 ),
 -- A row's xmin also shows a change that was undone between two looks.
-definitions (definition) as (
-    select name || '=' || current_setting(name, true) from named_settings
+definitions (catalog, oid, definition) as (
+    select 0::oid, 0::oid, name || '=' || current_setting(name, true) from named_settings
     union all
-    select row(p.oid, p.xmin, (select xmin from pg_aggregate where aggfnoid = p.oid))::text
+    select catalog, used.oid, row(p.oid, p.xmin, (select xmin from pg_aggregate where aggfnoid = p.oid))::text
     from pg_proc p join used on used.oid = p.oid where catalog = 'pg_proc'::regclass
     union all
-    select row(r.oid, r.xmin)::text from pg_rewrite r join used on used.oid = r.oid where catalog = 'pg_rewrite'::regclass
+    select catalog, used.oid, row(r.oid, r.xmin)::text from pg_rewrite r join used on used.oid = r.oid where catalog = 'pg_rewrite'::regclass
     union all
-    select row(p.oid, p.xmin)::text from pg_policy p join used on used.oid = p.oid where catalog = 'pg_policy'::regclass
+    select catalog, used.oid, row(p.oid, p.xmin)::text from pg_policy p join used on used.oid = p.oid where catalog = 'pg_policy'::regclass
     union all
-    select row(oid, 'row security')::text from pg_class join used using (oid) where catalog = 'pg_class'::regclass and relrowsecurity
+    select catalog, used.oid, row(oid, 'row security')::text from pg_class join used using (oid) where catalog = 'pg_class'::regclass and relrowsecurity
     union all
-    select row(used.oid, enumlabel, enumsortorder)::text from pg_enum join used on enumtypid = used.oid
+    select catalog, used.oid, row(used.oid, enumlabel, enumsortorder)::text from pg_enum join used on enumtypid = used.oid
     union all
-    select row(oid, castfunc, castmethod)::text from pg_cast join used using (oid) where catalog = 'pg_cast'::regclass
+    select catalog, used.oid, row(oid, castfunc, castmethod)::text from pg_cast join used using (oid) where catalog = 'pg_cast'::regclass
     union all
-    select row(oid, oprcode::oid)::text from pg_operator join used using (oid) where catalog = 'pg_operator'::regclass
+    select catalog, used.oid, row(oid, oprcode::oid)::text from pg_operator join used using (oid) where catalog = 'pg_operator'::regclass
     union all
-    select map::text from pg_ts_config_map map join used on mapcfg = used.oid
+    select catalog, used.oid, map::text from pg_ts_config_map map join used on mapcfg = used.oid
     union all
-    select row(oid, dictinitoption)::text from pg_ts_dict join used using (oid) where catalog = 'pg_ts_dict'::regclass
+    select catalog, used.oid, row(oid, dictinitoption)::text from pg_ts_dict join used using (oid) where catalog = 'pg_ts_dict'::regclass
     union all
-    select row(oid, extversion)::text from pg_extension join used using (oid) where catalog = 'pg_extension'::regclass
+    select catalog, used.oid, row(oid, extversion)::text from pg_extension join used using (oid) where catalog = 'pg_extension'::regclass
     union all
-    select setting
+    select 0, 0, setting
     from (
         select unnest(setconfig) from pg_db_role_setting
         where setdatabase in (0, (select oid from pg_database where datname = current_database()))
@@ -59,6 +59,22 @@ definitions (definition) as (
     where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
        or lower(split_part(setting, '=', 1)) in (table named_settings)
 ),
+-- A new label changes no value, unless the SQL lists labels. The numbers are those of enum_first to enum_range.
+hashes as (
+    select catalog, oid, hashtextextended(definition, 0) as hash,
+           catalog = 'pg_type'::regclass
+           and not exists (select from sources where source ~* 'enum_(first|last|range)')
+           and not exists (select from pg_rewrite r join used u on u.oid = r.oid where ev_action::text ~ ':funcid 35(2[89]|3[01]) ')
+           and not exists (select from pg_proc p join used u on u.oid = p.oid where prosqlbody::text ~ ':funcid 35(2[89]|3[01]) ') as is_label
+    from definitions
+),
+branches as (
+    select by_table::int8 as table, (select attname from pg_attribute where (attrelid, attnum) = (by_table, by_column)) as column,
+           coalesce(sum(hash) filter (where not is_label), 0) as others,
+           coalesce(array_agg(hash) filter (where is_label), '{}') as labels,
+           coalesce(array_agg(oid::int8) filter (where catalog = 'pg_class'::regclass and oid is not null), '{}') as relations
+    from reached left join hashes using (catalog, oid) group by by_table, by_column
+),
 -- What decides the route's dependencies, and none of its values.
 traits (trait) as (
     select row(attrelid, attnum, attname, atttypid, attcollation, attnotnull, attacl)::text from columns
@@ -67,7 +83,8 @@ traits (trait) as (
         select row(indexrelid, indisvalid, indisreplident) from pg_index where indrelid = oid order by indexrelid))::text
     from pg_class join used using (oid) where catalog = 'pg_class'::regclass
 )
-select (select coalesce(sum(hashtextextended(definition, 0)), 0) from definitions) as others,
+select (select coalesce(sum(hash), 0) from hashes) as others,
+       (select json_agg(branches order by "table", "column") from branches) as branches,
        -- Emptying the outbox loses changes.
        coalesce((select hashtextextended(relfilenode::text, 0) from pg_class where oid = to_regclass($3)), 0) as outbox,
        (select coalesce(json_object_agg(oid, hashes), '{}') from relations) as relations,

@@ -60,6 +60,7 @@ select
         select json_build_object(
             'name', attname,
             'number', attnum,
+            'version', xmin::text,
             'declared', format_type(atttypid, atttypmod),
             'base', (
                 select json_build_object('name', typname, 'schema', nspname, 'is_enum', typtype = 'e')

@@ -1,0 +1,52 @@
+//! Builds a route's filter from its table, on a replica if one will do.
+//!
+//! Invariant: the scan sees every commit from before the new filter was begun. The feed adds the rest.
+
+use std::sync::Arc;
+
+use crate::cache::Route;
+use crate::metrics::Metrics;
+use crate::postgres::{Database, Error, Plan, Purpose, ReplicaPool};
+
+/// Gives the number of keys.
+pub async fn scan_for_filter(
+    route: &Route,
+    plan: &Plan,
+    database: &Arc<Database>,
+    metrics: &Metrics,
+) -> Result<u64, Error> {
+    let outcome = match on_replica(route, plan, database).await {
+        Some(keys) => Ok(keys),
+        None => on_primary(route, plan, database).await.map_err(Error::without_data),
+    };
+    metrics.filter_scans.add(1);
+    route.filter.finish(outcome.is_ok());
+    outcome
+}
+
+async fn on_replica(route: &Route, plan: &Plan, database: &Arc<Database>) -> Option<u64> {
+    let pool = ReplicaPool::new(database);
+    let (replica, mut connection) = pool.connect_for_scan().await?;
+    connection.wait_for_turn(&database.names).await.ok()?;
+    let keys = connection.count_keys(plan).await.ok()?;
+    let bloom = route.filter.begin(keys, route.config.false_positive_rate);
+    let mut lent = pool.lend_for_scan(replica, connection).await?;
+    let scanned = lent.connection.scan_keys(plan, |key| bloom.add(key)).await;
+    lent.accept(scanned)?;
+    lent.connection.close().await;
+    Some(keys)
+}
+
+async fn on_primary(route: &Route, plan: &Plan, database: &Database) -> Result<u64, Error> {
+    let mut connection = database.connect(Purpose::Scan).await?;
+    connection.wait_for_turn(&database.names).await?;
+    let (keys, connection) = database
+        .giving_way(connection, async |connection| {
+            let keys = connection.count_keys(plan).await?;
+            let bloom = route.filter.begin(keys, route.config.false_positive_rate);
+            connection.scan_keys(plan, |key| bloom.add(key)).await.map(|()| keys)
+        })
+        .await?;
+    connection.close().await;
+    Ok(keys)
+}
