@@ -107,8 +107,7 @@ fn a_dbas_publication_serves_a_role_that_owns_nothing() {
         &format!("changes = 'logical'\n{PRODUCTS}"),
     );
     assert_has(settings.refusal(), "snowshed setup --print");
-    for statement in
-        settings.succeed(&["setup", "--print"]).lines().filter(|line| !line.starts_with("warning"))
+    for statement in settings.succeed(&["setup", "--print"]).lines().filter(|it| it.ends_with(';'))
     {
         world.pg.as_superuser(statement);
     }

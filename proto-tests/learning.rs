@@ -429,3 +429,70 @@ fn tables_are_found_on_a_search_path_of_the_applications_own() {
         "{routes}"
     );
 }
+
+#[test]
+fn state_that_is_stored_after_a_miss_with_a_rows_text_gets_no_route() {
+    let world = World::new();
+    world.pg.sql(SHOP);
+    world.pg.sql("create table pages (slug text primary key, body text); insert into pages select 'page-' || n, md5('page' || n) from generate_series(1, 9) n");
+    let learning = Learning::start(&world, &world.pg.url());
+    let mut ann = learning.visitor();
+    for n in 1..=8 {
+        let token = format!("Xk3jQ9aBc{n}d7Fgh12LmNoPq");
+        let (visitor, row) = (format!("v:{}", digest(n)), "select name from products where id = 1");
+        let value = ann.cached(&visitor, |it| it.simple(row));
+        ann.cache.call(&format!("GET {visitor}"));
+        ann.cache.call(&format!("SET {visitor} {value} EX 600"));
+        ann.cached(&format!("guest:{}", digest(n)), |it| it.simple(row)[..0].to_owned() + &token);
+        ann.cached(&format!("grant:{n}"), |it| format!("{},token={token}", it.product(n)));
+        for name in ["editLock", "cart", "2fa"] {
+            ann.cached(&format!("{name}:{n}"), |it| it.product(n));
+        }
+        let slug = format!("page-{n}");
+        ann.cached(&format!("c:{slug}"), |it| {
+            it.extended("select body from pages where slug = $1", &slug)
+        });
+        ann.cache.call(&format!("SET c:{slug}.busy 1 NX EX 9; SET c:{token} sesame EX 900"));
+    }
+    let routes = learning.finish();
+    assert_eq!(followed(&world, &routes), ["c:{slug}: pages"], "{routes}");
+    for part in [
+        "\"c:*.busy\"",
+        &format!("\"c:{}\"", "?".repeat(23)),
+        "each use renews their TTL",
+        "they name no row and hold no row's text",
+        "they hold a token that no row has",
+        "\"lock\" suggests",
+        "\"cart\" suggests",
+        "\"2fa\" suggests",
+    ] {
+        assert_has(&routes, part);
+    }
+}
+
+#[test]
+fn ids_that_coincide_and_statements_that_postgres_refuses_leave_a_route_wide_enough() {
+    let world = World::new();
+    world.pg.sql(SHOP);
+    world.pg.sql(
+        "create table cards (id bigint primary key, title text, product bigint);
+         insert into cards select n, md5('card' || n), n from generate_series(1, 9) n;
+         create schema news; create view news.latest as select * from notices",
+    );
+    let learning = Learning::start(&world, &world.pg.url());
+    let mut ann = learning.visitor();
+    for n in 1..=8 {
+        ann.cached(&format!("card:{n}"), |it| {
+            it.simple(&format!("select title, product from cards where id = {n}")) + &it.product(n)
+        });
+        ann.cached(&format!("front:{}", n + 20), |it| {
+            it.product(n + 20) + &it.simple("select words from news.latest where '1'::int + -'1'::int = -'0'::int and time with time zone '10:00' is not null")
+        });
+    }
+    let routes = learning.finish();
+    assert_eq!(
+        followed(&world, &routes),
+        ["card:{id}: cards products*", "front:{id}: notices* products"],
+        "{routes}"
+    );
+}

@@ -11,6 +11,7 @@ use std::time::Duration;
 use crate::rig::*;
 
 const ROWS: usize = 40;
+const KINDS_OF_FAULT: u64 = 10;
 const PIPELINE: usize = 16;
 const ROUTES: &str = "max_lag = '2s'
 [[route]]\nkey = 'strict:{id}'\ntable = 'products'\nvalue = 'name'\nconsistency = 'strict'\nlocal = true
@@ -130,15 +131,18 @@ impl Arena {
 #[test]
 fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     let (seed, reads, faults) =
-        (setting("SEED", 1), setting("READS", 20_000), setting("FAULTS", 9));
+        (setting("SEED", 1), setting("READS", 20_000), setting("FAULTS", KINDS_OF_FAULT));
     let (mut world, mut random) = (World::new(), fastrand::Rng::with_seed(seed));
     world.pg.sql("truncate products");
     world.setup(ROUTES);
     let (to_redis, to_postgres) = (Relay::to(world.redis.port()), Relay::to(world.pg.port));
     let settings =
         Settings::new(&format!("redis://127.0.0.1:{}", to_redis.port)).redis("timeout = '2s'");
-    let settings =
-        settings.postgres(&format!("postgres://app@127.0.0.1:{}/shop", to_postgres.port), ROUTES);
+    let replica = world.pg.standby();
+    let settings = settings.postgres(
+        &format!("postgres://app@127.0.0.1:{}/shop", to_postgres.port),
+        &format!("replicas = ['{}']\n{ROUTES}", replica.url()),
+    );
     let mut fleet = [(); 3].map(|()| settings.start());
     let (strict_reads, eventual_reads, built_hits, errors, is_over) = Default::default();
     let arena = &Arena {
@@ -162,7 +166,7 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
         for (builder, db, random) in (0..6).map(|n| (n, world.pg.connect(), random.fork())) {
             scope.spawn(move || arena.build(builder % 3, db, random));
         }
-        let mut kinds: Vec<_> = (0..faults).map(|n| n % 9).collect();
+        let mut kinds: Vec<_> = (0..faults).map(|n| n % KINDS_OF_FAULT).collect();
         random.shuffle(&mut kinds);
         for kind in kinds {
             world.redis.call("SAVE");
@@ -190,6 +194,12 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
                 5 => to_postgres.cut(),
                 6 => to_redis.silence(),
                 7 => drop(world.redis.call("FLUSHALL")),
+                8 => {
+                    replica.pause_replay();
+                    arena.await_reads(reads / faults / 2);
+                    std::thread::sleep(pause);
+                    replica.resume_replay();
+                }
                 _ => {
                     world.redis.kill();
                     world.redis.launch();
@@ -225,6 +235,7 @@ fn nothing_is_stale_under_kills_pauses_and_cut_connections() {
     let commits: u64 = arena.acknowledged.iter().map(|version| version.load(SeqCst)).sum();
     let Arena { strict_reads, eventual_reads, built_hits, errors, .. } = arena;
     assert!(built_hits.load(SeqCst) > 0, "no built value was served");
+    assert!(replica.loads() > 0, "the replica took no load");
     // A killed sidecar fails the pipelines that it held, but few faults should reach a client.
     assert!(errors.load(SeqCst) <= arena.reads() / 10, "{errors:?} reads failed");
     println!(

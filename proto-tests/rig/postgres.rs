@@ -110,6 +110,15 @@ impl Postgres {
         )
     }
 
+    pub fn pause_replay(&self) {
+        self.as_superuser("select pg_wal_replay_pause()");
+        eventually(|| self.as_superuser("select pg_get_wal_replay_pause_state()"), "paused");
+    }
+
+    pub fn resume_replay(&self) {
+        self.as_superuser("select pg_wal_replay_resume()");
+    }
+
     fn from_tool(tool: &str, flags: &[&str], settings: &[&str]) -> Self {
         let mut this = Self {
             process: Process::new(),

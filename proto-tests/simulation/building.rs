@@ -112,7 +112,10 @@ async fn build(builder: Rc<Builder>, route: Arc<Route>, row: usize) {
     let routed = RoutedKey { route: route.clone(), key: world.settings.key(&route, row).clone() };
     count_miss(&builder.invalidator, &routed, MissKind::Untrusted).await;
 
-    let version = sidecar.postgres(|postgres| postgres.rows[row].version).await;
+    let replica = world.replica.as_ref().filter(|_| !route.config.kind.serving().strict);
+    let version = sidecar
+        .postgres(|postgres| replica.map_or(postgres.rows, |it| it.borrow().rows)[row].version)
+        .await;
     sidecar.sleep(milliseconds(0..if fastrand::u8(..30) == 0 { 1500 } else { 20 })).await;
     let fill = Fill { route: route.id, row, version, built_from: asked_at };
     match fastrand::u16(..300) {

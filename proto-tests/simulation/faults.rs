@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::clock::milliseconds;
+use crate::postgres_model::Commit;
 use crate::redis_model::RedisModel;
 use crate::sidecar::Sidecar;
 use crate::world::{World, pick};
@@ -131,7 +132,17 @@ impl Fault {
             },
             Self::EndReplication => postgres.slot_holder = None,
             Self::DropSlot => (postgres.slot_holder, postgres.slot) = (None, None),
-            Self::AlterTable => postgres.alter_table(),
+            Self::AlterTable => {
+                postgres.alter_table();
+                // A replica learns of it from the log.
+                let at = sidecar.now();
+                let record = world.replica.as_ref().map(|_| Commit {
+                    rows: Vec::new(),
+                    hides_rows: false,
+                    at,
+                });
+                postgres.log.extend(record);
+            }
         }
     }
 }

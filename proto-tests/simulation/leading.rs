@@ -10,7 +10,7 @@ use snowshed::cache::{ChangeStep, RecordCall, Route, RoutedKey};
 use snowshed::config::RouteId;
 use snowshed::feed::{
     Appended, Basis, HEARTBEAT_SPREAD, Head, Leader, LeaderAction, LeaderError, LeaderEvent,
-    PurgeStart, RouteFacts, Schema, Takeover,
+    PurgeStart, Repeats, RouteFacts, Schema, Takeover,
 };
 use snowshed::postgres::{Batch, Change, Error, Health, PendingBatch, SourceStart};
 use snowshed::redis::{Failure, Outage};
@@ -21,6 +21,7 @@ use crate::clock::milliseconds;
 use crate::faults::FaultPlan;
 use crate::postgres_model::{PostgresModel, ROWS};
 use crate::redis_model::{RedisModel, Strings};
+use crate::replica_model;
 use crate::sidecar::Sidecar;
 
 const POLL_CATALOG_EVERY: Duration = Duration::from_secs(1);
@@ -57,6 +58,7 @@ struct Term {
     catalog: Option<u64>,
     polled_at: Instant,
     purges: BTreeMap<RouteId, JoinHandle<()>>,
+    repeats: Repeats,
 }
 
 impl Term {
@@ -90,6 +92,7 @@ impl Term {
             catalog: Some(catalog),
             polled_at: sidecar.now(),
             purges: BTreeMap::new(),
+            repeats: Repeats::default(),
         })
     }
 
@@ -99,7 +102,8 @@ impl Term {
         let era = sidecar.topology.era();
         let inherited = sidecar.redis(|redis, _| redis.claim(&term)).await?;
         let marks = sidecar.redis(|redis, _| vec![redis.read_mark()]).await?;
-
+        let is_overdue = inherited.as_ref().is_some_and(|it| !it.overdue_replicas.is_empty());
+        self.note_purges(sidecar.routes().map(|it| it.id), is_overdue);
         let (outage, start, server) = (Outage::default(), self.start.clone(), String::new());
         let takeover = Takeover {
             lookups: 0,
@@ -155,10 +159,9 @@ impl Term {
         match action {
             LeaderAction::ReadBatch { deadline } => {
                 self.poll_catalog(leader).await;
-                return Ok(LeaderEvent::Batch {
-                    batch: self.next_batch(deadline).await?,
-                    awaits_confirmation: false,
-                });
+                let mut batch = self.next_batch(deadline).await?;
+                self.exchange(&mut batch);
+                return Ok(LeaderEvent::Batch { batch, awaits_confirmation: false });
             }
             LeaderAction::CheckHealth => {
                 let oldest = self
@@ -177,7 +180,12 @@ impl Term {
                     sidecar.redis(|redis, _| vec![redis.read_mark()]).await?,
                 ));
             }
-            LeaderAction::Append(author, keys, head) => {
+            LeaderAction::Append(author, keys, mut head) => {
+                if let Some(beat) =
+                    head.beat.as_mut().filter(|_| self.repeats.is_overdue(sidecar.now()))
+                {
+                    beat.state.overdue_replicas.insert(replica_model::NAME.into());
+                }
                 return Ok(LeaderEvent::Appended(
                     sidecar.append(Some(&author), &keys, *head).await?,
                 ));
@@ -201,6 +209,9 @@ impl Term {
                 was_replaced.then_some(()).ok_or(Failure::Lost("the mark changed".into()))?;
             }
             LeaderAction::Confirm { purges } => {
+                let migrated =
+                    purges.iter().filter(|it| matches!(it.1, PurgeStart::OnceSettled { .. }));
+                self.note_purges(migrated.map(|(route, _)| route.id), false);
                 for (route, start) in purges {
                     let earlier = self.purges.insert(
                         route.id,
@@ -214,6 +225,25 @@ impl Term {
             LeaderAction::Resign(outcome) => outcome?,
         }
         Ok(LeaderEvent::Done)
+    }
+
+    /// This and `exchange` are as in `ReplicaWatch`.
+    fn note_purges(&mut self, routes: impl Iterator<Item = RouteId>, is_overdue: bool) {
+        let position = self.sidecar.world.postgres.borrow().position();
+        let changes = routes.map(Change::EveryValue).filter(|it| is_owed(&self.sidecar, it));
+        self.repeats.owe(changes, position, !is_overdue, self.sidecar.now());
+    }
+
+    fn exchange(&mut self, batch: &mut Batch) {
+        let (sidecar, now) = (&self.sidecar, self.sidecar.now());
+        let Some(replica) = &sidecar.world.replica else { return };
+        let replayed = replica.borrow().replayed;
+        let owed =
+            batch.changes.iter().filter(|it| replayed < batch.position && is_owed(sidecar, it));
+        self.repeats.owe(owed.cloned(), batch.position, false, now);
+        let due = self.repeats.take_due(replayed, now);
+        sidecar.world.counts.borrow_mut().repeats += due.len() as u64;
+        batch.changes.extend(due);
     }
 
     /// Fails if the slot has been taken away.
@@ -243,7 +273,6 @@ impl Term {
             stands_since: None,
             route: route.id,
             basis: Some(basis.clone()),
-
             obstacle: None,
             tables: Vec::new(),
         };
@@ -287,6 +316,11 @@ impl Term {
         self.pending.note_transaction(xid as u32);
         self.pending.position = xid + 1;
     }
+}
+
+fn is_owed(sidecar: &Sidecar, change: &Change) -> bool {
+    sidecar.world.replica.is_some()
+        && sidecar.table.get(change.route()).is_some_and(|it| it.config.kind.is_guarded())
 }
 
 /// As `Invalidator` does it: the leases, then the values, then the keys with build records.

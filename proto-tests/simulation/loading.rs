@@ -15,6 +15,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{timeout, timeout_at};
 
 use crate::clock::milliseconds;
+use crate::postgres_model::{ROWS, Row};
 use crate::redis_model::RedisModel;
 use crate::sidecar::Sidecar;
 use crate::world::{LOAD_TIMEOUT, QUERIES_PER_SECOND};
@@ -175,11 +176,8 @@ impl Loader {
             };
             self.arrivals.notify_one();
             self.check_budget();
-            let rows: Vec<_> = sidecar
-                .postgres(|postgres| {
-                    query.jobs.iter().map(|job| postgres.value(job.waiter.0)).collect()
-                })
-                .await;
+            let table = self.read_table().await;
+            let rows: Vec<_> = query.jobs.iter().map(|job| table[job.waiter.0].value()).collect();
             let has_failed = !world.is_calm.get() && fastrand::u8(..100) == 0;
             for (job, value) in query.jobs.into_iter().zip(rows) {
                 job.waiter
@@ -198,6 +196,22 @@ impl Loader {
             };
             self.schedule(|scheduler, now| scheduler.finish(query.slot, outcome, now));
         }
+    }
+
+    /// As `ReplicaPool` does it: from the replica, if that has come as far as the primary had.
+    async fn read_table(&self) -> [Row; ROWS] {
+        let (sidecar, world) = (&self.sidecar, &self.sidecar.world);
+        if let Some(replica) = &world.replica {
+            let needed = sidecar.postgres(|postgres| postgres.position()).await;
+            let read = |_: &mut _| {
+                Some(replica.borrow()).filter(|it| it.replayed >= needed).map(|it| it.rows)
+            };
+            if let Some(rows) = sidecar.postgres(read).await {
+                world.counts.borrow_mut().replica_loads += 1;
+                return rows;
+            }
+        }
+        sidecar.postgres(|postgres| postgres.rows).await
     }
 
     /// Queries may run a tenth of a second ahead of the rate.

@@ -13,8 +13,8 @@ mod leading;
 mod loading;
 mod postgres_model;
 mod reading;
-
 mod redis_model;
+mod replica_model;
 mod run;
 mod scheduling;
 mod scripts;
@@ -58,6 +58,16 @@ fn three_sidecars_keep_the_promises() {
     assert!(only.is_some() || total.strict_hits > total.strict_reads / 4 && total.purges > 0);
     assert!(only.is_some() || total.barriers_for_absence > 0);
     assert!(only.is_some() || total.strict_built_hits > 0 && !total.fills.contains(&0));
+}
+
+#[test]
+fn a_lagging_replica_breaks_no_promise() {
+    let (settings, mut total) = (Settings::with_replica(), Counts::default());
+    let first = variable("SIMULATION_SEED").unwrap_or(0);
+    for seed in first..first + variable("SIMULATION_RUNS").unwrap_or(6) {
+        total.add(&run(&settings, seed).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")));
+    }
+    assert!(total.replica_loads > 0 && total.repeats > 0, "{total:#?}");
 }
 
 #[test]

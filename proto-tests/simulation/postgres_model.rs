@@ -22,6 +22,12 @@ pub struct Row {
     pub is_locked: bool,
 }
 
+impl Row {
+    pub fn value(&self) -> Option<Bytes> {
+        self.exists.then(|| Bytes::copy_from_slice(&self.version.to_be_bytes()))
+    }
+}
+
 pub struct Commit {
     pub rows: Vec<usize>,
     /// The log does not say which rows it changed, as for a `TRUNCATE`.
@@ -91,7 +97,7 @@ impl PostgresModel {
     }
 
     pub fn value(&self, row: usize) -> Option<Bytes> {
-        self.rows[row].exists.then(|| Bytes::copy_from_slice(&self.rows[row].version.to_be_bytes()))
+        self.rows[row].value()
     }
 
     /// As `pg_current_snapshot()` gives it.

@@ -18,6 +18,7 @@ use crate::leading::stand_for_election;
 use crate::loading::Loader;
 use crate::postgres_model::{Commit, ROWS, version_of};
 use crate::reading::{LOGIN, keep_reading};
+use crate::replica_model::keep_replaying;
 use crate::sidecar::Sidecar;
 use crate::world::{BUILD_TIMEOUT, Counts, Fill, Settings, World, pick};
 
@@ -32,6 +33,7 @@ const SETTLE: Duration = Duration::from_millis(1100);
 pub fn run(settings: &Rc<Settings>, seed: u64) -> Result<Counts, String> {
     in_virtual_time(seed, async {
         let (world, faults) = (Rc::new(World::new(settings)), Rc::default());
+        world.spawn(keep_replaying(Rc::clone(&world)));
         let mut fleet = [(); 3].map(|()| start_sidecar(&world, &faults));
         for spell in 0..SPELLS {
             // Only a key that has been left alone this long has its fills stored with no cap.
@@ -166,8 +168,11 @@ async fn recover(world: &Rc<World>, faults: &Rc<FaultPlan>, fleet: &mut [Rc<Side
         replace_the_dead(world, faults, fleet);
         let has_caught_up =
             futures_util::future::join_all(fleet.iter().map(|it| has_caught_up(it))).await;
-        caught_up_at =
-            caught_up_at.or(Some(world.clock.now())).filter(|_| !has_caught_up.contains(&false));
+        let position = world.postgres.borrow().position();
+        let is_replayed = world.replica.as_ref().is_none_or(|it| it.borrow().replayed == position);
+        caught_up_at = caught_up_at
+            .or(Some(world.clock.now()))
+            .filter(|_| is_replayed && !has_caught_up.contains(&false));
         if world.clock.now() > deadline {
             return world.ensure(false, || "the feed has not caught up".into());
         }

@@ -19,6 +19,7 @@ use tokio::sync::Notify;
 use crate::clock::{Clock, milliseconds};
 use crate::postgres_model::{PostgresModel, ROWS};
 use crate::redis_model::RedisModel;
+use crate::replica_model::ReplicaModel;
 use crate::scripts::Scripts;
 
 pub const QUERIES_PER_SECOND: u32 = 200;
@@ -35,11 +36,20 @@ pub struct Settings {
 
 impl Settings {
     pub fn new() -> Rc<Self> {
+        Self::usual("")
+    }
+
+    pub fn with_replica() -> Rc<Self> {
+        Self::usual("replicas = ['postgres://app@127.0.0.2/shop']")
+    }
+
+    fn usual(replicas: &str) -> Rc<Self> {
         let text = format!(
             "memory = '1MiB'
              [postgres]
              url = 'postgres://app@127.0.0.1/shop'
              changes = 'logical'
+             {replicas}
              max_connections = 3
              max_queries_per_second = {QUERIES_PER_SECOND}
              timeout = '{LOAD_TIMEOUT:?}'
@@ -120,6 +130,9 @@ pub struct Counts {
     pub faults: u64,
     pub terms: u64,
     pub purges: u64,
+    pub replica_loads: u64,
+    /// Changes that were made again once the replica had them.
+    pub repeats: u64,
 }
 
 impl Counts {
@@ -136,6 +149,8 @@ impl Counts {
         self.faults += other.faults;
         self.terms += other.terms;
         self.purges += other.purges;
+        self.replica_loads += other.replica_loads;
+        self.repeats += other.repeats;
     }
 }
 
@@ -151,6 +166,7 @@ pub struct World {
     pub stream_length: usize,
     pub appended: Notify,
     pub postgres: RefCell<PostgresModel>,
+    pub replica: Option<RefCell<ReplicaModel>>,
     pub logged: Notify,
     /// While it is set, nothing is written and nothing goes wrong.
     pub is_calm: Cell<bool>,
@@ -183,6 +199,7 @@ impl World {
             stream_length: pick([8, 64, 10_000]),
             appended: Notify::new(),
             postgres: RefCell::default(),
+            replica: settings.database.settings.replicas.first().map(|_| RefCell::default()),
             logged: Notify::new(),
             is_calm: Cell::new(false),
             late: pick([5, 50, 300]),

@@ -68,12 +68,13 @@ pub async fn learn(servers: &Servers, addresses: &RelayAddresses) -> Result<()> 
         ));
     }
     // What has been learnt is printed even if Postgres has gone, as a test suite's may have.
-    let (mut accounts, mut connection) = (conclude(&relays.watcher.borrow(), &at_start), None);
+    relays.watcher.borrow_mut().stop();
+    let (mut accounts, mut connection) = (None, None);
     let checking = async {
         let connection = connection.insert(database.connect(Purpose::Control).await?);
         let libraries = Libraries::of_database(connection, &database.names).await?;
-        accounts = conclude(&relays.watcher.borrow(), &libraries);
-        review(&mut accounts, connection, &database).await
+        let accounts = accounts.insert(conclude(&relays.watcher.borrow(), &libraries));
+        review(accounts, connection, &database).await
     };
     let outcome = tokio::select! {
         outcome = checking => outcome.map_err(|error| error.to_string()),
@@ -83,9 +84,14 @@ pub async fn learn(servers: &Servers, addresses: &RelayAddresses) -> Result<()> 
         config
             .note(format!("the routes were not all checked, because {why}; run `snowshed check`"));
     }
+    let accounts = accounts.unwrap_or_else(|| conclude(&relays.watcher.borrow(), &at_start));
     config.note_observing(
         &accounts,
-        "the application built no value from Postgres; empty its cache, and use it for longer",
+        if counts.builds == 0 {
+            "the application built no value; empty its cache, and use it for longer"
+        } else {
+            "the comments say why"
+        },
     );
     config.print(&print_accounts(&accounts), connection.filter(|_| outcome.is_ok())).await
 }

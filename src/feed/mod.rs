@@ -24,6 +24,7 @@ pub use leader::leader::Leader;
 pub use leader::marks::Marks;
 pub use leader::purges::running::HEARTBEAT_SPREAD;
 pub use leader::purges::tracker::{PurgeStart, RouteFacts};
+pub use leader::replicas::repeats::Repeats;
 pub use leader::takeover::Takeover;
 pub use namespace::ensure_no_stranger;
 pub use status::FeedState;

@@ -105,6 +105,8 @@ pub fn group_keys(keys: &[SeenKey<'_>]) -> Vec<KeyGroup> {
         by_shape.into_iter().map(|(shape, members)| KeyGroup { shape, members }).collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.members.len()));
     join_strays(&mut groups, keys, &known);
+    let others: Vec<_> = groups.iter_mut().flat_map(split_off_other_kinds).collect();
+    groups.extend(others);
     groups.sort_by_key(|group| std::cmp::Reverse(group.members.len()));
     groups
 }
@@ -210,6 +212,44 @@ fn join_strays(groups: &mut Vec<KeyGroup>, keys: &[SeenKey<'_>], known: &[Vec<Ra
         }
     }
     groups.retain(|group| !group.members.is_empty());
+}
+
+/// A last placeholder that takes any text also takes `about-us.lock`, and a session's id.
+fn split_off_other_kinds(group: &mut KeyGroup) -> Vec<KeyGroup> {
+    if group.shape.0.last().is_some_and(|it| !it.is_empty()) || group.placeholders() == 0 {
+        return Vec::new();
+    }
+    let texts: BTreeSet<_> = group.texts(group.placeholders() - 1).map(str::to_owned).collect();
+    // A kind is a word after another member's text, or the length of a token.
+    let kind = |(_, parts): &(usize, Vec<String>)| {
+        let text = parts.last()?;
+        let base = text.trim_end_matches(char::is_alphabetic).strip_suffix(['.', '_', '-', '/']);
+        let is_token = text.len() >= 20
+            && text.contains(char::is_uppercase)
+            && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it));
+        match base.filter(|it| texts.contains(*it)) {
+            Some(base) => Some((text[base.len()..].to_owned(), 0)),
+            None => is_token.then(|| (String::new(), text.len())),
+        }
+    };
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    let size = group.members.len();
+    group.members.drain(..).for_each(|it| kinds.entry(kind(&it)).or_default().push(it));
+    let has_plain = kinds.get(&None).is_some_and(|it| it.len() >= SMALL.max(size / 10));
+    let mut others = Vec::new();
+    for (kind, mut members) in kinds {
+        let Some((suffix, _)) = kind.filter(|_| has_plain && members.len() >= SMALL) else {
+            group.members.append(&mut members);
+            continue;
+        };
+        for text in members.iter_mut().filter_map(|(_, parts)| parts.last_mut()) {
+            text.truncate(text.len() - suffix.len());
+        }
+        let mut shape = group.shape.clone();
+        shape.0[group.placeholders()] = suffix;
+        others.push(KeyGroup { shape, members });
+    }
+    others
 }
 
 #[cfg(test)]

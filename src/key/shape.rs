@@ -10,8 +10,10 @@ use regex::Regex;
 
 use super::glob_escaped;
 
-const BEFORE_SECRETS: [&str; 7] =
-    ["token", "apikey", "api_key", "pw", "password", "secret", "magic"];
+const BEFORE_SECRETS: [&str; 12] = [
+    "token", "apikey", "api_key", "pw", "password", "secret", "magic", "session", "sess", "sid",
+    "bearer", "invite",
+];
 
 /// The literal text before, between and after a key's variable parts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,8 +37,18 @@ impl Shape {
 
     /// A pattern for `except`.
     pub fn glob(&self) -> String {
+        self.joined("*")
+    }
+
+    /// A pattern for only its keys of so many bytes, if it has one variable part.
+    pub fn glob_of_length(&self, length: usize) -> Option<String> {
+        let variable = length.checked_sub(self.0.concat().len()).filter(|_| self.0.len() == 2)?;
+        Some(self.joined(&"?".repeat(variable)))
+    }
+
+    fn joined(&self, wildcard: &str) -> String {
         let escaped = |it: &String| String::from_utf8_lossy(&glob_escaped(it.as_bytes())).into();
-        self.0.iter().map(escaped).collect::<Vec<String>>().join("*")
+        self.0.iter().map(escaped).collect::<Vec<String>>().join(wildcard)
     }
 
     /// If not, only a pattern can tell its keys from any others.
@@ -79,7 +91,7 @@ pub fn variable_parts(key: &str, known: &[Range<usize>]) -> Vec<Range<usize>> {
 /// The variable end of a word, which may run on past it.
 fn variable_end(key: &str, word: Range<usize>) -> Option<Range<usize>> {
     let (text, before) = (&key[word.clone()], key[..word.start].to_lowercase());
-    let follows_secret = (before.strip_suffix([':', '/', '=']))
+    let follows_secret = (before.strip_suffix([':', '/', '=', ' ']))
         .is_some_and(|before| BEFORE_SECRETS.iter().any(|it| before.ends_with(it)));
     // A UUID can be glued to a word, which has then taken its first group.
     let glued = word.end.checked_sub(8).filter(|at| *at > word.start);
@@ -90,7 +102,11 @@ fn variable_end(key: &str, word: Range<usize>) -> Option<Range<usize>> {
         let is_base64 = text.contains(char::is_uppercase) && text.contains(char::is_lowercase);
         let goes_on = |it: char| it.is_alphanumeric() || "+/_-=".contains(it);
         let rest = &key[word.end..];
-        let more = if is_base64 { rest.find(|it| !goes_on(it)).unwrap_or(rest.len()) } else { 0 };
+        let more = if is_base64 || follows_secret {
+            rest.find(|it| !goes_on(it)).unwrap_or(rest.len())
+        } else {
+            0
+        };
         return Some(word.start..word.end + more);
     }
     let letters = text.trim_end_matches(|it: char| it.is_ascii_digit());
@@ -102,7 +118,7 @@ pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
 }
 
-/// Words seldom pass from a small letter to a capital, or between letters and digits.
+/// Words seldom pass from a small letter to a capital, or between letters and digits, and they have vowels.
 fn looks_random(word: &str) -> bool {
     let is_turn = |pair: &&[u8]| {
         pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
@@ -111,8 +127,12 @@ fn looks_random(word: &str) -> bool {
     let turns = word.as_bytes().windows(2).filter(is_turn).count();
     let is_hex = word.bytes().all(|it| it.is_ascii_hexdigit());
     let digits = word.bytes().filter(u8::is_ascii_digit).count();
+    let vowels = word.bytes().filter(|it| b"aeiouy".contains(&it.to_ascii_lowercase())).count();
+    let is_letters = word.bytes().all(|it| it.is_ascii_alphabetic());
     match word.len() {
         ..6 => false,
+        8.. if is_letters && vowels == 0 => true,
+        16.. if is_letters && vowels * 6 < word.len() => true,
         _ if is_hex => digits > 0 || word.len() >= 16,
         6..16 => turns >= 3 && turns * 4 >= word.len(),
         _ => turns * 4 >= word.len() || digits >= 3 && turns >= 2,
@@ -151,6 +171,9 @@ mod tests {
             ("user:ann.b@corp.example:ProductDetailView", "user:{...}:ProductDetailView"),
             ("sess:Xk3jQ9aB-cat_d7:x", "sess:{...}:x"),
             ("cache_session0b0e6c1e-6f1d-4c3e-9a55-0c1f2e3d4a5b", "cache_session{...}"),
+            ("sess:abcdefgh-ijklmnop", "sess:{...}"),
+            ("auth:Bearer sk_live_abc", "auth:Bearer {...}"),
+            ("code:KQZWPXRT:strengths", "code:{...}:strengths"),
             ("fragment.menu.0badcafe", "fragment.menu.{...}"),
             ("apikey:sesame:{café}", "apikey:{...}:{{café}}"),
         ] {

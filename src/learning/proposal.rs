@@ -8,6 +8,9 @@ use super::statement::Statement;
 use crate::key::{KeyGroup, Shape};
 use crate::postgres::SqlText;
 
+/// Of a route. Any more count by their tables alone.
+pub const MOST_READS: usize = 100;
+
 #[derive(Clone, Default)]
 pub struct Proposal {
     pub key: String,
@@ -16,6 +19,8 @@ pub struct Proposal {
     pub reads: Vec<Read>,
     /// Any change to these deletes every key.
     pub whole_tables: BTreeSet<String>,
+    /// Bare names of tables or views that count as wholes, until Postgres has said which they are.
+    pub unplaced_tables: BTreeSet<String>,
     /// The rest of its settings.
     pub settings: toml::Table,
     /// A value for `absent`, which is only suggested.
@@ -83,6 +88,12 @@ impl Proposal {
         let mut this = Self::new(group.shape.template(padded), evidence);
         this.settings.extend((!params.is_empty()).then(|| ("params".into(), params.into())));
         this
+    }
+
+    pub fn take_reads(&mut self, reads: &[Read]) {
+        let (kept, rest) = reads.split_at(reads.len().min(MOST_READS));
+        self.reads = kept.to_vec();
+        self.unplaced_tables.extend(rest.iter().flat_map(Read::tables));
     }
 
     pub fn set(&mut self, setting: &str, value: impl Into<toml::Value>) {

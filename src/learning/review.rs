@@ -12,6 +12,8 @@ use crate::config::{Config, Overrides, RouteConfig};
 use crate::key::KeyCodec;
 use crate::postgres::{Connection, Database, Derivation, Error};
 
+const MOST_ROUTES: usize = 300;
+
 struct Reviewer<'a> {
     connection: &'a mut Connection,
     database: &'a Database,
@@ -24,6 +26,7 @@ pub async fn review(
     database: &Database,
 ) -> Result<(), Error> {
     let (mut reviewer, mut shapes) = (Reviewer { connection, database }, BTreeSet::new());
+    let mut reviewed = 0;
     for at in 0..accounts.len() {
         let account = &accounts[at];
         let (mut proposal, doubt) = match &account.verdict {
@@ -31,6 +34,12 @@ pub async fn review(
             Verdict::Doubtful(proposal, doubt) => (proposal.clone(), Some(doubt.clone())),
             _ => continue,
         };
+        reviewed += 1;
+        if reviewed > MOST_ROUTES {
+            accounts[at].verdict =
+                Verdict::Unknown(format!("at most {MOST_ROUTES} routes are proposed"));
+            continue;
+        }
         let outcome = match reviewer.mend(&mut proposal, account).await {
             Err(error) if error.is_permanent() => Err(error.without_data().to_string()),
             Err(error) => return Err(error),
@@ -107,11 +116,23 @@ impl Reviewer<'_> {
                     kept.push((read, derivation.dependencies))
                 }
                 Some((read, _)) => proposal.reads.push(read),
-                None => {
-                    for name in read.tables() {
-                        let tables = self.connection.tables_named(&name).await?;
-                        proposal.whole_tables.extend(tables.iter().map(|it| it.short_name.clone()));
+                None => proposal.unplaced_tables.extend(read.tables()),
+            }
+        }
+        for name in std::mem::take(&mut proposal.unplaced_tables) {
+            for table in self.connection.tables_named(&name).await?.iter() {
+                // Only SQL can name a view.
+                let all = Statement::of_read(&format!("select * from {}", table.short_name));
+                let evidence = "Stands for statements that could not be used as they were.".into();
+                let Some(all) = all.map(|it| Read { evidence, ..Read::as_written(it) }) else {
+                    continue;
+                };
+                match self.try_read(proposal, &all).await? {
+                    Some((read, derivation)) if derivation.unfollowed.is_empty() => {
+                        kept.push((read, derivation.dependencies))
                     }
+                    Some((read, _)) => proposal.reads.push(read),
+                    None => _ = proposal.whole_tables.insert(table.short_name.clone()),
                 }
             }
         }
@@ -205,7 +226,10 @@ fn add_exceptions(
             crate::key::glob_matcher(glob.as_bytes())
                 .is_none_or(|it| own.samples.iter().any(|key| it.is_match(key.as_bytes())))
         };
-        let glob = Some(other.shape.glob()).filter(|it| !is_own_too(it));
+        let lengths: BTreeSet<_> = other.samples.iter().map(String::len).collect();
+        let by_length = lengths.first().filter(|_| lengths.len() == 1);
+        let by_length = by_length.and_then(|it| other.shape.glob_of_length(*it));
+        let glob = [other.shape.glob()].into_iter().chain(by_length).find(|it| !is_own_too(it));
         proposal.add_to("except", glob.ok_or("some keys of the same shape are no cache")?);
     }
     Ok(())

@@ -4,7 +4,7 @@
 
 use crate::key::Shape;
 
-const NEVER_CACHES: [&str; 12] = [
+const NEVER_CACHES: [&str; 15] = [
     "session",
     "sess",
     "sid",
@@ -16,14 +16,20 @@ const NEVER_CACHES: [&str; 12] = [
     "ratelimit",
     "nonce",
     "otp",
+    "totp",
+    "2fa",
+    "mfa",
     "idempotency",
 ];
 /// A table of jobs or of carts can be cached like any other.
-const SELDOM_CACHES: [&str; 10] = [
+const SELDOM_CACHES: [&str; 13] = [
     "token",
     "reset",
     "draft",
     "cart",
+    "basket",
+    "attempt",
+    "failure",
     "limit",
     "rate",
     "job",
@@ -32,20 +38,28 @@ const SELDOM_CACHES: [&str; 10] = [
     "counter",
 ];
 
-/// Why they may be the only copy. A key that is `backed_by_a_row` is doubted for fewer words.
-pub fn doubt_by_name(shape: &Shape, is_backed_by_a_row: bool) -> Option<String> {
+/// Why they may be the only copy. Some words are excused if they are in the `sql` of the keys' own rows.
+pub fn doubt_by_name(shape: &Shape, sql: &str) -> Option<String> {
+    let singular = |word: &str| word.strip_suffix('s').unwrap_or(word).to_owned();
+    let excused: Vec<_> = words(sql).iter().map(|it| singular(it)).collect();
     let says_state = |word: &String| {
-        let singular = word.strip_suffix('s').unwrap_or(word);
-        [word, singular].iter().any(|it| NEVER_CACHES.contains(it))
+        let singular = singular(word);
+        [word, &singular].iter().any(|it| NEVER_CACHES.contains(&it.as_str()))
             || singular.ends_with("session")
-            || !is_backed_by_a_row && SELDOM_CACHES.contains(&singular)
+            || SELDOM_CACHES.contains(&singular.as_str()) && !excused.contains(&singular)
     };
-    let word = words(&shape.0.join(" ")).into_iter().find(says_state)?;
+    let text = shape.0.join(" ");
+    let with_digits = text.split(|it: char| !it.is_alphanumeric()).map(str::to_lowercase);
+    let word = words(&text).into_iter().chain(with_digits).find(says_state)?;
     Some(format!("\"{word}\" suggests that they cannot be rebuilt"))
 }
 
-/// In lower case.
+/// In lower case. A capital after a small letter begins a new one.
 pub fn words(text: &str) -> Vec<String> {
-    let words = text.split(|it: char| !it.is_alphabetic()).filter(|word| !word.is_empty());
-    words.map(str::to_lowercase).collect()
+    let letters = Vec::from_iter(text.chars());
+    let is_one_word = |a: &char, b: &char| {
+        a.is_alphabetic() && b.is_alphabetic() && !(a.is_lowercase() && b.is_uppercase())
+    };
+    let words = letters.chunk_by(is_one_word).filter(|it| it[0].is_alphabetic());
+    words.map(|it| String::from_iter(it).to_lowercase()).collect()
 }

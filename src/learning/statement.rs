@@ -49,13 +49,22 @@ pub enum Sql {
 
 /// The reads and writes in a text, which may have several statements.
 pub fn parse(text: &str) -> Vec<Sql> {
-    let mut tokens = Vec::new();
-    Tokenizer::new(&PostgreSqlDialect {}, &text[..text.floor_char_boundary(LONGEST)])
-        .with_unescape(false)
-        .tokenize_with_location_into_buf(&mut tokens)
-        .ok();
-    let tokens: Vec<_> = tokens.into_iter().map(|it| it.token).collect();
+    let text = &text[..text.floor_char_boundary(LONGEST)];
+    let mut tokens = tokenize(text);
+    // The tokenizer takes the start of a comment for part of an operator that it touches.
+    let swallows = |it: &Token| matches!(it, Token::CustomBinaryOperator(it) if it.contains("/*") || it.contains("--"));
+    if tokens.iter().any(swallows) {
+        tokens = tokenize(&text.replace("/*", " /*").replace("--", " --"));
+    }
     tokens.split(|it| *it == Token::SemiColon).filter_map(parse_one).collect()
+}
+
+/// As far as it can.
+fn tokenize(text: &str) -> Vec<Token> {
+    let (mut tokens, dialect) = (Vec::new(), PostgreSqlDialect {});
+    let mut tokenizer = Tokenizer::new(&dialect, text).with_unescape(false);
+    tokenizer.tokenize_with_location_into_buf(&mut tokens).ok();
+    tokens.into_iter().map(|it| it.token).collect()
 }
 
 fn parse_one(tokens: &[Token]) -> Option<Sql> {
@@ -136,6 +145,9 @@ impl<'a> Writer<'a> {
             }
             _ if let Some(literal) = string_in(token) => match last_word.as_deref() {
                 Some("interval") => self.add_slot("'0'", Given::NoKey),
+                Some("zone") if !self.text.to_lowercase().trim_end().ends_with("at time zone") => {
+                    self.add_slot("'epoch'", Given::NoKey)
+                }
                 Some(name) if TYPES_BEFORE_LITERALS.contains(&name) => {
                     self.text.truncate(self.text.trim_end().len().saturating_sub(name.len()));
                     self.add_slot("NULL", Given::Literal(literal));
@@ -232,6 +244,14 @@ impl Statement {
             .into()
     }
 
+    /// Whether its results may have the column that is compared with a slot.
+    pub fn may_return(&self, slot: usize) -> bool {
+        let (sql, column) = (self.sql(&BTreeMap::new()).to_lowercase(), self.column_before(slot));
+        let list = sql.split(" from ").next().unwrap_or_default().replace("(*)", "");
+        let mut names = list.split(|it: char| !it.is_alphanumeric() && it != '_');
+        column.is_empty() || list.contains('*') || names.any(|it| it.eq_ignore_ascii_case(&column))
+    }
+
     /// About how much memory it takes.
     pub fn bytes(&self) -> usize {
         self.slots.iter().map(|(before, _)| before.capacity() + 64).sum::<usize>()
@@ -274,6 +294,14 @@ mod tests {
             (
                 "declare c no scroll cursor with hold for select a from t for update",
                 "select a from t for update",
+            ),
+            (
+                "select a from t where b<>/*ann*/c and d~~--ann\ne",
+                "select a from t where b<> c and d~~ e",
+            ),
+            (
+                "select timestamp with time zone '2031-04-05'",
+                "select timestamp with time zone 'epoch'",
             ),
             ("select a from t where b = 'cut short", "select a from t where b ="),
         ] {

@@ -3,8 +3,10 @@
 //! Invariant: it looks at a bounded part of a value, however far that inflates.
 
 use std::io::Read;
+use std::sync::LazyLock;
 
 use memchr::memmem;
+use regex::bytes::Regex;
 
 const LONGEST_VALUE: usize = 512 << 10;
 /// A library's own header can stand before the compressed stream.
@@ -16,6 +18,10 @@ const LONGEST_MARK: usize = 48;
 /// Text this long is not in a value by chance.
 pub const TELLING: usize = 8;
 const MOST_PLACES: usize = 64;
+/// A longer value with a token in it is more likely a page with a form.
+const LONGEST_SESSION: usize = 2048;
+
+pub const HOLDS_SECRET: &str = "they hold a token that no row has, so they may be the only copy";
 
 pub struct ValueText {
     bytes: Vec<u8>,
@@ -79,6 +85,27 @@ impl ValueText {
             if is_new { mark.len() } else { 0 }
         };
         marks.iter().map(|it| explain(it.as_ref())).sum()
+    }
+
+    /// Whether a field that is named like a secret has text which came from neither rows nor the key.
+    pub fn has_own_secret(&self, key: &str, Explained(explained): &Explained) -> bool {
+        static SECRET: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(
+                r"(?is-u)(?:token|csrf|secret|nonce|verifier)[^a-z].{0,10}?([a-z0-9_-]{16,})",
+            )
+            .expect("the pattern is valid")
+        });
+        self.len() <= LONGEST_SESSION
+            && SECRET.captures_iter(&self.bytes).filter_map(|it| it.get(1)).any(|it| {
+                // A field's name can be as long, but has neither digits nor so many capitals.
+                let odd = it
+                    .as_bytes()
+                    .iter()
+                    .filter(|it| it.is_ascii_uppercase() || it.is_ascii_digit());
+                odd.count() * 4 >= it.len()
+                    && !explained[it.range()].contains(&true)
+                    && memmem::find(key.as_bytes(), it.as_bytes()).is_none()
+            })
     }
 }
 

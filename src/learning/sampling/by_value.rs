@@ -132,3 +132,14 @@ pub fn disagreeing(sampled: &[&Sampled], matches: &[Match]) -> usize {
     }
     stale.len()
 }
+
+/// Whether nearly every value has a token that its rows lack.
+pub fn hold_secrets(sampled: &[&Sampled], matches: &[Match]) -> bool {
+    let holds = |(at, it): &(usize, &&Sampled)| {
+        let cells = matches.iter().flat_map(|it| it.trial.rows[*at].iter().flatten());
+        let mut explained = it.value.unexplained();
+        it.value.explain(&Vec::from_iter(cells.map(|(_, mark)| mark)), &mut explained);
+        it.value.has_own_secret(&it.key, &explained)
+    };
+    sampled.iter().enumerate().filter(holds).count() * 5 > sampled.len() * 4
+}

@@ -10,7 +10,9 @@ use futures_util::future::join_all;
 use indicatif::ProgressBar;
 
 use super::by_name::{guess, may_name};
-use super::by_value::{Match, Sampled, Trial, candidates, disagreeing, matches, places_with_rows};
+use super::by_value::{
+    Match, Sampled, Trial, candidates, disagreeing, hold_secrets, matches, places_with_rows,
+};
 use super::probes::Path;
 use crate::key::{KeyGroup, SeenKey, Shape, group_keys};
 use crate::learning::account::{Account, Verdict};
@@ -19,7 +21,7 @@ use crate::learning::libraries::Libraries;
 use crate::learning::proposal::{Proposal, Read};
 use crate::learning::state_words::doubt_by_name;
 use crate::learning::statement::Statement;
-use crate::learning::value_text::ValueText;
+use crate::learning::value_text::{HOLDS_SECRET, ValueText};
 use crate::postgres::{Connection, Names};
 use crate::redis::{Client, Keyspace};
 
@@ -233,7 +235,7 @@ impl Sampler<'_> {
                 } else {
                     "their values hold no text of rows that their keys name"
                 };
-                return Ok(match doubt_by_name(&group.shape, false) {
+                return Ok(match doubt_by_name(&group.shape, "") {
                     Some(doubt) => Verdict::NotACache(doubt),
                     None => {
                         Verdict::Unknown(format!("holding {}; {why}. {TRY_LEARN}", encoding.name()))
@@ -248,7 +250,8 @@ impl Sampler<'_> {
         proposal.suit(encoding);
         let lasts = (!self.redis.mostly_expire(few).await)
             .then(|| "they have no TTL, so they may be the only copy".into());
-        Ok(match lasts.or(doubt_by_name(&group.shape, false)).or(doubt) {
+        let secret = hold_secrets(&sampled, &found).then(|| HOLDS_SECRET.into());
+        Ok(match lasts.or(doubt_by_name(&group.shape, "")).or(secret).or(doubt) {
             Some(doubt) => Verdict::Doubtful(proposal, doubt),
             None => Verdict::Route(proposal),
         })

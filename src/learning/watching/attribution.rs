@@ -27,6 +27,8 @@ pub struct Look {
     pub tick: Tick,
     pub at: Instant,
     pub connection: ConnectionId,
+    /// How many had been heard by then.
+    pub statements: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +46,7 @@ pub struct Step {
 pub struct KeyPart {
     pub slot: usize,
     pub text: Box<str>,
-    /// An earlier row had that text in two columns, so the slot may have been given the other's.
+    /// An earlier row had that text in another column, so the slot may have been given the other's.
     pub is_ambiguous: bool,
 }
 
@@ -56,6 +58,8 @@ pub struct Build {
     pub redis_connections: [ConnectionId; 2],
     /// Nobody else was seen to be at work.
     pub is_quiet: bool,
+    /// The value has a token that came from no row.
+    pub holds_secret: bool,
 }
 
 pub struct Attribution {
@@ -150,7 +154,8 @@ pub fn attribute(
         .filter(|it| seen.insert(it.clone()))
         .take(MOST_STEPS)
         .collect();
-    let build = Build { steps, anchors, redis_connections, is_quiet };
+    let holds_secret = text.has_own_secret(key, &explained);
+    let build = Build { steps, anchors, redis_connections, is_quiet, holds_secret };
     Attribution { build, marks: marks.into_iter().collect(), shows_shared_connection }
 }
 
@@ -184,7 +189,13 @@ fn candidates<'a>(timeline: &'a Timeline, key: &str, miss: Look) -> Vec<Candidat
     for Candidate { event, key_parts, .. } in found.iter_mut().rev().filter(|it| it.is_during) {
         for part in key_parts {
             part.is_ambiguous = doubled.contains(&(event.connection, part.text.clone()));
-            if event.first_row.iter().filter(|it| **it == part.text).count() > 1 {
+            let is_in_another_column =
+                match event.first_row.iter().filter(|it| **it == part.text).count() {
+                    0 => false,
+                    1 => matches!(&event.origin, Origin::Read(it) if !it.may_return(part.slot)),
+                    _ => true,
+                };
+            if is_in_another_column {
                 doubled.insert((event.connection, part.text.clone()));
             }
         }

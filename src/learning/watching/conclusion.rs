@@ -5,27 +5,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ledger::KeyRecord;
-use super::shape_reads::{KeyBuild, ShapeReads, Sharing, shape_reads};
+use super::shape_reads::{InnerKeys, KeyBuild, Sharing, shape_reads};
 use super::state_signs::judge;
 use super::timeline::Origin;
 use super::watcher::Watcher;
 use crate::key::{KeyGroup, SeenKey, Shape, Template, group_keys, places_of};
 use crate::learning::account::{Account, Verdict};
 use crate::learning::libraries::Libraries;
-use crate::learning::proposal::{Proposal, Read};
+use crate::learning::proposal::{MOST_READS, Proposal, Read};
 
 /// Sessions and the like show a shared connection now and then by chance.
 const SHARED_TO_BELIEVE: u64 = 3;
 const SMALLEST_FAMILY: usize = 3;
+const MOST_GROUPS: usize = 1000;
 
 type Keys<'a> = Vec<(&'a str, &'a KeyRecord)>;
-/// An account, and the keys that were read inside its builds, each for a key with these parts.
-type Concluded = (Account, Vec<(u32, String, Vec<String>)>);
+type Concluded = (Account, BTreeSet<InnerKeys>);
 
 pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
     let sharing = Sharing {
         postgres: watcher.shared_postgres >= SHARED_TO_BELIEVE,
         redis: watcher.shared_redis >= SHARED_TO_BELIEVE,
+        is_multiplexed: watcher.multiplexed_redis >= SHARED_TO_BELIEVE
+            && watcher.shared_redis < SHARED_TO_BELIEVE,
     };
     let mut by_db = BTreeMap::<_, Keys<'_>>::new();
     watcher
@@ -38,7 +40,7 @@ pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
         keys.sort_by_key(|(key, _)| *key);
         let known = libraries.recognize(db, &Vec::from_iter(keys.iter().map(|(key, _)| *key)));
         let taken: BTreeSet<_> = known.iter().flat_map(|it| it.members.clone()).collect();
-        all.extend(known.into_iter().map(|it| (it.account, Vec::new())));
+        all.extend(known.into_iter().map(|it| (it.account, BTreeSet::new())));
         let rest = keys.iter().enumerate().filter(|(at, _)| !taken.contains(at)).map(|(_, it)| *it);
         let (versions, rest): (Keys<'_>, Keys<'_>) =
             rest.partition(|(key, _)| libraries.version_in_key(key).is_some());
@@ -60,7 +62,7 @@ pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
                     group.members.iter().map(|(at, _)| idle[*at].0),
                     verdict,
                 ),
-                Vec::new(),
+                BTreeSet::new(),
             ));
         }
         let (versioned, rest): (Keys<'_>, Keys<'_>) =
@@ -70,7 +72,15 @@ pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
         let (in_place, rest): (Keys<'_>, Keys<'_>) =
             rest.into_iter().partition(|(_, it)| it.is_changed_in_place);
         for keys in [rest, in_place] {
-            all.extend(groups(&keys).iter().map(|group| of_group(db, group, &keys, sharing)));
+            for (rank, group) in groups(&keys).into_iter().enumerate() {
+                all.push(if rank < MOST_GROUPS {
+                    of_group(db, &group, &keys, sharing)
+                } else {
+                    let why = format!("only the {MOST_GROUPS} largest shapes are looked into");
+                    let members = group.members.iter().map(|(at, _)| keys[*at].0);
+                    (Account::new(db, group.shape, members, Verdict::Unknown(why)), BTreeSet::new())
+                });
+            }
         }
     }
     inherit(all)
@@ -111,11 +121,6 @@ fn groups(keys: &Keys<'_>) -> Vec<KeyGroup> {
     group_keys(&seen)
 }
 
-fn inner_keys(found: &ShapeReads<'_>) -> Vec<(u32, String, Vec<String>)> {
-    let distinct: BTreeSet<_> = found.inner_keys.iter().collect();
-    distinct.into_iter().map(|(db, key, parts)| (*db, (*key).into(), parts.to_vec())).collect()
-}
-
 fn of_group(db: u32, group: &KeyGroup, keys: &Keys<'_>, sharing: Sharing) -> Concluded {
     let records: Vec<_> = group.members.iter().map(|(at, _)| keys[*at].1).collect();
     let builds = group
@@ -129,7 +134,7 @@ fn of_group(db: u32, group: &KeyGroup, keys: &Keys<'_>, sharing: Sharing) -> Con
     let reads: u64 = records.iter().map(|it| it.reads).sum();
     let evidence = format!("Keys: {}. Reads: {reads}. Builds: {}.", records.len(), found.builds);
     let mut proposal = Proposal::of_group(group, &columns.collect(), evidence);
-    proposal.reads.clone_from(&found.reads);
+    proposal.take_reads(&found.reads);
     records.iter().find_map(|it| it.encoding).inspect(|it| proposal.suit(*it));
     if records.iter().any(|it| it.is_hash) {
         proposal.set("type", "hash");
@@ -143,7 +148,7 @@ fn of_group(db: u32, group: &KeyGroup, keys: &Keys<'_>, sharing: Sharing) -> Con
             group.members.iter().map(|(at, _)| keys[*at].0),
             verdict,
         ),
-        inner_keys(&found),
+        found.inner_keys,
     )
 }
 
@@ -160,8 +165,8 @@ fn of_version_key(
         key,
         format!("One of {library}. Reads: {}. Builds under it: {}.", record.reads, found.builds),
     );
-    proposal.reads.clone_from(&found.reads);
-    (Account::new(db, Shape(vec![key.into()]), [key], Verdict::Route(proposal)), inner_keys(&found))
+    proposal.take_reads(&found.reads);
+    (Account::new(db, Shape(vec![key.into()]), [key], Verdict::Route(proposal)), found.inner_keys)
 }
 
 /// They have no shape but the application's prefix.
@@ -179,7 +184,7 @@ fn of_versioned_keys(db: u32, keys: &Keys<'_>, libraries: &Libraries) -> Option<
             keys.iter().map(|(key, _)| *key),
             verdict,
         ),
-        Vec::new(),
+        BTreeSet::new(),
     ))
 }
 
@@ -192,11 +197,13 @@ fn inherit(all: Vec<Concluded>) -> Vec<Account> {
         .filter_map(|(at, it)| Some((at, Template::parse(&it.proposal()?.key).ok()?)));
     let mut templates: Vec<_> = templates.collect();
     templates.sort_by_key(|(_, it)| std::cmp::Reverse(it.sample("").len()));
-    // By outer and inner account, the pairs of their placeholders that always had one text, and the inner keys.
+    // By outer and inner account, the pairs of their placeholders that always had one text, and two inner keys.
     let mut links = BTreeMap::<_, (BTreeSet<(usize, usize)>, BTreeSet<&str>)>::new();
-    for (outer, (db, key, parts)) in
-        inner_keys.iter().enumerate().flat_map(|(at, all)| all.iter().map(move |it| (at, it)))
-    {
+    let each_key = inner_keys.iter().enumerate().flat_map(|(at, all)| {
+        all.iter()
+            .flat_map(move |(db, keys, parts)| keys.iter().map(move |key| (at, db, key, parts)))
+    });
+    for (outer, db, key, parts) in each_key {
         let found = templates.iter().find_map(|(at, it)| {
             Some((*at, it.capture(key.as_bytes()).filter(|_| accounts[*at].db == *db)?))
         });
@@ -208,7 +215,7 @@ fn inherit(all: Vec<Concluded>) -> Vec<Account> {
         let (always, keys) =
             links.entry((outer, inner)).or_insert((equal.clone(), BTreeSet::new()));
         always.retain(|it| equal.contains(it));
-        keys.insert(key);
+        keys.extend((keys.len() < 2).then_some(&**key));
     }
     loop {
         let mut has_grown = false;
@@ -224,7 +231,15 @@ fn inherit(all: Vec<Concluded>) -> Vec<Account> {
                     .iter()
                     .filter_map(|(slot, at)| Some((*slot, placeholder(*at)?)))
                     .collect();
-                if !ours.reads.iter().any(|it| it.statement == read.statement && it.ties == ties) {
+                if ours.reads.len() >= MOST_READS {
+                    read.tables()
+                        .into_iter()
+                        .for_each(|it| has_grown |= ours.unplaced_tables.insert(it));
+                } else if !ours
+                    .reads
+                    .iter()
+                    .any(|it| it.statement == read.statement && it.ties == ties)
+                {
                     ours.reads.push(Read {
                         statement: read.statement.clone(),
                         ties,
@@ -232,6 +247,9 @@ fn inherit(all: Vec<Concluded>) -> Vec<Account> {
                     });
                     has_grown = true;
                 }
+            }
+            for table in &theirs.unplaced_tables {
+                has_grown |= ours.unplaced_tables.insert(table.clone());
             }
             for table in (Proposal { reads: Vec::new(), ..theirs }).tables() {
                 has_grown |= ours.whole_tables.insert(table);

@@ -9,7 +9,7 @@ use super::attribution::{Build, Look};
 use super::timeline::{Marks, Origin};
 use crate::learning::encoding::Encoding;
 
-const MOST_BYTES: usize = 48 << 20;
+const MOST_BYTES: usize = 32 << 20;
 const USUAL_BUILDS: usize = 24;
 const MOST_BUILDS: usize = 200;
 const MOST_MISSES: usize = 32;
@@ -28,6 +28,8 @@ pub struct KeyRecord {
     /// Fills with other bytes after a hit: those that some SQL accounts for, and the rest.
     pub refreshes: u64,
     pub rewrites: u64,
+    /// Fills with the same bytes after a hit.
+    pub written_back: u64,
     /// By `EXPIRE` and the like.
     pub ttls_set: u64,
     /// By `INCR`, `LPUSH`, a script or the like.

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::attribution::{Build, KeyPart, Step};
 use super::timeline::{ConnectionId, Origin};
+use crate::key::places_of;
 use crate::learning::proposal::Read;
 use crate::learning::statement::Statement;
 use crate::learning::value_text::TELLING;
@@ -16,16 +17,20 @@ use crate::learning::value_text::TELLING;
 pub struct Sharing {
     pub postgres: bool,
     pub redis: bool,
+    /// One connection to Redis serves many requests at once, so it says nothing of whose a command is.
+    pub is_multiplexed: bool,
 }
 
 /// A build, with the text of its key's placeholders.
 pub type KeyBuild<'a> = (&'a Build, &'a [String]);
 
+/// Cached values that went into a build: their database, their keys, and the parts of its own key.
+pub type InnerKeys = (u32, Rc<[Box<str>]>, Rc<[String]>);
+
 #[derive(Default)]
-pub struct ShapeReads<'a> {
+pub struct ShapeReads {
     pub reads: Vec<Read>,
-    /// The cached values that went into it, by the parts of the key that they were read for.
-    pub inner_keys: Vec<(u32, &'a str, &'a [String])>,
+    pub inner_keys: BTreeSet<InnerKeys>,
     pub builds: usize,
     /// How many of those came from SQL or other keys, held their rows' text, and wrote to Postgres.
     pub accounted_for: usize,
@@ -88,15 +93,34 @@ fn usual<'a>(
         .collect()
 }
 
+/// The statements that were given a part of the key during the builds of too many keys for chance.
+fn sometimes_given_the_key<'a>(builds: &[KeyBuild<'a>]) -> BTreeSet<Source<'a>> {
+    // By a statement, the keys during whose builds it ran, and those of them that it was given.
+    let mut keys = BTreeMap::<_, [BTreeSet<_>; 2]>::new();
+    for (build, parts) in builds {
+        for step in build.steps.iter().filter(|it| it.during.is_some()) {
+            if let Origin::Read(statement) = &step.origin {
+                let [ran, given] = keys.entry(Source::Statement(statement)).or_default();
+                ran.insert(*parts);
+                given.extend(ties(step, parts).next().map(|_| *parts));
+            }
+        }
+    }
+    keys.retain(|_, [ran, given]| given.len() >= 3 && given.len() * 5 >= ran.len());
+    keys.into_keys().collect()
+}
+
 struct Habits<'a> {
     sharing: Sharing,
     nearly_always_during: BTreeSet<Source<'a>>,
     often_on_own_connection: BTreeSet<Source<'a>>,
     often_explaining: BTreeSet<Source<'a>>,
     usually_given_the_key: BTreeSet<Source<'a>>,
+    /// As a statement is that only some builds need.
+    sometimes_given_the_key: BTreeSet<Source<'a>>,
 }
 
-pub fn shape_reads<'a>(builds: &[KeyBuild<'a>], sharing: Sharing) -> ShapeReads<'a> {
+pub fn shape_reads(builds: &[KeyBuild<'_>], sharing: Sharing) -> ShapeReads {
     let is_own = |step: &Step, (build, _): KeyBuild<'_>| {
         step.during
             .is_some_and(|it| build.redis_connections.contains(&it) || build.anchors.contains(&it))
@@ -104,7 +128,11 @@ pub fn shape_reads<'a>(builds: &[KeyBuild<'a>], sharing: Sharing) -> ShapeReads<
     let has_many_keys = builds.iter().map(|(_, parts)| parts).collect::<BTreeSet<_>>().len() > 2;
     let habits = Habits {
         sharing,
-        nearly_always_during: usual(builds, 9, |it, _| it.during.is_some()),
+        nearly_always_during: usual(builds, 9, |it, _| {
+            it.during.is_some()
+                && !(sharing.is_multiplexed && matches!(it.origin, Origin::Cache(..)))
+        }),
+        sometimes_given_the_key: sometimes_given_the_key(builds),
         often_on_own_connection: usual(builds, 5, is_own),
         often_explaining: usual(builds, 5, |it, _| it.explains > 0),
         usually_given_the_key: usual(builds, 8, |it, (_, parts)| {
@@ -122,11 +150,12 @@ pub fn shape_reads<'a>(builds: &[KeyBuild<'a>], sharing: Sharing) -> ShapeReads<
             it.origin == Origin::Write && it.during.is_some_and(|it| connections.contains(&it))
         };
         found.writing += usize::from(build.steps.iter().any(is_own_write));
+        let shared_parts = Rc::<[String]>::from(*parts);
         for step in steps {
             match &step.origin {
                 Origin::Read(statement) => own_steps.push((statement, step, *parts, number)),
                 Origin::Cache(db, keys) => {
-                    found.inner_keys.extend(keys.iter().map(|key| (*db, &**key, *parts)))
+                    found.inner_keys.insert((*db, keys.clone(), shared_parts.clone()));
                 }
                 Origin::Write => {}
             }
@@ -150,13 +179,13 @@ impl Habits<'_> {
                 .filter(|it| !matches!(it.origin, Origin::Cache(..)))
                 .filter_map(|it| Some((it.during?, it)))
         };
+        let is_quiet = build.is_quiet && !self.sharing.is_multiplexed;
         let is_usual =
             |step: &Step| source(step).is_some_and(|it| self.nearly_always_during.contains(&it));
         let connections: BTreeSet<_> = match build.anchors.is_empty() {
-            true => sql_during()
-                .filter(|(_, it)| build.is_quiet || is_usual(it))
-                .map(|(on, _)| on)
-                .collect(),
+            true => {
+                sql_during().filter(|(_, it)| is_quiet || is_usual(it)).map(|(on, _)| on).collect()
+            }
             false => build.anchors.clone(),
         };
         let is_on_all = |step: &Step| {
@@ -179,14 +208,20 @@ impl Habits<'_> {
             if matches!((source, step.during), (Source::Keys(_), None)) {
                 return step.explains >= 2 * TELLING;
             }
+            if let (Origin::Cache(_, keys), true) = (&step.origin, self.sharing.is_multiplexed) {
+                let has_part =
+                    |key: &str| parts.iter().any(|it| places_of(key, it).next().is_some());
+                return step.explains >= TELLING
+                    || self.often_on_own_connection.contains(&source)
+                        && keys.iter().any(|it| has_part(it));
+            }
+            let is_given_the_key = self.usually_given_the_key.contains(&source)
+                || step.during.is_some() && self.sometimes_given_the_key.contains(&source);
             step.explains >= TELLING
                 || step.explains > 0 && self.often_explaining.contains(&source)
-                || self.usually_given_the_key.contains(&source)
-                    && ties(step, parts).next().is_some()
+                || is_given_the_key && ties(step, parts).next().is_some()
                 || is_on_own
-                    && (!is_shared
-                        || build.is_quiet
-                        || self.often_on_own_connection.contains(&source))
+                    && (!is_shared || is_quiet || self.often_on_own_connection.contains(&source))
         };
         let mut steps: Vec<_> = build.steps.iter().filter(is_own).collect();
         // A pool can run it on any connection. Of several runs, one with a part of the key is the likeliest.
@@ -198,7 +233,7 @@ impl Habits<'_> {
             }
         }
         // Where connections are shared, a run with no tie beside one that has it is another visitor's.
-        if self.sharing.postgres && !build.is_quiet {
+        if self.sharing.postgres && !is_quiet {
             let tied: BTreeSet<_> = steps
                 .iter()
                 .filter(|it| ties(it, parts).next().is_some())
@@ -218,7 +253,10 @@ impl Habits<'_> {
 fn reads(steps: &[(&Rc<Statement>, &Step, &[String], usize)], builds: usize) -> Vec<Read> {
     let mut shown = BTreeMap::<_, BTreeSet<_>>::new();
     for (statement, step, parts, _) in steps {
-        for (part, placeholder) in ties(step, parts).filter(|(it, _)| !it.is_ambiguous) {
+        let is_clear = |(it, at): &(&KeyPart, usize)| {
+            !it.is_ambiguous && parts.iter().filter(|it| **it == parts[*at]).count() == 1
+        };
+        for (part, placeholder) in ties(step, parts).filter(is_clear) {
             shown.entry((*statement, part.slot, placeholder)).or_default().insert(&*part.text);
         }
     }

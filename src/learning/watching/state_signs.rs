@@ -12,13 +12,14 @@ use crate::learning::account::Verdict;
 use crate::learning::encoding::Encoding;
 use crate::learning::proposal::Proposal;
 use crate::learning::state_words::doubt_by_name;
+use crate::learning::value_text::HOLDS_SECRET;
 
 const REWRITTEN: &str = "they are read, changed and stored again, as sessions are";
 
 pub fn judge(
     shape: &Shape,
     records: &[&KeyRecord],
-    found: &ShapeReads<'_>,
+    found: &ShapeReads,
     proposal: Proposal,
 ) -> Verdict {
     let sum = |count: fn(&KeyRecord) -> u64| records.iter().map(|it| count(it)).sum::<u64>();
@@ -30,7 +31,9 @@ pub fn judge(
     let hits = sum(|it| it.hits);
     // Such a key may be a session's id, so it needs the better evidence.
     let names_no_row = !is_tied && shape.0.len() > 1;
-    let name_doubt = doubt_by_name(shape, is_tied && holds_text);
+    let own_rows = found.reads.iter().filter(|it| holds_text && !it.ties.is_empty());
+    let name_doubt = doubt_by_name(shape, &own_rows.map(|it| it.sql() + " ").collect::<String>());
+    let builds = records.iter().flat_map(|it| &it.builds);
     let unknown =
         |why: &str| name_doubt.clone().map_or(Verdict::Unknown(why.into()), Verdict::NotACache);
     let not_a_cache = |why: &str| Verdict::NotACache(why.into());
@@ -40,9 +43,9 @@ pub fn judge(
         (is_rewritten, REWRITTEN),
         (
             names_no_row
-                && records
-                    .iter()
-                    .any(|it| it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl),
+                && records.iter().any(|it| {
+                    it.written_back > 0 || it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl
+                }),
             "each use renews their TTL, as with sessions",
         ),
         (
@@ -63,6 +66,11 @@ pub fn judge(
                 && sum(|it| it.adds) == fills
                 && (hits < fills || sum(|it| it.deletes) * 2 > fills),
             "they are stored with NX and hold no row's text, as locks do",
+        ),
+        (builds.filter(|it| it.holds_secret).count() * 5 > found.builds * 4, HOLDS_SECRET),
+        (
+            names_no_row && holds_no_text,
+            "they name no row and hold no row's text, so SQL may have run beside them by chance",
         ),
     ];
     match () {

@@ -53,6 +53,10 @@ pub struct Watcher {
     /// How often one connection was seen to serve two builds at once.
     pub(super) shared_postgres: u64,
     pub(super) shared_redis: u64,
+    /// How often two builds overlapped on one connection to Redis, with neither inside the other.
+    pub(super) multiplexed_redis: u64,
+    /// The miss of the last build, and when that ended.
+    last_build: Option<(Look, Tick)>,
     pub counts: Counts,
 }
 
@@ -97,8 +101,15 @@ impl Watcher {
             versions,
             shared_postgres,
             shared_redis,
+            multiplexed_redis: 0,
+            last_build: None,
             counts,
         }
+    }
+
+    /// Frees what only further builds would need.
+    pub fn stop(&mut self) {
+        self.timeline = Timeline::default();
     }
 
     pub fn tick(&mut self) -> Tick {
@@ -137,8 +148,9 @@ impl Watcher {
         found: &[(&[u8], Option<&[u8]>)],
         now: Instant,
     ) {
-        let (look, mut keys, mut marks) =
-            (Look { tick: self.tick(), at: now, connection }, Vec::new(), Vec::new());
+        let look =
+            Look { tick: self.tick(), at: now, connection, statements: self.counts.statements };
+        let (mut keys, mut marks) = (Vec::new(), Vec::new());
         for (key, value) in found {
             let Some(key) = self.readable(key) else { continue };
             self.counts.reads += 1;
@@ -193,6 +205,7 @@ impl Watcher {
                 record.digest.replace(digest(value)) == Some(digest(value)),
             );
             record.unasked_fills += u64::from(miss.is_none() && hit.is_none() && !is_same);
+            record.written_back += u64::from(miss.is_none() && hit.is_some() && is_same);
             (miss, hit, is_same)
         });
         let Some(look) = miss.or(hit.filter(|_| !is_same && !is_hash)) else { return };
@@ -206,6 +219,12 @@ impl Watcher {
         self.counts.builds += 1;
         self.shared_postgres += u64::from(found.shows_shared_connection);
         self.shared_redis += u64::from(look.connection != connection);
+        let ended = self.tick();
+        let overlaps = |(last, ended): (Look, Tick)| {
+            last.connection == connection && last.statements < look.statements && look.tick < ended
+        };
+        self.multiplexed_redis +=
+            u64::from(self.last_build.replace((look, ended)).is_some_and(overlaps));
         self.ledger.update(db, key, |record| record.marks = found.marks);
         let version_key = self.version_key_of(key).map(str::to_owned);
         if self.libraries.version_in_key(key).is_none() {
