@@ -3,8 +3,7 @@
 use crate::rig::*;
 
 const FEEDS: [&str; 2] = ["changes = 'logical'\n", "changes = 'outbox'\n"];
-const WITNESS: &str =
-    "[[route]]\nkey = 'witness:{id}'\nquery = 'select edition() from witnesses where id = $1'\nfilter = false\n";
+const WITNESS: &str = "[[route]]\nkey = 'witness:{id}'\nquery = 'select edition() from witnesses where id = $1'\nfilter = false\n";
 const EVENTS: &str = "[[route]]\nkey = 'event:{id}'\ntable = 'events'\nvalue = 'name'\n";
 const SCHEMA: &str = "
     create table witnesses (id int primary key); insert into witnesses values (1);

@@ -18,7 +18,9 @@ use crate::postgres::connect::database::Database;
 use crate::postgres::connect::session::Purpose;
 use crate::postgres::error::Error;
 
-/// How long a load waits for a connection, and then for the replica to catch up.
+/// How long a load waits for a new connection, which the primary would need too.
+const CONNECT_PATIENCE: Duration = Duration::from_millis(150);
+/// How long it then waits for the replica to catch up.
 const LOAD_PATIENCE: Duration = Duration::from_millis(25);
 const SCAN_PATIENCE: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_millis(250);
@@ -101,7 +103,7 @@ impl ReplicaPool {
         let member = &self.members[replica];
         if member.idle.borrow().is_empty() && !member.is_connecting.replace(true) {
             // A slow one is there for later loads.
-            timeout(LOAD_PATIENCE, spawn_local(self.clone().add_connection(replica))).await.ok();
+            timeout(CONNECT_PATIENCE, spawn_local(self.clone().add_connection(replica))).await.ok();
         }
         let (connection, _) = member.idle.borrow_mut().pop()?;
         self.lend(replica, connection, since, LOAD_PATIENCE).await
