@@ -34,8 +34,15 @@ fn a_local_value_follows_every_source_of_change() {
     world.pg.sql("update products set name = 'new' where id = 1");
     until_local(&sidecar, &mut client, "new");
 
-    world.redis.call("SET product:1 flushed");
-    until_local(&sidecar, &mut client, "flushed");
+    // After its connection was killed, the leader may repeat that delete.
+    let is_copied = || {
+        if world.redis.call("GET product:1") != "flushed" {
+            world.redis.call("SET product:1 flushed");
+        }
+        let before = sidecar.served("local");
+        client.call("GET product:1") == "flushed" && sidecar.served("local") > before
+    };
+    eventually(is_copied, true);
     world.redis.call("FLUSHALL");
     until_local(&sidecar, &mut client, "new");
     world.redis.kill();
@@ -145,4 +152,50 @@ fn an_mget_of_copies_skips_redis_only_for_a_client_that_may_run_it() {
     eventually(|| is_local(&mut client, "MGET product:2", 1), true);
     world.redis.call("ACL SETUSER plain -mget");
     eventually(|| client.call("MGET product:2").starts_with("-NOPERM"), true);
+}
+
+#[test]
+fn a_nil_that_nobody_fills_is_given_locally_until_anyone_does() {
+    let world = World::new();
+    let [sidecar, other] = [(); 2].map(|()| world.sidecar(&format!("{BUILT}local = true")));
+    let (mut client, mut resp3) = (sidecar.client(), sidecar.client());
+    resp3.call("HELLO 3");
+    until_local(&sidecar, &mut client, NIL);
+    assert_eq!(
+        resp3.sent("GET product:1; MGET product:1 product:1; QUIT").read_to_end(),
+        r"_\r\n*2\r\n_\r\n_\r\n+OK\r\n"
+    );
+    for writer in [&other as &dyn Server, &world.redis] {
+        writer.call("SET product:1 on");
+        eventually(|| client.call("GET product:1"), "on");
+        writer.call("DEL product:1");
+        until_local(&sidecar, &mut client, NIL);
+    }
+    assert_eq!(client.call("SET product:1 mine; GET product:1"), "OK; mine");
+    assert_eq!(client.call("GET product:1"), "mine");
+}
+
+#[test]
+fn a_fill_after_a_local_nil_and_a_change_does_not_last() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{BUILT}local = true"));
+    let mut client = sidecar.client();
+    until_local(&sidecar, &mut client, NIL);
+    world.pg.sql("update products set name = 'new' where id = 1");
+    eventually(|| sidecar.metric("invalidations_total"), 1.0);
+    client.call("SET product:1 old EX 900");
+    assert!(world.redis.call("TTL product:1").parse::<i64>().unwrap() <= 30);
+}
+
+#[test]
+fn each_nil_is_counted_on_a_strict_route_and_under_a_budget() {
+    for (budget, setting) in
+        [("", "consistency = 'strict'"), ("max_queries_per_second = 1000\n", "")]
+    {
+        let world = World::new();
+        let sidecar = world.sidecar(&format!("{budget}{BUILT}local = true\n{setting}"));
+        let mut client = sidecar.client();
+        (0..50).for_each(|_| assert_eq!(client.call("GET product:1"), NIL));
+        assert_eq!(sidecar.served("client"), 50);
+    }
 }

@@ -141,3 +141,16 @@ fn check_stops_sql_that_would_put_another_encoding_among_the_applications() {
         world.settings(table).succeed(&["check"]);
     }
 }
+
+#[test]
+fn report_advises_local_once_a_route_mostly_hits() {
+    let world = World::new();
+    let sidecar = world.sidecar(PRODUCTS);
+    let report = || {
+        world.settings("").succeed(&["report", "--admin", &format!("127.0.0.1:{}", sidecar.admin)])
+    };
+    (1..=30).for_each(|id| drop(sidecar.call(&format!("GET product:{id}"))));
+    assert!(!report().contains("local"));
+    sidecar.call(&["GET product:1"; 200].join("; "));
+    assert_has(report(), "skip Redis");
+}

@@ -75,12 +75,12 @@ spec:
         - name: application
           image: application
           env:
-            # Clients log in to snowshed as they did to Redis.
+            # The application logs in to snowshed as it did to Redis, and never as snowshed's user.
             - name: REDIS_URL
               value: redis://127.0.0.1:6380
             - name: REDIS_PASSWORD
               valueFrom:
-                secretKeyRef: { name: snowshed, key: redis-password }
+                secretKeyRef: { name: shop, key: redis-password }
           resources:
             requests:
               cpu: 100m

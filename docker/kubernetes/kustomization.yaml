@@ -5,6 +5,7 @@ namespace: shop
 
 resources:
   - namespace.yaml
+  - setup-job.yaml
   - deployment.yaml
 
 images:

@@ -27,8 +27,11 @@ from .scenarios import (
     fleet,
     latency,
     memory,
+    migration,
+    page,
     proxy,
     purge,
+    replica,
     scale,
     shapes,
     shortcuts,
@@ -39,6 +42,7 @@ SCENARIOS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         proxy,
+        page,
         latency,
         shortcuts,
         shapes,
@@ -47,6 +51,8 @@ SCENARIOS = {
         filter,
         feed,
         derived,
+        migration,
+        replica,
         purge,
         avalanche,
         fleet,

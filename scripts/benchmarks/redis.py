@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+
 from .lab import Lab
 from .process import HOST, Server, free_port
+from .relay import Relay
 from .resp import ask
 
 REMOVE = """
@@ -37,3 +42,11 @@ class Redis(Server):
         removed = ask(self.port, "EVAL", REMOVE, 0, f"{prefix}:*")
         assert isinstance(removed, int)
         return removed
+
+    @contextmanager
+    def far_away(self, one_way_seconds: float) -> Iterator[Redis]:
+        """The same server, at a port that delays each byte."""
+        with Relay(self.port, one_way_seconds, self.log.parent) as relay:
+            far = copy(self)
+            far.port = relay.port
+            yield far

@@ -163,14 +163,14 @@ admin_get() (
 )
 
 # start_snowshed NAME [ARGUMENT...]: sets SIDECAR_PORT and ADMIN_PORT. It is given the private
-# Redis, and the private Postgres if that has been started.
+# Redis, as REDIS_USER if that is set, and the private Postgres if that has been started.
 start_snowshed() {
     local name=$1
     shift
     ensure_snowshed
     SIDECAR_PORT=$(free_port)
     ADMIN_PORT=$(free_port)
-    spawn "$name" "$SNOWSHED_BIN" run --redis "redis://127.0.0.1:$REDIS_PORT" \
+    spawn "$name" "$SNOWSHED_BIN" run --redis "redis://${REDIS_USER:+$REDIS_USER@}127.0.0.1:$REDIS_PORT" \
         ${PG_URL:+--postgres "$PG_URL"} \
         --listen "127.0.0.1:$SIDECAR_PORT" --admin "127.0.0.1:$ADMIN_PORT" "$@"
     await "$name" admin_get "$ADMIN_PORT" /readyz

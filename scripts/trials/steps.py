@@ -18,12 +18,14 @@ from string import Template
 
 from benchmarks.postgres import Postgres
 from benchmarks.process import HOST, free_port, output_of, wait_until
+from benchmarks.relay import Relay
 from benchmarks.report import require
 from benchmarks.resp import ask
 
 from . import coverage
 from .application import EDITOR, GUESTS, LEAVER, MEMBERS, Application, Edit, Page, Ports
 from .tap import Call, PostgresTap, Tap
+from .timing import time_page
 from .visitor import Visitor
 
 SCRATCH = Path(os.environ["SCRATCH"])
@@ -35,6 +37,7 @@ SUPERUSER = Postgres(f"postgres://postgres@{HOST}:{SERVERS.postgres}/postgres")
 LEARNING_ROUNDS = 3
 # Seconds for which a page may trail an edit.
 PATIENCE = 3.0
+ONE_WAY_SECONDS = 0.0003
 
 
 def is_listening(port: int) -> bool:
@@ -239,6 +242,27 @@ class Trial:
                 site.browse()
                 self._say(f"sessions lost, after a restart: {len(site.logged_out())} of 4")
         require(not any(statuses.values()), f"see {self._file('snowshed.log')}")
+
+    def time(self) -> None:
+        written = self.folder / "learn.toml"
+        require(written.exists(), f"there is no {written}")
+        visitors = {}
+        with ExitStack() as stack:
+            far = stack.enter_context(Relay(SERVERS.redis, ONE_WAY_SECONDS, SCRATCH)).port
+            for distance, redis in [("near", SERVERS.redis), ("far", far)]:
+                ports = {"direct": redis}
+                for name, line in [("snowshed", ""), ("local", "local = true")]:
+                    config, ports[name] = self._file(f"{name}.toml"), free_port()
+                    config.write_text(written.read_text().replace("observe = true", line))
+                    command = [os.environ["SNOWSHED_BIN"], "run", "--config", str(config)]
+                    command += ["--redis", f"redis://{HOST}:{redis}", "--postgres", PG_URL]
+                    command += ["--listen", f"{HOST}:{ports[name]}"]
+                    command += ["--admin", f"{HOST}:{free_port()}"]
+                    stack.enter_context(serving(command, [ports[name]], self._file("snowshed.log")))
+                for name, port in ports.items():
+                    web = stack.enter_context(self._application(port))
+                    visitors[f"{distance}, {name}"] = Visitor(GUESTS[0], web)
+            self._say(*time_page(self.application.cold_page, visitors))
 
     def _measure(self, site: Site, routes: Sequence[coverage.Route], calls: list[Call]) -> None:
         is_direct = self._step == "direct"

@@ -67,6 +67,8 @@ pub struct RouteStatus {
     pub coverage: String,
     pub filter: String,
     pub breaker: String,
+    #[serde(default)]
+    pub local: bool,
     pub queued: usize,
     pub queries: u64,
     pub served: BTreeMap<String, u64>,
@@ -143,6 +145,7 @@ impl Status {
             coverage: route.coverage().name().into(),
             filter: route.filter_state().into(),
             breaker: if cache.loads.is_breaker_open(route) { "open" } else { "closed" }.into(),
+            local: route.config.kind.serving().local,
             queued: cache.loads.queued(route),
             queries: route.metrics.queries.get(),
             served: labelled::<Served>()

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub use overrides::Overrides;
 
+pub use route::advice::{LOCAL_ADVICE, would_local_pay};
 pub use route::id::RouteId;
 pub use route::kind::{Expiry, Jitter, Loading, RouteKind, Serving};
 pub use route::route::{OnInvalid, RouteConfig};

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::encoding::Encoding;
 use super::statement::Statement;
+use crate::config::LOCAL_ADVICE;
 use crate::key::{KeyGroup, Shape};
 use crate::postgres::SqlText;
 
@@ -25,6 +26,7 @@ pub struct Proposal {
     pub settings: toml::Table,
     /// A value for `absent`, which is only suggested.
     pub null: Option<String>,
+    pub suggests_local: bool,
 }
 
 #[derive(Clone)]
@@ -156,6 +158,7 @@ impl Proposal {
             lines.push("]".into());
         }
         lines.push("observe = true".into());
+        lines.extend(self.suggests_local.then(|| format!("# local = true    # {LOCAL_ADVICE}")));
         lines.extend(self.null.iter().filter(|_| self.settings.contains_key("table")).map(|it| {
             format!("# absent = {it}    # for a row that does not exist, if the application stores this null for one")
         }));

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..lab import Lab, random_key
 from ..load import Load, pgbench
+from ..race import Expected, Result
 from ..redis import Redis
 from ..report import Row, at_least, noted, paragraph, rate, require, targets
 from ..sidecar import DEFAULT_BUDGET, NO_BUDGET, Sidecar, route
@@ -20,6 +21,8 @@ class Rates(NamedTuple):
     loads: float
     queries: float
     pgbench: float
+    cpu: float
+    redis_cpu: float
 
 
 def run(lab: Lab) -> None:
@@ -44,7 +47,9 @@ def measure(lab: Lab, rows: int, budget: str) -> Rates:
     with Redis(lab) as redis, Sidecar(lab, redis, routes, postgres_settings=budget) as sidecar:
         for _ in range(lab.rounds):
             before, queries = sidecar.served(), sidecar.metric("queries_total")
-            seconds = load.requests / load.rate(sidecar.port)
+            costs = Result()
+            costs.measure(sidecar, redis, load, Expected(served=None))
+            seconds = load.requests / costs.rate
             loaded = (sidecar.served() - before)["loaded"]
             queries = sidecar.metric("queries_total") - queries
             time.sleep(FILL_PATIENCE)
@@ -52,7 +57,8 @@ def measure(lab: Lab, rows: int, budget: str) -> Rates:
             require(loaded >= 0.9 * load.requests, f"{loaded} of {load.requests} reads were loads")
             require(filled >= 0.99 * loaded, f"{loaded} keys were loaded, but {filled} filled")
             theirs = pgbench(lab, script, "-T", "1" if lab.is_quick else "2")
-            rounds.append(Rates(loaded / seconds, queries / seconds, theirs))
+            cpu = costs.cpu_microseconds, costs.redis_cpu_microseconds
+            rounds.append(Rates(loaded / seconds, queries / seconds, theirs, *cpu))
     return Rates(*map(median, zip(*rounds)))
 
 
@@ -61,5 +67,7 @@ def verdicts(case: str, rates: Rates) -> list[Row]:
         noted(f"{case}: keys loaded and filled a second", rate(rates.loads)),
         noted(f"{case}: queries a second", rate(rates.queries)),
         noted(f"{case}: pgbench's reads a second", rate(rates.pgbench)),
+        noted(f"{case}: snowshed's CPU for a key", f"{rates.cpu:.1f} µs"),
+        noted(f"{case}: Redis's CPU for a key", f"{rates.redis_cpu:.1f} µs"),
         at_least(f"{case}: against pgbench", rates.loads / rates.pgbench, 1.8),
     ]

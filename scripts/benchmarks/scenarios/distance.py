@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from copy import copy
+from collections.abc import Callable
 from statistics import median
-from threading import Thread
 
 from ..lab import Lab, key
-from ..process import HOST, free_port
 from ..redis import Redis
 from ..report import paragraph, table, times
 from ..resp import Client, Command
@@ -38,7 +33,7 @@ def run(lab: Lab) -> None:
     routes, rows = [built_route("page", "products"), route("product", "products"), ROWS], []
     with (
         Redis(lab) as redis,
-        far_away(redis) as far,
+        redis.far_away(ONE_WAY_SECONDS) as far,
         Sidecar(lab, far, routes) as sidecar,
         Client(far.port) as direct,
         Client(sidecar.port) as proxied,
@@ -58,27 +53,3 @@ def timed(client: Client, commands: list[Command]) -> float:
     began = time.perf_counter()
     client.pipeline(commands)
     return time.perf_counter() - began
-
-
-@contextmanager
-def far_away(redis: Redis) -> Iterator[Redis]:
-    """The same server, at a port that delays each byte."""
-    loop, far = asyncio.new_event_loop(), copy(redis)
-    far.port = free_port()
-
-    async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with suppress(ConnectionError):
-            while data := await source.read(1 << 20):
-                loop.call_later(ONE_WAY_SECONDS, sink.write, data)
-        loop.call_later(ONE_WAY_SECONDS, sink.close)
-
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        from_redis, to_redis = await asyncio.open_connection(HOST, redis.port)
-        await asyncio.gather(carry(reader, to_redis), carry(from_redis, writer))
-
-    server = loop.run_until_complete(asyncio.start_server(serve, HOST, far.port))
-    Thread(target=loop.run_forever, daemon=True).start()
-    try:
-        yield far
-    finally:
-        loop.call_soon_threadsafe(server.close)

@@ -1,29 +1,19 @@
-"""What one client waits for a hit, over TCP and a Unix socket, and for a page of Django's."""
+"""What one client waits for a hit, over TCP and a Unix socket."""
 
 from __future__ import annotations
 
 import csv
 import os
-import sys
-import time
 from pathlib import Path
 from statistics import median
 
 from ..lab import Lab, random_key
 from ..process import HOST, Server, free_port, output_of, wait_until
 from ..redis import Redis
-from ..report import paragraph, require, table
+from ..report import paragraph, table
 from ..sidecar import Sidecar, route
 
 HOT_KEYS = 1000
-PAGE = Path(__file__).resolve().parents[2] / "applications" / "django_page.py"
-PAGE_ROUTE = """
-[[route]]
-key = ":1:product:{id}"
-loader = "client"
-table = "products"
-build_timeout = "1s"
-"""
 
 
 class UnixSidecar(Server):
@@ -38,11 +28,6 @@ class UnixSidecar(Server):
 
 def run(lab: Lab) -> None:
     lab.create_table("products", HOT_KEYS)
-    one_client(lab)
-    page(lab)
-
-
-def one_client(lab: Lab) -> None:
     routes = [route("product", "products"), route("hot", "products", "local = true")]
     path = lab.folder / "snowshed.sock"
     with Redis(lab) as redis, Sidecar(lab, redis, routes) as tcp, UnixSidecar(lab, tcp, path):
@@ -71,22 +56,3 @@ def waits(lab: Lab, address: list[str], prefix: str) -> tuple[float, float]:
     output = output_of([os.environ["REDIS_BENCHMARK"], *address, *flags, "GET", random_key(prefix)])
     [row] = csv.DictReader(output.splitlines()[-2:])
     return float(row["p50_latency_ms"]) * 1000, float(row["p99_latency_ms"]) * 1000
-
-
-def page(lab: Lab) -> None:
-    libraries = lab.folder / "django"
-    output_of([sys.executable, "-m", "venv", str(libraries)])
-    output_of([str(libraries / "bin/pip"), "install", "--quiet", "django==5.2.*", "redis==8.*"])
-    with (
-        Redis(lab) as redis,
-        Sidecar(lab, redis, [PAGE_ROUTE]) as plain,
-        Sidecar(lab, redis, [PAGE_ROUTE + "local = true"]) as local,
-    ):
-        # Until then, fills count as late.
-        time.sleep(2)
-        ports = [str(server.port) for server in (redis, plain, local)]
-        command = [str(libraries / "bin/python"), str(PAGE), str(lab.sized(1000)), *ports]
-        times = output_of(command).split()
-        require(local.served()["local"] > local.served()["redis"], "the hits were not local")
-    paragraph("A Django template that reads 20 cached objects one by one; the median, in ms.")
-    table(["Redis, direct", "snowshed", "With `local = true`"], [times])

@@ -4,4 +4,5 @@ pub mod hit_counter;
 pub mod read_sample;
 pub mod refresher;
 pub mod top_keys;
+mod unfilled;
 pub mod verifier;

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::hit_counter::{HitCounter, KeyHash, NextStep, Sampling};
+use super::unfilled::life_of_nil;
 use super::verifier::Verifier;
 use crate::cache::access::read_access::Proof;
 use crate::cache::cache::Cache;
 use crate::cache::lease::invalidator::Invalidator;
 use crate::cache::load::scheduler::Priority;
-use crate::cache::local::local_cache::LocalValue;
+use crate::cache::local::local_cache::{LocalValue, Readers};
 use crate::cache::read::cached_value::cached_value;
 use crate::cache::read::filler::Filler;
 use crate::cache::routes::coverage::Coverage;
@@ -23,11 +24,13 @@ use crate::cache::routes::route::Route;
 use crate::config::Expiry;
 use crate::metrics::Served;
 use crate::redis::Client;
-use crate::resp;
+use crate::resp::{self, Protocol, Value};
 
 const HITS_TO_COPY: u16 = 2;
 const HITS_TO_REFRESH: u16 = 8;
 const MAX_READERS: usize = 8;
+/// From `PTTL`.
+const NO_KEY: i64 = -2;
 /// For a key with no TTL.
 const LONGEST_COPY: Duration = Duration::from_secs(600);
 /// A key can be replaced by one with a shorter TTL, so it is looked at again this often.
@@ -93,13 +96,43 @@ impl Refresher {
     }
 
     #[inline]
-    pub fn local_hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8]) {
+    pub fn local_hit(self: &Rc<Self>, route: &Arc<Route>, key: &[u8], frame: &[u8]) {
+        if resp::is_nil(frame) {
+            return route.metrics.served(Served::Local).add(1);
+        }
         let Some((hash, hits)) = self.count(route, key, Served::Local, false) else { return };
         if hits.is_multiple_of(HITS_TO_REFRESH)
             && route.config.kind.serving().refresh_ahead
             && !self.counter.borrow().is_quiet(hash)
         {
             self.spawn_task(route, key, hash, None);
+        }
+    }
+
+    /// Counts a nil that the login of `proof` has been given, for the application to build a value.
+    pub fn miss(self: &Rc<Self>, route: &Arc<Route>, key: &Bytes, proof: &Proof) {
+        let (local, now, login) = (&self.cache.local, Instant::now(), proof.login);
+        let (hash, misses) = self.counter.borrow_mut().touch(route.id, key);
+        if misses >= HITS_TO_COPY
+            && proof.was_allowed()
+            && let Some((life, tracking)) =
+                life_of_nil(&self.cache, route, key, now).zip(local.tracking())
+            && local.copy(route, key, login, now).is_none()
+            && self.counter.borrow_mut().begin_task(hash)
+        {
+            let (this, route, key) = (self.clone(), route.clone(), key.clone());
+            tokio::task::spawn_local(async move {
+                let (local, redis) = (&this.cache.local, this.redis.in_db(route.config.db));
+                let (reservation, readers) =
+                    (local.reserve(&route, &key, now), this.readers(&route, &key));
+                if let Ok(Value::Integer(NO_KEY)) = redis.call(&[b"PTTL", &key]).await {
+                    let frame = Protocol::Resp2.nil()[..].into();
+                    let copy =
+                        LocalValue::Copy { frame, tracking, readers: with_reader(readers, login) };
+                    local.store(&route, &key, reservation, copy, life, Instant::now());
+                }
+                this.counter.borrow_mut().end_task(hash, NextStep::QuietFor(Duration::ZERO));
+            });
         }
     }
 
@@ -153,10 +186,7 @@ impl Refresher {
             return None;
         }
         let (reservation, tracking) = (local.reserve(route, key, Instant::now()), local.tracking());
-        let mut readers = match local.get(route, key).map(|entry| entry.value) {
-            Some(LocalValue::Copy { readers, .. }) => readers,
-            _ => Default::default(),
-        };
+        let readers = self.readers(route, key);
         let wants_value = login.is_some()
             || route.config.kind.loading().stale_for.is_some() && readers.is_empty();
         let get = async {
@@ -173,9 +203,7 @@ impl Refresher {
         };
         let (value, life) = match (value, login.zip(tracking)) {
             (Some(value), Some((login, tracking))) => {
-                readers.retain(|known| *known != login);
-                readers.truncate(MAX_READERS - 1);
-                readers.insert(0, login);
+                let readers = with_reader(readers, login);
                 (
                     LocalValue::Copy { frame: resp::bulk(&value)[..].into(), tracking, readers },
                     LONGEST_COPY,
@@ -186,6 +214,13 @@ impl Refresher {
         };
         local.store(route, key, reservation, value, left.unwrap_or(life), Instant::now());
         left
+    }
+
+    fn readers(&self, route: &Route, key: &[u8]) -> Readers {
+        match self.cache.local.get(route, key).map(|entry| entry.value) {
+            Some(LocalValue::Copy { readers, .. }) => readers,
+            _ => Readers::new(),
+        }
     }
 
     #[inline]
@@ -229,4 +264,11 @@ impl Refresher {
         self.filler.refresh(route, key, window).await;
         window / 4
     }
+}
+
+fn with_reader(mut readers: Readers, login: u64) -> Readers {
+    readers.retain(|known| *known != login);
+    readers.truncate(MAX_READERS - 1);
+    readers.insert(0, login);
+    readers
 }

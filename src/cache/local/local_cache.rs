@@ -47,6 +47,8 @@ impl LocalEntry {
     }
 }
 
+pub type Readers = SmallVec<[u64; 2]>;
+
 #[derive(Clone)]
 pub enum LocalValue {
     Absent,
@@ -54,11 +56,11 @@ pub enum LocalValue {
     Unfilled(Arc<[u8]>),
     /// Good only in place of a failed load.
     LastKnown(Arc<[u8]>),
-    /// A copy of Redis's reply, encoded, for the logins that Redis has given it to.
+    /// A copy of Redis's reply, encoded, for the logins that Redis has given it to. A nil is RESP2's.
     Copy {
         frame: Arc<[u8]>,
         tracking: u64,
-        readers: SmallVec<[u64; 2]>,
+        readers: Readers,
     },
 }
 
@@ -67,7 +69,7 @@ impl LocalValue {
         match self {
             Self::Absent => None,
             Self::Unfilled(value) | Self::LastKnown(value) => Some(value),
-            Self::Copy { frame, .. } => resp::bulk_body(frame),
+            Self::Copy { frame, .. } => resp::bulk_body(frame).filter(|_| !resp::is_nil(frame)),
         }
     }
 }

@@ -9,9 +9,9 @@ use anyhow::Result;
 use super::client::{fetch_read_status, fetch_status};
 use crate::admin::{ObservedStatus, ReadStatus, RouteStatus};
 use crate::cli::terminal::say;
-use crate::config::Config;
+use crate::config::{Config, LOCAL_ADVICE, would_local_pay};
 
-const MOST_IDLE: usize = 10;
+const MOST_LISTED: usize = 10;
 
 pub async fn report(config: &Config) -> Result<()> {
     let (admin, status) = (&config.admin, fetch_status(config).await?);
@@ -40,15 +40,16 @@ pub async fn report(config: &Config) -> Result<()> {
         report_dependencies(route);
     }
     if !idle.is_empty() {
-        let keys: Vec<_> = idle.iter().take(MOST_IDLE).map(|it| &*it.key).collect();
-        let more = if idle.len() > MOST_IDLE {
-            format!(" and {} more", idle.len() - MOST_IDLE)
+        let keys: Vec<_> = idle.iter().take(MOST_LISTED).map(|it| &*it.key).collect();
+        let more = if idle.len() > MOST_LISTED {
+            format!(" and {} more", idle.len() - MOST_LISTED)
         } else {
             String::new()
         };
         say("");
         say(format_args!("Not read yet: {}{more}", keys.join(", ")));
     }
+    advise_local(&status.routes);
     if !status.problems.is_empty() {
         say("");
     }
@@ -78,6 +79,23 @@ fn report_reads(ReadStatus { routed, unrouted, unrouted_shapes }: &ReadStatus) {
             say("The other keys are shown only on the sidecar's machine, and with its Redis login.")
         }
     }
+}
+
+fn advise_local(routes: &[RouteStatus]) {
+    let pays = |route: &&RouteStatus| {
+        let count = |how| route.served.get(how).copied().unwrap_or(0);
+        !route.local && would_local_pay(count("redis"), count("client") + count("loaded"))
+    };
+    let mut routes: Vec<_> = routes.iter().filter(pays).collect();
+    routes.sort_by_key(|it| std::cmp::Reverse(reads(it)));
+    if !routes.is_empty() {
+        say("");
+        say(
+            "These routes mostly hit, so `local = true` would pay on them. It does nothing while a route observes.",
+        );
+        say(format_args!("With it, {LOCAL_ADVICE}."));
+    }
+    routes.iter().take(MOST_LISTED).for_each(|it| say(format_args!("  {}", it.key)));
 }
 
 fn report_dependencies(route: &RouteStatus) {

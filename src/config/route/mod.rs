@@ -1,5 +1,6 @@
 //! One `[[route]]`.
 
+pub mod advice;
 pub mod dependency;
 pub mod id;
 pub mod kind;

@@ -43,7 +43,8 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
         budget.set_rate(rate, Instant::now());
         let delay = budget.delay(Instant::now(), true);
         if !delay.is_zero() {
-            tokio::time::sleep(delay).await;
+            // The runtime's timer counts whole milliseconds, which would bunch the probes and double each wait.
+            tokio::task::spawn_blocking(move || std::thread::sleep(delay)).await.ok();
         }
         let (now, mut outcome) = (Instant::now(), Ok(()));
         let probe = barrier.lock().begin_probe(now);

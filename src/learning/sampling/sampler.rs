@@ -14,6 +14,7 @@ use super::by_value::{
     Match, Sampled, Trial, candidates, disagreeing, hold_secrets, matches, places_with_rows,
 };
 use super::probes::Path;
+use crate::config::would_local_pay;
 use crate::key::{KeyGroup, SeenKey, Shape, group_keys};
 use crate::learning::account::{Account, Verdict};
 use crate::learning::encoding::Encoding;
@@ -24,9 +25,12 @@ use crate::learning::statement::Statement;
 use crate::learning::value_text::{HOLDS_SECRET, ValueText};
 use crate::postgres::{Connection, Names};
 use crate::redis::{Client, Keyspace};
+use crate::resp::Request;
 
 const MOST_KEYS: usize = 50_000;
 const LONGEST_KEY: usize = 1024;
+/// More would hardly fit in the default `memory`.
+const MOST_LOCAL_KEYS: usize = 10_000;
 const MOST_GROUPS: usize = 300;
 /// Of each group: for finding which parts of its keys have rows, and then for judging it.
 const SCOUTS: usize = 4;
@@ -54,6 +58,7 @@ pub async fn sample_database(
     progress: &ProgressBar,
 ) -> Result<Vec<Account>> {
     let (db, mut keys, mut unreadable) = (redis.profile().db, BTreeSet::new(), 0);
+    let mostly_hits = mostly_hits(redis).await;
     let visit = |page: Vec<bytes::Bytes>| {
         for key in page.iter().filter(|key| !keyspace.is_own(key)) {
             match str::from_utf8(key)
@@ -93,6 +98,11 @@ pub async fn sample_database(
         };
         accounts.push(Account::new(db, group.shape.clone(), keys(), verdict));
     }
+    for account in accounts.iter_mut().filter(|it| it.key_count <= MOST_LOCAL_KEYS) {
+        if let Verdict::Route(proposal) = &mut account.verdict {
+            proposal.suggests_local = mostly_hits;
+        }
+    }
     if unreadable > 0 {
         let verdict =
             Verdict::Unknown(format!("they are not text, or are over {LONGEST_KEY} bytes long"));
@@ -100,6 +110,14 @@ pub async fn sample_database(
         accounts.push(Account { key_count: unreadable, ..account });
     }
     Ok(accounts)
+}
+
+/// Redis counts hits only for itself as a whole, and sampling adds to them.
+async fn mostly_hits(redis: &Client) -> bool {
+    let stats = redis.raw(None, Request::new(&["INFO", "stats"])).await.unwrap_or_default();
+    let stats = String::from_utf8_lossy(&stats);
+    let count = |name: &str| stats.lines().find_map(|it| it.strip_prefix(name)?.parse().ok());
+    would_local_pay(count("keyspace_hits:").unwrap_or(0), count("keyspace_misses:").unwrap_or(0))
 }
 
 fn spread(group: &KeyGroup, most: usize) -> impl Iterator<Item = &(usize, Vec<String>)> {

@@ -9,6 +9,7 @@ use super::shape_reads::{InnerKeys, KeyBuild, Sharing, shape_reads};
 use super::state_signs::judge;
 use super::timeline::Origin;
 use super::watcher::Watcher;
+use crate::config::would_local_pay;
 use crate::key::{KeyGroup, SeenKey, Shape, Template, group_keys, places_of};
 use crate::learning::account::{Account, Verdict};
 use crate::learning::libraries::Libraries;
@@ -83,7 +84,15 @@ pub fn conclude(watcher: &Watcher, libraries: &Libraries) -> Vec<Account> {
             }
         }
     }
-    inherit(all)
+    let mut accounts = inherit(all);
+    for Account { db, samples, verdict, .. } in &mut accounts {
+        let Verdict::Route(proposal) = verdict else { continue };
+        let records =
+            samples.iter().filter_map(|it| watcher.ledger.records.get(&(*db, it[..].into())));
+        let (hits, fills) = records.fold((0, 0), |sum, it| (sum.0 + it.hits, sum.1 + it.fills));
+        proposal.suggests_local = would_local_pay(hits, fills);
+    }
+    accounts
 }
 
 fn groups(keys: &Keys<'_>) -> Vec<KeyGroup> {

@@ -20,7 +20,7 @@ use crate::proxy::command::{Command, ReadOp};
 use crate::proxy::upstream::upstream::Upstream;
 use crate::proxy::worker::Worker;
 use crate::redis::Link;
-use crate::resp::{self, Request};
+use crate::resp::{self, Protocol, Request};
 
 /// A larger reply to `MGET` is left to Redis, since it would be a copy.
 const MOST_LOCAL_BYTES: usize = 1 << 20;
@@ -201,18 +201,19 @@ impl RoutedReads {
         }
         if read.op == ReadOp::Mget {
             return route.config.kind.serving().local
-                && self.answer_from_copies(pinned, request, client);
+                && self.answer_from_copies(pinned, request, client, upstream.profile().protocol);
         }
         let (key, protocol) = (request.word(1), upstream.profile().protocol);
         if route.config.kind.serving().local
             && let Some(frame) = self.worker.cache.local.copy(route, key, pinned.proof.login, now)
         {
-            own.refresher.local_hit(route, key);
+            own.refresher.local_hit(route, key, &frame);
             match read.op {
                 ReadOp::Hash(read) => {
                     let row = resp::bulk_body(frame.as_ref()).unwrap_or_default();
                     client.replies.say_remembered(read.answer(request, row, protocol));
                 }
+                _ if resp::is_nil(&frame) => client.replies.say_remembered(protocol.nil()),
                 _ => client.replies.say_remembered(frame),
             }
             return true;
@@ -235,6 +236,7 @@ impl RoutedReads {
         pinned: &PinnedRoute,
         request: &Request,
         client: &ClientConnection,
+        protocol: Protocol,
     ) -> bool {
         let (PinnedRoute { route, proof }, keys) = (pinned, ReadOp::Mget.keys(request));
         let mut room = MOST_LOCAL_BYTES;
@@ -246,14 +248,14 @@ impl RoutedReads {
                 client.requests.arrived_at,
             )?;
             room = room.checked_sub(frame.len())?;
-            Some(frame)
+            Some(if resp::is_nil(&frame) { protocol.nil()[..].into() } else { frame })
         };
         let Some(frames) = keys.map(copy).collect::<Option<SmallVec<[_; 8]>>>() else {
             return false;
         };
-        ReadOp::Mget
-            .keys(request)
-            .for_each(|key| self.worker.worker_cache.refresher.local_hit(route, key));
+        for (key, frame) in ReadOp::Mget.keys(request).zip(&frames) {
+            self.worker.worker_cache.refresher.local_hit(route, key, frame);
+        }
         client.replies.say_remembered(resp::array(&frames));
         true
     }

@@ -15,7 +15,7 @@ use super::{PendingRead, PinnedRoute};
 use crate::cache::{
     AtOnce, Detour, Heard, Miss, MissedRequest, Ownership, ReadReply, Route, RoutedKey, Waits,
 };
-use crate::config::OnInvalid;
+use crate::config::{OnInvalid, ValueType};
 use crate::feed::BarrierResult;
 use crate::metrics::Served;
 use crate::proxy::command::ReadOp;
@@ -321,6 +321,14 @@ impl PendingRead {
             };
             // The answer may have come from Redis, which may have gone back in time meanwhile.
             let is_for_building = !route.config.kind.is_sql() && resp::is_nil(&part);
+            if is_for_building
+                && miss == Miss::Fill
+                && route.config.kind.serving().local
+                && matches!(self.op, ReadOp::Get | ReadOp::Mget)
+                && route.config.value_type() == ValueType::String
+            {
+                worker.worker_cache.refresher.miss(route, &key, &pinned.proof);
+            }
             if miss == Miss::Bypass
                 || is_for_building
                 || resp::is_error(&part)
