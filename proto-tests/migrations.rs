@@ -8,7 +8,7 @@ const EVENTS: &str = "[[route]]\nkey = 'event:{id}'\ntable = 'events'\nvalue = '
 const SCHEMA: &str = "
     create table witnesses (id int primary key); insert into witnesses values (1);
     create function edition() returns text language sql stable as $$ select '0' $$;
-    create table events (id int primary key, name text) partition by range (id);
+    create table events (id int primary key, name varchar(40)) partition by range (id);
     create table events_0 partition of events for values from (0) to (10);
     insert into events values (1, 'e1')";
 
@@ -54,6 +54,7 @@ fn a_migration_that_can_change_no_value_purges_nothing_and_scans_nothing() {
             "alter table products rename note to remark; alter table products alter stock type bigint",
             "alter table products drop column remark; create table reviews (product bigint references products)",
             "vacuum full products",
+            "alter table events alter name type varchar(80)",
             "create table events_1 partition of events for values from (10) to (20)",
         ] {
             this.migrate(sql);
@@ -110,10 +111,13 @@ fn the_dbas_one_script_covers_identities_rights_and_later_partitions() {
     let world = World::new();
     world.pg.sql(SCHEMA);
     world.pg.sql("create table loose (id int, name text); insert into loose values (1, 'a')");
+    world.pg.sql("create schema sales; create table sales.orders as select 1 as id; alter table sales.orders add primary key (id)");
+    world.pg.sql("create view shown as select * from products");
     world.pg.as_superuser("create role reader login");
+    let hidden = "[[route]]\nkey = 'order:{id}'\ntable = 'sales.orders'\nvalue = 'id'\n[[route]]\nkey = 'shown:{id}'\nquery = 'select name from shown where id = $1'\n";
     let settings = Settings::new(&world.redis.url()).postgres(
         &world.pg.url().replace("app@", "reader@"),
-        &format!("changes = 'logical'\n{EVENTS}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\nvalue = 'name'"),
+        &format!("changes = 'logical'\n{EVENTS}{hidden}[[route]]\nkey = 'loose:{{id}}'\ntable = 'loose'\nvalue = 'name'"),
     );
     let printed = settings.succeed(&["setup", "--print"]);
     for statement in printed.lines().filter(|it| it.ends_with(';')) {
@@ -125,7 +129,23 @@ fn the_dbas_one_script_covers_identities_rights_and_later_partitions() {
     sidecar.cache("event:11", "e11");
     world.pg.sql("update events set name = 'new'; update loose set name = 'b'");
     sidecar.soon("MGET event:11 loose:1", "[new, b]");
+    assert_eq!(sidecar.call("MGET order:1 shown:1"), "[1, p1]");
     assert_eq!(sidecar.status("/feed/state"), "live");
+
+    // Only their root is published, so Postgres sends nothing of these updates.
+    for (name, before, after) in [
+        (
+            "detached",
+            "events detach partition events_1",
+            "events attach partition events_1 for values from (10) to (20)",
+        ),
+        ("unlogged", "events_1 set unlogged", "events_1 set logged"),
+    ] {
+        world.pg.sql(&format!(
+            "alter table {before}; update events_1 set name = '{name}'; alter table {after}"
+        ));
+        sidecar.cache("event:11", name);
+    }
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Loads from replicas, and values that an application builds from them.
 
+use std::time::{Duration, Instant};
+
 use crate::rig::*;
 
 const STRICT: &str =
@@ -119,16 +121,21 @@ fn a_standby_of_another_cluster_is_never_read() {
 }
 
 #[test]
-fn a_value_built_from_a_lagging_replica_goes_when_that_catches_up() {
-    for (feed, changes_leader) in [("logical", false), ("logical", true), ("outbox", false)] {
+fn a_value_built_from_a_lagging_replica_goes_when_that_catches_up_or_is_lost() {
+    let cases = ["usual", "outbox", "new leader", "other settings", "promoted"];
+    for (case, feed) in cases.map(|it| (it, if it == "outbox" { it } else { "logical" })) {
         let world = World::new();
         let replica = world.pg.standby();
+        if case == "other settings" {
+            replica.set("bytea_output", "escape");
+        }
         let rest = format!("changes = '{feed}'\n{}{BUILT}build_timeout = '2s'", listing(&replica));
         world.setup(&rest);
         let settings = world.settings(&rest);
         let mut sidecar = settings.start();
         replica.pause_replay();
         world.pg.change_product(&world.redis, 1);
+        let changed_at = Instant::now();
         // In the end the change is too old for any cap.
         let build = || {
             if sidecar.call("GET product:1") == NIL {
@@ -136,15 +143,18 @@ fn a_value_built_from_a_lagging_replica_goes_when_that_catches_up() {
                 sidecar.call(&format!("SET product:1 {old} EX 900"));
             }
             let ttl: i64 = world.redis.call("TTL product:1").parse().unwrap();
-            ttl > 100 && sidecar.metric("replica_lag_seconds") > 4.0
+            ttl > 100 && changed_at.elapsed() > Duration::from_secs(4)
         };
         eventually(build, true);
         assert_eq!(sidecar.call("GET product:1"), "p1");
-        if changes_leader {
+        if case == "new leader" {
             sidecar.process.stop("TERM");
             sidecar = settings.start();
         }
-        replica.resume_replay();
+        match case {
+            "promoted" => drop(replica.as_superuser("select pg_promote()")),
+            _ => replica.resume_replay(),
+        }
         eventually(|| world.redis.call("EXISTS product:1"), "0");
         sidecar.settle();
     }
@@ -161,4 +171,36 @@ fn a_quiet_fleet_holds_one_connection_to_a_replica() {
         || replica.as_superuser("select count(*) from pg_stat_activity where usename = 'app'"),
         "1",
     );
+}
+
+#[test]
+fn a_standby_of_a_promoted_standby_is_never_read() {
+    let world = World::new();
+    let middle = world.pg.standby();
+    let replica = middle.standby();
+    // With no feed there is no leader, who might notice first.
+    let sidecar = world.sidecar(&format!("{NO_FEED}{}{PRODUCTS}", listing(&replica)));
+    await_use(&sidecar, &world.redis);
+    middle.as_superuser("select pg_promote()");
+    middle.sql("update products set name = 'forked'; create table noise as select generate_series(1, 20000)");
+    eventually(|| replica.sql("select name from products where id = 1"), "forked");
+    assert_eq!(sidecar.call("GET product:1"), "p1");
+}
+
+#[test]
+fn a_scan_gives_way_to_a_migration_on_either_server() {
+    for has_replica in [false, true] {
+        let world = World::new();
+        let replica = world.pg.standby();
+        replica.set("max_standby_streaming_delay", "-1");
+        let (scanned, listed) =
+            if has_replica { (&replica, listing(&replica)) } else { (&world.pg, String::new()) };
+        let _gate = scanned.close_gate();
+        let route = "[[route]]\nkey = 'p:{id}'\nquery = 'select name from products where id = $1'\nkeys = 'select id from products where gated(name) = name'";
+        let _sidecar = world.settings(&format!("{SLOW}{listed}{route}")).serve();
+        scanned.await_gated_loads(1);
+        world.pg.sql("set lock_timeout = '30s'; alter table products add column note text");
+        let columns = "select count(*) from pg_attribute where attname = 'note'";
+        eventually(|| replica.sql(columns), "1");
+    }
 }

@@ -12,6 +12,7 @@ use crate::feed::ChangeStream;
 use crate::postgres::{
     Connection, Database, Method, Purpose, ServerFacts, Survey, adopt_publication,
     create_publication, grants, install_outbox, publish_table, publishing_for_good, remove_outbox,
+    replication_grant,
 };
 use crate::redis::start_discovery;
 
@@ -83,7 +84,14 @@ pub async fn setup(
         statements.push(remove_outbox(names));
     }
     if print {
-        statements.splice(0..0, grants(&survey, parts.table.configs()));
+        let mut rights = BTreeSet::from_iter(replication_grant(&survey));
+        for (_, route) in parts.table.configs() {
+            rights.extend(grants(&survey, route, &connection.rights(route).await?, names));
+        }
+        // The slot stays last, and the publication before what joins it.
+        let before_slot = statements.iter().position(|it| *it == names.create_slot());
+        let at = before_slot.unwrap_or(statements.len());
+        statements.splice(at..at, rights);
         statements.iter().flat_map(|statement| statement.lines()).for_each(say);
         return Ok(());
     }

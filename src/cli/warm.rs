@@ -98,7 +98,7 @@ async fn warm_route(parts: &Parts, route: &Arc<Route>) -> Result<()> {
         }
     };
     let (keys, mut connection) =
-        database.giving_way(database.connect(Purpose::Scan).await?, listing).await?;
+        database.giving_way(None, database.connect(Purpose::Scan).await?, listing).await?;
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len} keys, {eta} left")?;
     let bar = ProgressBar::new(keys).with_style(style).with_message(name.clone());

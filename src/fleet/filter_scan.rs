@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::cache::Route;
 use crate::metrics::Metrics;
-use crate::postgres::{Database, Error, Plan, Purpose, ReplicaPool};
+use crate::postgres::{Connection, Database, Error, Plan, Purpose, ReplicaPool};
 
 /// Gives the number of keys.
 pub async fn scan_for_filter(
@@ -28,20 +28,24 @@ async fn on_replica(route: &Route, plan: &Plan, database: &Arc<Database>) -> Opt
     let pool = ReplicaPool::new(database);
     let (replica, mut connection) = pool.connect_for_scan().await?;
     connection.wait_for_turn(&database.names).await.ok()?;
-    let keys = connection.count_keys(plan).await.ok()?;
+    let counting = async |connection: &mut Connection| connection.count_keys(plan).await;
+    let (keys, connection) = database.giving_way(Some(replica), connection, counting).await.ok()?;
     let bloom = route.filter.begin(keys, route.config.false_positive_rate);
-    let mut lent = pool.lend_for_scan(replica, connection).await?;
-    let scanned = lent.connection.scan_keys(plan, |key| bloom.add(key)).await;
-    lent.accept(scanned)?;
-    lent.connection.close().await;
-    Some(keys)
+    let connection = pool.catch_up_for_scan(replica, connection).await?;
+    let server = connection.identity.id.clone();
+    let scanning = async |it: &mut Connection| it.scan_keys(plan, |key| bloom.add(key)).await;
+    let ((), connection) = database.giving_way(Some(replica), connection, scanning).await.ok()?;
+    // Behind a pooler, it may have reached another server than the one that had caught up.
+    let is_same_server = connection.identity.id == server;
+    connection.close().await;
+    is_same_server.then_some(keys)
 }
 
 async fn on_primary(route: &Route, plan: &Plan, database: &Database) -> Result<u64, Error> {
     let mut connection = database.connect(Purpose::Scan).await?;
     connection.wait_for_turn(&database.names).await?;
     let (keys, connection) = database
-        .giving_way(connection, async |connection| {
+        .giving_way(None, connection, async |connection| {
             let keys = connection.count_keys(plan).await?;
             let bloom = route.filter.begin(keys, route.config.false_positive_rate);
             connection.scan_keys(plan, |key| bloom.add(key)).await.map(|()| keys)

@@ -36,6 +36,8 @@ def run(lab: Lab) -> None:
             Client(sidecar.port) as client,
         ):
             seconds = lab.sized(QUIET_SECONDS)
+            # The work of starting is not counted.
+            time.sleep(seconds)
             lab.postgres.run("select pg_stat_statements_reset()")
             time.sleep(seconds)
             calls, busy = (float(it) / seconds for it in lab.postgres.run(COST)[0])

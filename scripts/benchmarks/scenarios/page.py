@@ -10,17 +10,35 @@ from ..lab import VALUE_SIZE, Lab, key
 from ..redis import Redis
 from ..report import Row, paragraph, require, table, times
 from ..resp import Client
-from ..sidecar import Sidecar, built_route
+from ..sidecar import Sidecar
 
 READS, NILS = 100, 20
 ONE_WAY_SECONDS = 0.0003
 WARMING_PAGES = 10
+BUILD_TIMEOUT = 31
+# With none, the client goes straight to Redis.
+SETTINGS = [None, "", "local = true"]
+
+Way = tuple[Client, str]
 
 
 def run(lab: Lab) -> None:
     lab.create_table("products", READS)
-    with Redis(lab) as redis, redis.far_away(ONE_WAY_SECONDS) as far:
-        rows = [measure(lab, "On loopback", redis), measure(lab, "Behind a relay", far)]
+    with Redis(lab) as near, near.far_away(ONE_WAY_SECONDS) as far, ExitStack() as stack:
+
+        def connect(redis: Redis, prefix: str, setting: str | None) -> Way:
+            route = f'[[route]]\nkey = "{prefix}:{{id:012}}"\nloader = "client"\ntable = "products"'
+            sidecar = Sidecar(lab, redis, [f"{route}\n{setting}"])
+            port = redis.port if setting is None else stack.enter_context(sidecar).port
+            return stack.enter_context(Client(port)), prefix
+
+        ways = {
+            name: [connect(redis, f"{name[0]}{at}", it) for at, it in enumerate(SETTINGS)]
+            for name, redis in [("On loopback", near), ("Behind a relay", far)]
+        }
+        # Until then, fills count as late.
+        time.sleep(BUILD_TIMEOUT)
+        rows = [measure(lab, *it) for it in ways.items()]
     paragraph(
         f"One client reads {READS} keys of a client-loaded route in turn."
         f" {NILS} are flags that nobody sets. The median page, in ms."
@@ -29,21 +47,12 @@ def run(lab: Lab) -> None:
     table([*names, "With `local = true`", "Against direct"], rows)
 
 
-def measure(lab: Lab, name: str, redis: Redis) -> Row:
-    with (
-        Sidecar(lab, redis, [built_route("plain", "products")]) as plain,
-        Sidecar(lab, redis, [built_route("hot", "products", "local = true")]) as local,
-        ExitStack() as stack,
-    ):
-        servers = [(redis, "direct"), (plain, "plain"), (local, "hot")]
-        ways = [(stack.enter_context(Client(it.port)), prefix) for it, prefix in servers]
-        # Until then, fills count as late.
-        time.sleep(2)
-        for client, prefix in ways:
-            values = range(NILS, READS)
-            client.pipeline([("SET", key(prefix, n), "x" * VALUE_SIZE, "EX", 3600) for n in values])
-        pages = range(WARMING_PAGES + 10 * lab.rounds)
-        rounds = [[read_page(*way) for way in ways] for _ in pages][WARMING_PAGES:]
+def measure(lab: Lab, name: str, ways: list[Way]) -> Row:
+    for client, prefix in ways:
+        values = range(NILS, READS)
+        client.pipeline([("SET", key(prefix, n), "x" * VALUE_SIZE, "EX", 3600) for n in values])
+    pages = range(WARMING_PAGES + 10 * lab.rounds)
+    rounds = [[read_page(*way) for way in ways] for _ in pages][WARMING_PAGES:]
     direct, *others = (median(column) * 1000 for column in zip(*rounds, strict=True))
     cells = (cell for it in others for cell in (f"{it:.1f}", times(it / direct)))
     return [name, f"{direct:.1f}", *cells]

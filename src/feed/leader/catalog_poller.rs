@@ -205,6 +205,8 @@ pub async fn keep_polling_catalog(
             } else {
                 (began.elapsed() * 10).clamp(RETRY_AFTER, RETRY_AFTER * 10)
             };
+            // That stamp did not cover the new ones, which may have changed since.
+            last_stamp.take_if(|_| survey.relations() != relations);
             (relations, due) = (survey.relations(), Instant::now() + rest);
             latest.set(Some(survey));
         }

@@ -46,8 +46,9 @@ pub async fn keep_probing(feed: Arc<Feed>, database: Arc<Database>) {
             // The runtime's timer counts whole milliseconds, which would bunch the probes and double each wait.
             tokio::task::spawn_blocking(move || std::thread::sleep(delay)).await.ok();
         }
+        // The clock is read under the lock, so that the probe is later than every read that has joined it.
+        let probe = barrier.lock().begin_probe(Instant::now());
         let (now, mut outcome) = (Instant::now(), Ok(()));
-        let probe = barrier.lock().begin_probe(now);
         if let Some(probe) = probe {
             budget.spend(now);
             feed.strict_reads.note_probe(feed.cache.routes().has_strict_routes, now);

@@ -74,11 +74,9 @@ impl Definitions {
         };
         let branches = || self.branches.iter().filter(is_read);
         let of_relation = |oid: &u32| {
-            let (whole, columns) = self.relations.get(oid)?;
-            Some(
-                read.get(oid)
-                    .map_or(*whole, |read| read.iter().filter_map(|it| columns.get(it)).sum()),
-            )
+            let (_, columns) = self.relations.get(oid)?;
+            let is_read = |name| read.get(oid).is_none_or(|read| read.contains(name));
+            Some(columns.iter().filter(|(name, _)| is_read(*name)).map(|(_, it)| it).sum::<i128>())
         };
         let relations: i128 = BTreeSet::from_iter(branches().flat_map(|it| &it.relations))
             .into_iter()

@@ -8,6 +8,7 @@ pub mod key_types;
 pub mod publication;
 pub mod reads;
 pub mod relations;
+pub mod rights;
 mod secret_columns;
 pub mod slots;
 

@@ -84,6 +84,10 @@ pub struct Relation {
     pub indexed_in_lower_case: Vec<String>,
     pub columns: Vec<Column>,
     pub ancestors: Vec<u32>,
+    /// They change when it leaves its family and joins again.
+    pub attachments: Vec<String>,
+    /// Whether the publication names this very table. Only then can it not be made unlogged.
+    pub is_listed: bool,
     pub published: Option<Published>,
     /// Changes when the table leaves the publication and joins again.
     pub memberships: Vec<u32>,

@@ -13,9 +13,10 @@ use crate::postgres::error::Error;
 const LOOK_EVERY: Duration = Duration::from_millis(150);
 
 impl Database {
-    /// For a connection to the primary. It is dropped if it fails, which ends the read there too.
+    /// The connection is to the primary, or else to this replica. It is dropped if it fails, which ends the read there too.
     pub async fn giving_way<T>(
         &self,
+        replica: Option<usize>,
         mut connection: Connection,
         read: impl AsyncFnOnce(&mut Connection) -> Result<T, Error>,
     ) -> Result<(T, Connection), Error> {
@@ -25,7 +26,11 @@ impl Database {
         );
         let watching = async {
             tokio::time::sleep(LOOK_EVERY).await;
-            let mut watcher = self.connect(Purpose::Control).await.ok().filter(|_| !is_pooled)?;
+            let watcher = match replica {
+                Some(replica) => self.connect_to_replica(replica, Purpose::Load).await,
+                None => self.connect(Purpose::Control).await,
+            };
+            let mut watcher = watcher.ok().filter(|_| !is_pooled)?;
             let is_in_the_way = "exists (select from pg_locks where not granted and $1::text::int = any (pg_blocking_pids(pid)))";
             while !watcher.value::<bool>(is_in_the_way, &[&process]).await.ok()? {
                 tokio::time::sleep(LOOK_EVERY).await;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
+use super::log_places::{FOLLOWS_ANOTHER, PrimaryPlace};
 use super::primary_probe::PrimaryProbe;
 use crate::postgres::connect::connection::{Connection, LONGEST_IDLE};
 use crate::postgres::connect::database::Database;
@@ -128,12 +129,12 @@ impl ReplicaPool {
         Some((replica, connected.inspect_err(|error| self.note_failure(replica, error)).ok()?))
     }
 
-    pub async fn lend_for_scan(
+    pub async fn catch_up_for_scan(
         self: &Rc<Self>,
         replica: usize,
         connection: Connection,
-    ) -> Option<Lent> {
-        self.lend(replica, connection, Instant::now(), SCAN_PATIENCE).await
+    ) -> Option<Connection> {
+        Some(self.lend(replica, connection, Instant::now(), SCAN_PATIENCE).await?.connection)
     }
 
     async fn lend(
@@ -147,16 +148,18 @@ impl ReplicaPool {
             &self.members[replica],
             InUse { pool: self.clone(), replica, rest: Some(LONGEST_REST) },
         );
-        let (primary, began) = (
-            timeout(SILENCE * 2, self.probe.place(&self.database, since)).await.ok()?.ok()?,
-            Instant::now(),
-        );
+        let (primary, began) = (self.primary_place(since).await?, Instant::now());
         for look in 0.. {
             let replayed = timeout(SILENCE, connection.replayed(&primary))
                 .await
                 .map_err(Error::from)
                 .flatten();
             let replayed = replayed.inspect_err(|error| self.note_failure(replica, error)).ok()?;
+            // A standby of a promoted standby does not show its new timeline at once.
+            if replayed > primary.end && replayed > self.primary_place(Instant::now()).await?.end {
+                self.note_failure(replica, &Error::unfit(FOLLOWS_ANOTHER));
+                return None;
+            }
             if replayed >= primary.inserted {
                 member.last_rest.take();
                 return Some(Lent { server: connection.identity.id.clone(), connection, in_use });
@@ -178,6 +181,10 @@ impl ReplicaPool {
             .borrow_mut()
             .extend((patience == LOAD_PATIENCE).then(|| (connection, Instant::now())));
         None
+    }
+
+    async fn primary_place(&self, since: Instant) -> Option<PrimaryPlace> {
+        timeout(SILENCE * 2, self.probe.place(&self.database, since)).await.ok()?.ok()
     }
 
     fn note_failure(&self, replica: usize, error: &Error) {

@@ -7,54 +7,45 @@ use std::collections::BTreeSet;
 
 use super::obstacles::unfit_columns;
 use super::survey::Survey;
-use crate::config::{RouteConfig, RouteId};
+use crate::config::RouteConfig;
 use crate::postgres::catalog::publication::{
     briefly_locking, publish_partitioned_table, publish_table,
 };
-use crate::postgres::catalog::relations::{Relation, is_in_identity};
-use crate::postgres::catalog::sql_text::SqlText;
+use crate::postgres::catalog::relations::is_in_identity;
+use crate::postgres::catalog::rights::Rights;
 use crate::postgres::change::Method;
 use crate::postgres::connect::names::Names;
 
-pub fn grants<'a>(
+pub fn replication_grant(survey: &Survey) -> Option<String> {
+    let role = &survey.server.role;
+    (survey.method == Method::Logical && !survey.server.can_replicate).then(|| {
+        match survey.server.is_rds {
+            true => format!("grant rds_replication to {role};"),
+            false => format!("alter role {role} replication;"),
+        }
+    })
+}
+
+/// `named` is what the route's own SQL names. A table under a view is read with the rights of the view's owner.
+pub fn grants(
     survey: &Survey,
-    routes: impl Iterator<Item = (RouteId, &'a RouteConfig)>,
-) -> BTreeSet<String> {
-    let (role, mut all) = (&survey.server.role, BTreeSet::new());
-    if survey.method == Method::Logical && !survey.server.can_replicate {
-        all.insert(if survey.server.is_rds {
-            format!("grant rds_replication to {role};")
-        } else {
-            format!("alter role {role} replication;")
-        });
-    }
-    for (id, route) in
-        routes.filter(|(_, it)| it.kind.is_sql() || it.can_list_keys() && it.filter != Some(false))
-    {
-        // A table under a view is read with the rights of the view's owner.
-        let [_, named] = SqlText::new(&format!(
-            "table {}; {}",
-            route.source.table().unwrap_or_default(),
-            route.source.own_sql()
-        ))
-        .names();
-        let is_named = |table: &Relation| {
-            named.iter().any(|it| {
-                table
-                    .name
-                    .to_lowercase()
-                    .replace('"', "")
-                    .ends_with(&format!(".{}", it.to_lowercase()))
-            })
-        };
-        let tables = survey.routes[&id]
-            .families
-            .iter()
-            .map(|it| &it[0])
-            .filter(|it| !it.readable && is_named(it));
-        all.extend(tables.map(|it| format!("grant select on {} to {role};", it.name)));
-    }
-    all
+    route: &RouteConfig,
+    named: &[Rights],
+    names: &Names,
+) -> Vec<String> {
+    let role = &survey.server.role;
+    let runs_sql = route.kind.is_sql() || route.can_list_keys() && route.filter != Some(false);
+    let of_relation = |it: &Rights| {
+        // The survey cannot see into such a schema, so it has not found the table.
+        let is_hidden =
+            !it.may_use_schema && it.has_primary_key && survey.method == Method::Logical;
+        [
+            (!it.may_use_schema).then(|| format!("grant usage on schema {} to {role};", it.schema)),
+            (runs_sql && !it.may_select).then(|| format!("grant select on {} to {role};", it.name)),
+            is_hidden.then(|| publish_partitioned_table(names, &it.name)),
+        ]
+    };
+    named.iter().flat_map(of_relation).flatten().collect()
 }
 
 pub fn publishing_for_good(survey: &Survey, names: &Names) -> Vec<String> {

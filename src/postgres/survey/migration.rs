@@ -4,6 +4,7 @@
 //! Invariant: in any doubt, they have changed.
 
 use super::route_survey::{RouteSurvey, table_facts};
+use crate::postgres::catalog::column::Column;
 use crate::postgres::catalog::relations::Relation;
 use crate::postgres::change::Method;
 
@@ -29,16 +30,17 @@ impl RouteSurvey {
                 let Some(now) = after.iter().find(|it| it.oid == old.oid) else { return false };
                 let mut columns =
                     old.columns.iter().filter(|it| read.is_none_or(|read| read.contains(&it.name)));
-                // A new file holds the same values, unless a column was converted or the table truncated.
-                // The feed tells of a truncation, but a partition has no outbox trigger for that.
+                // A new file holds the same values, unless a column was converted, or rows changed unseen. That
+                // is by a spell unlogged, or by truncating a partition, which has no outbox trigger for it.
                 let has_same_rows = old.file == now.file
-                    || (method == Method::Logical || !old.partition)
+                    || if method == Method::Logical { old.is_listed } else { !old.partition }
                         && columns.all(|it| {
                             now.column(&it.name).is_ok_and(|now| now.version == it.version)
                         });
                 has_same_rows
-                    && table_facts(old, read, method)
-                        == table_facts(&Relation { file: old.file, ..now.clone() }, read, method)
+                    && old.attachments == now.attachments
+                    && table_facts(&without_storage(old), read, method)
+                        == table_facts(&without_storage(now), read, method)
             };
             if before[0].oid != after[0].oid || !before.iter().all(is_as_before) {
                 return None;
@@ -52,4 +54,15 @@ impl RouteSurvey {
         }
         Some(new)
     }
+}
+
+/// With no file, and no sizes on its types. A new size that can change a value gives a new file.
+fn without_storage(table: &Relation) -> Relation {
+    let mut table = Relation { file: 0, ..table.clone() };
+    for Column { declared, base, .. } in &mut table.columns {
+        if ["varchar", "numeric"].contains(&&*base.name) {
+            declared.truncate(declared.find('(').unwrap_or(declared.len()));
+        }
+    }
+    table
 }

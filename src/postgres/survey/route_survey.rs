@@ -152,6 +152,7 @@ impl Surveyor<'_> {
                 facts.extend(family.iter().flat_map(|table| table_facts(table, read, self.method)));
                 facts.extend(is_derived.then(|| reach.clone()));
             }
+            facts[1].extend(family.iter().flat_map(|it| &it.attachments).map(|it| json!(it)));
             this.outline.push(reach);
             this.watches.push(self.watch(id, position, dependency, &family, &columns));
             this.families.push(family);

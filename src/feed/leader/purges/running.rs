@@ -217,7 +217,7 @@ impl Purger {
             let connection = self.database.connect(Purpose::Scan).await?;
             let (values, connection) = self
                 .database
-                .giving_way(connection, async |it| it.scan_separated_values(column).await)
+                .giving_way(None, connection, async |it| it.scan_separated_values(column).await)
                 .await?;
             connection.close().await;
             has_found |= route.evidence.note_values(&plan.codec, column.placeholder, &values);

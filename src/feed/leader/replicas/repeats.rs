@@ -64,6 +64,10 @@ impl Repeats {
         due
     }
 
+    pub fn owed(&self) -> impl Iterator<Item = &Change> {
+        self.owed.iter().map(|it| &it.change)
+    }
+
     /// Whether the next leader must make up for what this one would leave undone.
     pub fn is_overdue(&self, now: Instant) -> bool {
         self.owed.front().is_some_and(|it| now - it.noted_at > USUAL_LAG)

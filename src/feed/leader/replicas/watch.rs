@@ -15,7 +15,8 @@ use crate::cache::RouteTable;
 use crate::config::RouteId;
 use crate::feed::stream::format::Heartbeat;
 use crate::postgres::{
-    Change, Connection, Database, Error, PrimaryPlace, Purpose, ReplicaHealth, WAL_PAGE,
+    Change, Connection, Database, Error, FOLLOWS_ANOTHER, PrimaryPlace, Purpose, Replay,
+    ReplicaHealth, WAL_PAGE,
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -38,29 +39,37 @@ pub struct ReplicaWatch<'a> {
 #[derive(Default)]
 struct Member {
     /// What the last look found, and when.
-    seen: RefCell<Option<(Result<u64, Error>, Instant)>>,
+    seen: RefCell<Option<(Result<Replay, Error>, Instant)>>,
     /// Where the primary was, and when, for as long as the replica has not come there.
     samples: RefCell<VecDeque<(u64, Instant)>>,
     is_ahead: Cell<bool>,
+    /// Whether it had a position at the last batch.
+    was_replaying: Cell<bool>,
     repeats: RefCell<Repeats>,
 }
 
 impl Member {
     fn replayed(&self) -> Option<u64> {
-        self.seen.borrow().as_ref()?.0.as_ref().ok().copied().filter(|_| !self.is_ahead.get())
+        self.seen
+            .borrow()
+            .as_ref()?
+            .0
+            .as_ref()
+            .ok()
+            .map(|it| it.position)
+            .filter(|_| !self.is_ahead.get())
     }
 
     fn health(&self) -> ReplicaHealth {
         match &*self.seen.borrow() {
             None => ReplicaHealth::default(),
-            Some((Err(error), _)) => {
+            Some((Err(error) | Ok(Replay { obstacle: Some(error), .. }), _)) => {
                 ReplicaHealth { lag_ms: None, trouble: Some(error.to_string()) }
             }
-            Some(_) if self.is_ahead.get() => ReplicaHealth {
-                lag_ms: None,
-                trouble: Some("it has been ahead of `url`, so it follows another primary".into()),
-            },
-            Some((Ok(replayed), seen_at)) => {
+            Some(_) if self.is_ahead.get() => {
+                ReplicaHealth { lag_ms: None, trouble: Some(FOLLOWS_ANOTHER.into()) }
+            }
+            Some((Ok(Replay { position: replayed, .. }), seen_at)) => {
                 let mut samples = self.samples.borrow_mut();
                 samples.retain(|(position, _)| position > replayed);
                 let lag = samples.front().map_or(Duration::ZERO, |(_, at)| *seen_at - *at);
@@ -99,7 +108,7 @@ impl<'a> ReplicaWatch<'a> {
                         Some(connection) => connection,
                         None => self.database.connect_to_replica(replica, Purpose::Lookup).await?,
                     };
-                    let replayed = connection.replayed(&primary).await?;
+                    let replayed = connection.replay(&primary).await?;
                     kept = Some(connection);
                     Ok(replayed)
                 };
@@ -133,7 +142,7 @@ impl<'a> ReplicaWatch<'a> {
             place => place?,
         };
         for (member, replayed) in self.members.iter().zip(before) {
-            member.is_ahead.update(|it| it || replayed > Some(place.inserted));
+            member.is_ahead.update(|it| it || replayed > Some(place.end));
             let mut samples = member.samples.borrow_mut();
             // At the end of a page, the flush point can rest inside a record that no replica can finish.
             if samples.len() < MOST_SAMPLES
@@ -201,8 +210,14 @@ impl<'a> ReplicaWatch<'a> {
                 );
             }
         }
-        for (member, replayed) in self.members.iter().filter_map(|it| Some((it, it.replayed()?))) {
-            changes.extend(member.repeats.borrow_mut().take_due(replayed, Instant::now()));
+        for member in &self.members {
+            let (replayed, mut repeats) = (member.replayed(), member.repeats.borrow_mut());
+            match (member.was_replaying.replace(replayed.is_some()), replayed) {
+                (_, Some(replayed)) => changes.extend(repeats.take_due(replayed, Instant::now())),
+                // It may never come back, and what was built from it must not stay.
+                (true, None) => changes.extend(repeats.owed().cloned()),
+                (false, None) => {}
+            }
         }
         Ok(())
     }

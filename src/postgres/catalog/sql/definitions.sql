@@ -17,7 +17,10 @@ relations (oid, hashes) as (
         select json_build_array(
             coalesce(sum(generated_by), 0) + hashtextextended(row(oid, case relkind when 'm' then relfilenode end, coalesce(
                 array_agg(row(attname, atttypid, atttypmod, attcollation) order by attnum), '{}'))::text, 0),
-            coalesce(json_object_agg(attname, hashtextextended(row(oid, attname, atttypid, atttypmod, attcollation, generated_by)::text, 0)), '{}'))
+            coalesce(json_object_agg(attname, hashtextextended(row(oid, attnum, attname, atttypid, attcollation, generated_by,
+                -- A size that changes a table's values also rewrites it.
+                case when relkind not in ('r', 'p') or atttypid <> all ('{varchar,numeric}'::regtype[]) then atttypmod end,
+                case relkind when 'm' then relfilenode end)::text, 0)), '{}'))
         from columns where attrelid = oid)
     from pg_class join used using (oid) where catalog = 'pg_class'::regclass
 ),

@@ -88,6 +88,8 @@ select
         order by attnum
     ) as columns,
     lineage::int8[] as ancestors,
+    array(select xmin::text from pg_inherits where inhrelid = c.oid and depth > 0 order by inhseqno) as attachments,
+    exists (select from pg_publication_rel r join pg_publication p on p.oid = prpubid where prrelid = c.oid and pubname = $2) as is_listed,
     (
         select json_build_object(
             'has_row_filter', terms ->> 'prqual' is not null,
