@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 
-const PAGE: &str = include_str!("../docs/recipes.md");
+const PAGE: &str = include_str!("../docs/routes.md");
 
 fn blocks(language: &str) -> String {
     let opening = format!("```{language}\n");
