@@ -443,6 +443,16 @@ fn state_that_is_stored_after_a_miss_with_a_rows_text_gets_no_route() {
         let value = ann.cached(&visitor, |it| it.simple(row));
         ann.cache.call(&format!("GET {visitor}"));
         ann.cache.call(&format!("SET {visitor} {value} EX 600"));
+        // Two builds at once can look the same, but only now and then.
+        let (card, row_of_card) = (
+            format!("card:{}", digest(n)),
+            format!("select body from pages where slug = 'page-{n}'"),
+        );
+        let value = ann.cached(&card, |it| it.simple(&row_of_card));
+        ann.cache.call(&format!("GET {card}"));
+        if n == 1 {
+            ann.cache.call(&format!("SET {card} {value} EX 600"));
+        }
         ann.cached(&format!("guest:{}", digest(n)), |it| it.simple(row)[..0].to_owned() + &token);
         ann.cached(&format!("grant:{n}"), |it| format!("{},token={token}", it.product(n)));
         for name in ["editLock", "cart", "2fa"] {
@@ -455,7 +465,7 @@ fn state_that_is_stored_after_a_miss_with_a_rows_text_gets_no_route() {
         ann.cache.call(&format!("SET c:{slug}.busy 1 NX EX 9; SET c:{token} sesame EX 900"));
     }
     let routes = learning.finish();
-    assert_eq!(followed(&world, &routes), ["c:{slug}: pages"], "{routes}");
+    assert_eq!(followed(&world, &routes), ["c:{slug}: pages", "card:{part}: pages*"], "{routes}");
     for part in [
         "\"c:*.busy\"",
         &format!("\"c:{}\"", "?".repeat(23)),

@@ -123,6 +123,7 @@ fn the_dbas_one_script_covers_identities_rights_and_later_partitions() {
     for statement in printed.lines().filter(|it| it.ends_with(';')) {
         world.pg.as_superuser(statement);
     }
+    settings.succeed(&["setup"]);
     let sidecar = settings.start();
     sidecar.cache("loose:1", "a");
     world.pg.sql("create table events_1 partition of events for values from (10) to (20); insert into events values (11, 'e11')");

@@ -83,7 +83,14 @@ impl Problems {
     pub fn list(&self) -> Vec<(Problem, String)> {
         let (mut all, now) = (self.0.lock(), Instant::now());
         all.retain(|_, entry| entry.until.is_none_or(|until| until > now));
-        all.iter().map(|((kind, _), entry)| (*kind, entry.text.clone())).collect()
+        let text = |entry: &Entry| match entry.until.map(|until| LINGER.saturating_sub(until - now))
+        {
+            Some(age) if age > LOG_EVERY => {
+                format!("{} (last seen {} s ago)", entry.text, age.as_secs())
+            }
+            _ => entry.text.clone(),
+        };
+        all.iter().map(|((kind, _), entry)| (*kind, text(entry))).collect()
     }
 
     fn enter(&self, kind: Problem, subject: &str, text: String, until: Option<Instant>) {

@@ -57,7 +57,7 @@ spec:
               memory: 128Mi
             # No CPU limit: throttling would stall every Redis call of the application.
             limits:
-              memory: 320Mi
+              memory: 384Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

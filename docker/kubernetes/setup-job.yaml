@@ -1,4 +1,5 @@
-# Makes the publication and a durable slot. Running it again changes only what the routes now need.
+# Makes what the routes need in Postgres. If the role owns no tables, a DBA runs `setup --print`
+# first, and this Job then fails only when a new route needs them again.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -79,9 +79,13 @@ pub async fn setup(
         anyhow::ensure!(print, UNLIMITED_WAL);
         complain(format_args!("warning: {UNLIMITED_WAL}"));
     }
-    if method == Method::Logical && server.has_outbox && database.settings.changes == Changes::Auto
-    {
-        statements.push(remove_outbox(names));
+    match database.settings.changes {
+        _ if method != Method::Logical || !server.has_outbox => {}
+        Changes::Auto => statements.push(remove_outbox(names)),
+        // Sidecars with the old setting cannot move off it by themselves.
+        _ => complain(
+            "warning: the outbox's triggers go on writing; once no sidecar uses them, run this again with changes = \"auto\"",
+        ),
     }
     if print {
         let mut rights = BTreeSet::from_iter(replication_grant(&survey));

@@ -1,10 +1,10 @@
 //! `snowshed teardown`. Invariant: it can be run twice, and takes no slot from a sidecar.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use super::terminal::say;
 use crate::app::Parts;
-use crate::config::Config;
+use crate::config::{Config, Faults};
 use crate::feed::ChangeStream;
 use crate::postgres::{Purpose, remove_outbox};
 use crate::redis::start_discovery;
@@ -34,14 +34,18 @@ pub async fn teardown(config: &Config) -> Result<()> {
             format!("the outbox {} and its triggers", names.outbox),
         ),
     ];
+    let mut faults = Vec::new();
     for (_, statement, what) in steps.iter().filter(|(exists, ..)| *exists) {
-        connection
-            .change(statement)
-            .await
-            .with_context(|| format!("cannot remove {what}; have its owner run `{statement}`"))?;
-        say(format_args!("Removed {what}."));
+        match connection.change(statement).await {
+            Ok(_) => say(format_args!("Removed {what}.")),
+            Err(error) => faults
+                .push(format!("cannot remove {what}; have its owner run `{statement}`: {error}")),
+        }
     }
     connection.close().await;
+    if !faults.is_empty() {
+        bail!(Faults(faults));
+    }
     start_discovery(&parts.context.topology).await;
     let stream = ChangeStream::new(&parts.context.cache, &parts.redis);
     if stream.leader_state().await.ok().flatten().is_some_and(|it| it.database == ours) {

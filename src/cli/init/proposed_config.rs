@@ -100,7 +100,13 @@ impl<'a> ProposedConfig<'a> {
                 0 => String::new(),
                 more => format!(" (and {more} more, which `snowshed check` lists)"),
             };
-            self.note(format!("`snowshed run` refuses this config until its changes can be followed: {first}{more}"));
+            let limit = match routes().all(|(_, it)| it.kind.is_observed()) {
+                true => "cannot count stale values with this config",
+                false => "refuses this config",
+            };
+            self.note(format!(
+                "`snowshed run` {limit} until its changes can be followed: {first}{more}"
+            ));
         }
         Ok(())
     }

@@ -176,7 +176,7 @@ fn report_observed(route: &RouteStatus, observed: &ObservedStatus, nils: u64) {
             "  No read has missed here, so these keys may not be a cache. Make sure that they are.",
         );
     }
-    say("  To cure this, restart with the route's line `observe = true` changed to:");
+    say("  To cure this, send SIGHUP with the route's line `observe = true` changed to:");
     say("      observe = false");
     if absent_misses > 0 && !observed.has_absent && !observed.fills_rowless_keys {
         say("  For the missing rows, also set `absent` to what the application stores for none.");

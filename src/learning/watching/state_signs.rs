@@ -43,9 +43,10 @@ pub fn judge(
         (is_rewritten, REWRITTEN),
         (
             names_no_row
-                && records.iter().any(|it| {
-                    it.written_back > 0 || it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl
-                }),
+                && (sum(|it| it.written_back) * 3 > hits
+                    || records
+                        .iter()
+                        .any(|it| it.hits > 0 && it.ttls_set > it.fills - it.fills_with_ttl)),
             "each use renews their TTL, as with sessions",
         ),
         (

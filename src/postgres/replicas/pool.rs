@@ -214,8 +214,8 @@ impl Lent {
     pub fn accept<T>(&mut self, outcome: Result<T, Error>) -> Option<T> {
         let InUse { pool, replica, rest } = &mut self.in_use;
         match outcome.map_err(Error::without_data) {
-            // The primary will say the same, if it is the key's fault.
-            Err(error) if error.is_about_data() || error.is_outdated_statement() => *rest = None,
+            // The primary will say the same, if it is the key's fault or the route's.
+            Err(error) if error.is_about_data() || error.is_about_schema() => *rest = None,
             Err(error) => pool.note_failure(*replica, &error),
             Ok(found) => {
                 *rest = None;

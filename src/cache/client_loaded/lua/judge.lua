@@ -1,4 +1,4 @@
--- Decides what becomes of a value that a client has just written. docs/consistency.md states the
+-- Decides what becomes of a value that a client has just written. docs/client-loaded.md has the
 -- rules. It changes only the record, where it keeps, until the next change:
 --   voted, doubts   strict: the last fill's digest, and how many more like it must come
 --   has_doubted     eventual: the one early rebuild that a change may cost has been spent

@@ -332,7 +332,9 @@ impl TrackedRoute {
     fn note_cause(&mut self, cause: &'static str, now: Instant) {
         (self.owes_only_for_rows, self.keys_epoch) = (false, None);
         if self.cause.is_none_or(|(last, at)| last != cause || now - at > LOG_EVERY) {
-            tracing::info!(route = self.route.name, "purging the route, because {cause}");
+            if !self.route.config.kind.is_observed() {
+                tracing::info!(route = self.route.name, "purging the route, because {cause}");
+            }
             self.cause = Some((cause, now));
         }
     }
