@@ -28,7 +28,7 @@ fn observing_changes_nothing_and_counts_only_what_would_be_cured() {
     eventually(|| observed("examples/stale_values/0"), "product:4");
     assert_eq!(["stale_values", "duplicate_misses", "absent_misses"].map(observed), [2, 3, 1]);
     world.pg.sql("truncate products");
-    eventually(|| fleet[0].process.log().contains("purging"), true);
+    eventually(|| fleet[0].process.log().contains("so it is not purged"), true);
     fleet[0].settle();
     assert_eq!(client.call("MGET product:1 product:4; TTL product:1"), "[old, old]; -1");
 

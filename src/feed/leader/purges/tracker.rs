@@ -332,8 +332,14 @@ impl TrackedRoute {
     fn note_cause(&mut self, cause: &'static str, now: Instant) {
         (self.owes_only_for_rows, self.keys_epoch) = (false, None);
         if self.cause.is_none_or(|(last, at)| last != cause || now - at > LOG_EVERY) {
-            if !self.route.config.kind.is_observed() {
-                tracing::info!(route = self.route.name, "purging the route, because {cause}");
+            match self.route.config.kind.is_observed() {
+                true => tracing::info!(
+                    route = self.route.name,
+                    "the route only observes, so it is not purged, though {cause}"
+                ),
+                false => {
+                    tracing::info!(route = self.route.name, "purging the route, because {cause}")
+                }
             }
             self.cause = Some((cause, now));
         }
