@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snowshed::cache::Cache;
+use snowshed::cache::{Cache, Route};
 use snowshed::feed::{
-    Basis, Leader, LeaderAction, LeaderEvent, LeaderState, Mark, RouteEpoch, StoredMark, Takeover,
+    Appended, Basis, EntryId, Leader, LeaderAction, LeaderEvent, LeaderState, Mark, RouteEpoch,
+    RouteFacts, StoredMark, Takeover,
 };
 use snowshed::postgres::{Batch, Health, SourceStart};
 use snowshed::redis::{Outage, Topology};
@@ -148,4 +149,58 @@ fn a_leader_that_finds_no_state_doubts_every_route() {
     let mut takeover = Fleet::new().takeover(mark_at(CHECKPOINT));
     takeover.inherited = None;
     assert!(takeover.doubt().is_some());
+}
+
+#[test]
+fn a_loss_during_a_purge_starts_it_over() {
+    const LOST_AFTER: usize = 5;
+    let (fleet, mut now) = (Fleet::new(), Instant::now());
+    let (routes, mut marks) = (fleet.cache.routes(), vec![mark_at(CHECKPOINT)]);
+    let takeover = Takeover { inherited: None, ..fleet.takeover(mark_at(CHECKPOINT)) };
+    let mut leader = Leader::new(routes.clone(), fleet.topology.clone(), takeover, now);
+    let facts = |route: &Arc<Route>| RouteFacts {
+        lookups: 0,
+        stands_since: None,
+        route: route.id,
+        basis: Some(Basis::default()),
+        obstacle: None,
+        tables: Vec::new(),
+    };
+    leader.note_catalog(routes.iter().map(facts).collect(), now);
+    // How many purges each checkpoint starts. The first ones end a little after the loss.
+    let (mut event, mut started, mut entries) = (LeaderEvent::Done, Vec::new(), 0);
+    while started.len() < LOST_AFTER * 4 {
+        now += Duration::from_millis(20);
+        event = match leader.handle(event, now) {
+            LeaderAction::ReadBatch { .. } => LeaderEvent::Batch {
+                batch: Batch { position: POSITION, ..Batch::default() },
+                awaits_confirmation: false,
+            },
+            LeaderAction::CheckHealth => LeaderEvent::Health(Health { lag: None, retained_wal: 0 }),
+            LeaderAction::ReadTerm => LeaderEvent::Term(Some("new".into())),
+            LeaderAction::ReadMarks(_) => LeaderEvent::Marks(marks[marks.len() - 1].clone()),
+            LeaderAction::ReplaceMarks(_, mark) => {
+                marks.push(vec![StoredMark {
+                    slot: 0,
+                    text: serde_json::to_vec(&mark).unwrap().into(),
+                }]);
+                LeaderEvent::Done
+            }
+            LeaderAction::Append(..) => {
+                entries += 1;
+                LeaderEvent::Appended(Appended::Yes(EntryId(entries, 0)))
+            }
+            LeaderAction::Confirm { purges } => {
+                started.push(purges.len());
+                marks.pop_if(|_| started.len() == LOST_AFTER);
+                if started.len() == LOST_AFTER + 2 {
+                    routes.iter().for_each(|it| leader.note_purged(it.id, now));
+                }
+                LeaderEvent::Done
+            }
+            _ => LeaderEvent::Done,
+        };
+    }
+    let (before, after) = started.split_at(LOST_AFTER);
+    assert_eq!([before, after].map(|it| it.iter().sum::<usize>()), [4, 4], "{started:?}");
 }
