@@ -1,4 +1,4 @@
-//! `Leader`'s first checkpoint, scripted. Invariant: each test forces an interleaving that seeds
+//! `Leader`'s first checkpoints, scripted. Invariant: each test forces an interleaving that seeds
 //! reach too rarely, or not at all.
 
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use snowshed::feed::{
     RouteFacts, StoredMark, Takeover,
 };
 use snowshed::postgres::{Batch, Health, SourceStart};
-use snowshed::redis::{Outage, Topology};
+use snowshed::redis::{Failure, Outage, Topology};
 
+use crate::redis_model::RedisModel;
 use crate::world::Settings;
 
 const POSITION: u64 = 7;
@@ -153,9 +154,21 @@ fn a_leader_that_finds_no_state_doubts_every_route() {
 
 #[test]
 fn a_loss_during_a_purge_starts_it_over() {
+    assert_eq!(purges_before_and_after_a_loss(false), [4, 4]);
+}
+
+#[test]
+fn a_loss_between_reading_a_mark_and_replacing_it_is_not_hidden() {
+    assert_eq!(purges_before_and_after_a_loss(true), [4, 4]);
+}
+
+/// Redis goes back by one mark, either between two checkpoints or inside one.
+fn purges_before_and_after_a_loss(is_inside_checkpoint: bool) -> [usize; 2] {
     const LOST_AFTER: usize = 5;
     let (fleet, mut now) = (Fleet::new(), Instant::now());
-    let (routes, mut marks) = (fleet.cache.routes(), vec![mark_at(CHECKPOINT)]);
+    let (routes, mut redis) = (fleet.cache.routes(), RedisModel::default());
+    redis.mark = mark_at(CHECKPOINT)[0].text.clone();
+    let (mut snapshot, mut has_lost) = (redis.clone(), false);
     let takeover = Takeover { inherited: None, ..fleet.takeover(mark_at(CHECKPOINT)) };
     let mut leader = Leader::new(routes.clone(), fleet.topology.clone(), takeover, now);
     let facts = |route: &Arc<Route>| RouteFacts {
@@ -171,20 +184,25 @@ fn a_loss_during_a_purge_starts_it_over() {
     let (mut event, mut started, mut entries) = (LeaderEvent::Done, Vec::new(), 0);
     while started.len() < LOST_AFTER * 4 {
         now += Duration::from_millis(20);
-        event = match leader.handle(event, now) {
+        let action = leader.handle(event, now);
+        let is_moment = !is_inside_checkpoint || matches!(action, LeaderAction::ReplaceMarks(..));
+        if started.len() == LOST_AFTER && is_moment && !std::mem::replace(&mut has_lost, true) {
+            redis = snapshot.clone();
+        }
+        event = match action {
             LeaderAction::ReadBatch { .. } => LeaderEvent::Batch {
                 batch: Batch { position: POSITION, ..Batch::default() },
                 awaits_confirmation: false,
             },
             LeaderAction::CheckHealth => LeaderEvent::Health(Health { lag: None, retained_wal: 0 }),
             LeaderAction::ReadTerm => LeaderEvent::Term(Some("new".into())),
-            LeaderAction::ReadMarks(_) => LeaderEvent::Marks(marks[marks.len() - 1].clone()),
-            LeaderAction::ReplaceMarks(_, mark) => {
-                marks.push(vec![StoredMark {
-                    slot: 0,
-                    text: serde_json::to_vec(&mark).unwrap().into(),
-                }]);
-                LeaderEvent::Done
+            LeaderAction::ReadMarks(_) => LeaderEvent::Marks(vec![redis.read_mark()]),
+            LeaderAction::ReplaceMarks(old, new) => {
+                snapshot = redis.clone();
+                match redis.replace_mark(&old[0], &new) {
+                    true => LeaderEvent::Done,
+                    false => LeaderEvent::Failed(Failure::Lost("the mark changed".into()).into()),
+                }
             }
             LeaderAction::Append(..) => {
                 entries += 1;
@@ -192,7 +210,6 @@ fn a_loss_during_a_purge_starts_it_over() {
             }
             LeaderAction::Confirm { purges } => {
                 started.push(purges.len());
-                marks.pop_if(|_| started.len() == LOST_AFTER);
                 if started.len() == LOST_AFTER + 2 {
                     routes.iter().for_each(|it| leader.note_purged(it.id, now));
                 }
@@ -202,5 +219,5 @@ fn a_loss_during_a_purge_starts_it_over() {
         };
     }
     let (before, after) = started.split_at(LOST_AFTER);
-    assert_eq!([before, after].map(|it| it.iter().sum::<usize>()), [4, 4], "{started:?}");
+    [before, after].map(|it| it.iter().sum())
 }
