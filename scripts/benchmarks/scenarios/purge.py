@@ -48,7 +48,7 @@ def shared_scan(lab: Lab, redis: Redis) -> list[Row]:
             quiet.append(read_until(redis, after(QUIET_SECONDS)))
             scans, began = redis.calls("scan"), time.monotonic()
             done = purged(sidecar, ROUTES)
-            lab.postgres.run(f"alter table goods add added_{number} int")
+            lab.postgres.run(f"truncate goods")
             await_scan(redis, scans)
             busy.append(read_until(redis, done))
             times.append(time.monotonic() - began)
