@@ -42,13 +42,13 @@ def shared_scan(lab: Lab, redis: Redis) -> list[Row]:
     routes = [route(f"r{n}", "goods") for n in range(ROUTES)]
     quiet, busy, times = [], [], []
     with Sidecar(lab, redis, routes) as sidecar:
-        for number in range(lab.rounds):
+        for _ in range(lab.rounds):
             for n in range(ROUTES):
                 sidecar.fill(f"r{n}", KEYS)
             quiet.append(read_until(redis, after(QUIET_SECONDS)))
             scans, began = redis.calls("scan"), time.monotonic()
             done = purged(sidecar, ROUTES)
-            lab.postgres.run(f"truncate goods")
+            lab.postgres.run("alter table goods alter body type text using body || '+'")
             await_scan(redis, scans)
             busy.append(read_until(redis, done))
             times.append(time.monotonic() - began)
