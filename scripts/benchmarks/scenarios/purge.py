@@ -76,13 +76,9 @@ def indexed(lab: Lab, redis: Redis) -> list[Row]:
             sidecar.fill("price", KEYS)
             lives = client.pipeline([("TTL", each) for each in keys])
             require(all(isinstance(it, int) and it > 60 for it in lives), "keys were not stored")
-            done = purged(sidecar, 1)
             postgres.query("update rate set n = n + 1")
-            began = time.monotonic()
-            while not done():
-                time.sleep(0.002)
-            times.append((time.monotonic() - began) * 1000)
-            require(client.call("EXISTS", *keys) == 0, "keys outlived the purge")
+            took = wait_until(lambda: not client.call("EXISTS", *keys), "the keys to go")
+            times.append(took * 1000)
             # The route is covered again at the next checkpoint.
             time.sleep(1)
         require(redis.calls("scan") == scans, "the index was not used")
