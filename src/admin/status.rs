@@ -139,7 +139,8 @@ impl Status {
         let (cache, status, trouble) =
             (&context.cache, context.feed.status(), context.topology.check().err());
         let (table, now) = (cache.routes(), Instant::now());
-        let routes = table.iter().map(|route| RouteStatus {
+        let routes = table.iter().map(|route| (route, route.builds.rebuilds.counts(now)));
+        let routes = routes.map(|(route, rebuilds)| RouteStatus {
             key: route.config.key.to_string(),
             db: route.config.db,
             coverage: route.coverage().name().into(),
@@ -165,8 +166,8 @@ impl Status {
             whole_tables: route
                 .with_plan(|plan| plan.derivation.whole_tables())
                 .unwrap_or_default(),
-            rebuilt_with_same_bytes: route.builds.rebuilds.counts(now).same_bytes,
-            rebuilt_with_other_bytes: route.builds.rebuilds.counts(now).other_bytes,
+            rebuilt_with_same_bytes: rebuilds.same_bytes,
+            rebuilt_with_other_bytes: rebuilds.other_bytes,
         });
         let hot_key = |(key, rate): (String, f64)| HotKey { key, hits_per_second: rate.round() };
         Self {

@@ -77,29 +77,18 @@ impl Prepared {
 
 impl PostgresTap {
     pub fn new(id: ConnectionId, watcher: Rc<RefCell<Watcher>>) -> Self {
-        let (
-            from_client,
-            from_server,
-            statements,
-            portals,
-            awaited,
-            first_row,
-            marks,
-            statement_bytes,
-            awaited_bytes,
-        ) = Default::default();
         Self {
             id,
             watcher,
-            from_client,
-            from_server,
-            statements,
-            portals,
-            awaited,
-            first_row,
-            marks,
-            statement_bytes,
-            awaited_bytes,
+            from_client: MessageScanner::default(),
+            from_server: MessageScanner::default(),
+            statements: HashMap::new(),
+            portals: HashMap::new(),
+            awaited: VecDeque::new(),
+            first_row: None,
+            marks: BTreeSet::new(),
+            statement_bytes: 0,
+            awaited_bytes: 0,
         }
     }
 

@@ -80,30 +80,19 @@ pub enum Touch {
 
 impl Watcher {
     pub fn new(libraries: Libraries) -> Self {
-        let (
-            tick,
-            timeline,
-            ledger,
-            statements,
-            statement_bytes,
-            shared_postgres,
-            shared_redis,
-            counts,
-        ) = Default::default();
-        let versions = Cache::new(MOST_VERSIONS);
         Self {
             libraries,
-            tick,
-            timeline,
-            ledger,
-            statements,
-            statement_bytes,
-            versions,
-            shared_postgres,
-            shared_redis,
+            tick: 0,
+            timeline: Timeline::default(),
+            ledger: Ledger::default(),
+            statements: HashSet::new(),
+            statement_bytes: 0,
+            versions: Cache::new(MOST_VERSIONS),
+            shared_postgres: 0,
+            shared_redis: 0,
             multiplexed_redis: 0,
             last_build: None,
-            counts,
+            counts: Counts::default(),
         }
     }
 
