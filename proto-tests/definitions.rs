@@ -79,7 +79,8 @@ fn a_changed_definition_purges_the_routes_that_use_it_and_no_other() {
         sidecar.cache(&format!("r{n}:1"), before);
         world.pg.as_superuser(change);
         sidecar.soon(&format!("GET r{n}:1"), after);
-        eventually(|| sidecar.later_purges(), f64::from(n));
+        sidecar.settle();
+        assert_eq!(sidecar.later_purges(), f64::from(n), "one purge for each change");
         assert_has(sidecar.process.log(), &format!("has changed route=\"r{n}:{{id}}\""));
     }
     assert_eq!(sidecar.problems("catalog"), "");

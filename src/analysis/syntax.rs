@@ -122,20 +122,21 @@ pub enum Child<'a> {
 pub fn visit_children(
     node: &impl Visit,
     skipped: usize,
-    visit: impl FnMut(Child<'_>) -> Result<(), Unreadable>,
+    mut visit: impl FnMut(Child<'_>) -> Result<(), Unreadable>,
 ) -> Result<(), Unreadable> {
-    node.visit(&mut Children { depth: 0, wanted: skipped + 1, visit })
+    node.visit(&mut Children { depth: 0, wanted: skipped + 1, visit: &mut visit })
         .break_value()
         .map_or(Ok(()), Err)
 }
 
-struct Children<F> {
+/// It is not generic, since each type of visitor gets its own copy of the walk over all of SQL.
+struct Children<'a> {
     depth: usize,
     wanted: usize,
-    visit: F,
+    visit: &'a mut dyn FnMut(Child<'_>) -> Result<(), Unreadable>,
 }
 
-impl<F: FnMut(Child<'_>) -> Result<(), Unreadable>> Children<F> {
+impl Children<'_> {
     fn enter(&mut self, child: Child<'_>) -> ControlFlow<Unreadable> {
         self.depth += 1;
         let outcome = if self.depth == self.wanted { (self.visit)(child) } else { Ok(()) };
@@ -148,7 +149,7 @@ impl<F: FnMut(Child<'_>) -> Result<(), Unreadable>> Children<F> {
     }
 }
 
-impl<F: FnMut(Child<'_>) -> Result<(), Unreadable>> Visitor for Children<F> {
+impl Visitor for Children<'_> {
     type Break = Unreadable;
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<Unreadable> {

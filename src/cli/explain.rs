@@ -243,8 +243,8 @@ async fn explain_load(
         }
         (Some(_), Err(_)) => " gives Redis's value, which could not be checked".into(),
         (None, Ok(Some(_))) if is_ruled_out == Some(true) => format!(" gives {}, because this sidecar has yet to hear of the row", absence(settings)),
-        (None, Ok(Some(_))) if is_ruled_out.is_some() => " loads Postgres's value and stores it".into(),
-        (None, Ok(Some(_))) => " loads Postgres's value and stores it, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
+        (None, Ok(Some(_))) if is_ruled_out.is_some() => " loads Postgres's value".into(),
+        (None, Ok(Some(_))) => " loads Postgres's value, unless a sidecar's filter or negative cache has yet to hear of the row".into(),
         (None, Ok(None)) => format!(" gives {}", absence(settings)),
         (None, Err(_)) => " gives the last known value or the fallback, if the route has one, and otherwise TRYAGAIN".to_owned(),
     });

@@ -1,6 +1,7 @@
 //! What reaches the terminal. Invariant: no control character from a key, a value or a server
 //! does, and a closed pipe is no crash.
 
+use std::borrow::Borrow;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
 
@@ -37,4 +38,12 @@ pub fn preview(bytes: &[u8]) -> String {
     let start: String =
         chunks.map(|it| format!("{}{}", it.valid(), it.invalid().escape_ascii())).collect();
     if bytes.len() > PREVIEW { format!("{start}... ({} bytes)", bytes.len()) } else { start }
+}
+
+/// The first few names, and how many follow them.
+pub fn short_list(names: &[impl Borrow<str>], most: usize) -> String {
+    match names.split_at_checked(most) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
 }

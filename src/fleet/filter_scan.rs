@@ -29,9 +29,12 @@ async fn on_replica(route: &Route, plan: &Plan, database: &Arc<Database>) -> Opt
     let (replica, mut connection) = pool.connect_for_scan().await?;
     connection.wait_for_turn(&database.names).await.ok()?;
     let counting = async |connection: &mut Connection| connection.count_keys(plan).await;
-    let (keys, connection) = database.giving_way(Some(replica), connection, counting).await.ok()?;
+    let (keys, mut connection) =
+        database.giving_way(Some(replica), connection, counting).await.ok()?;
     let bloom = route.filter.begin(keys, route.config.false_positive_rate);
-    let connection = pool.catch_up_for_scan(replica, connection).await?;
+    if !pool.has_caught_up_for_scan(replica, &mut connection).await {
+        return None;
+    }
     let server = connection.identity.id.clone();
     let scanning = async |it: &mut Connection| it.scan_keys(plan, |key| bloom.add(key)).await;
     let ((), connection) = database.giving_way(Some(replica), connection, scanning).await.ok()?;

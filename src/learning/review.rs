@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::account::{Account, Verdict};
 use super::proposal::{Proposal, Read};
 use super::statement::Statement;
-use crate::analysis::{Dependency, bare_relations, merge, with_schemas};
+use crate::analysis::{bare_relations, merge, with_schemas};
 use crate::config::{Config, Overrides, RouteConfig};
 use crate::key::KeyCodec;
 use crate::postgres::{Connection, Database, Derivation, Error};
@@ -103,7 +103,7 @@ impl Reviewer<'_> {
 
     /// Drops each statement that adds nothing to the others, and puts its tables in the place of one that Postgres refuses.
     async fn sift_reads(&mut self, proposal: &mut Proposal) -> Result<(), Error> {
-        let mut kept = Vec::<(Read, Vec<Dependency>)>::new();
+        let mut usable = Vec::new();
         let mut by_sql: Vec<_> =
             HashMap::<_, _>::from_iter(proposal.reads.drain(..).rev().map(|it| (it.sql(), it)))
                 .into_iter()
@@ -112,10 +112,7 @@ impl Reviewer<'_> {
         for (_, read) in by_sql {
             let read = self.place_tables(proposal, read).await?;
             match self.try_read(proposal, &read).await? {
-                Some((read, derivation)) if derivation.unfollowed.is_empty() => {
-                    kept.push((read, derivation.dependencies))
-                }
-                Some((read, _)) => proposal.reads.push(read),
+                Some(tried) => usable.push(tried),
                 None => proposal.unplaced_tables.extend(read.tables()),
             }
         }
@@ -128,12 +125,16 @@ impl Reviewer<'_> {
                     continue;
                 };
                 match self.try_read(proposal, &all).await? {
-                    Some((read, derivation)) if derivation.unfollowed.is_empty() => {
-                        kept.push((read, derivation.dependencies))
-                    }
-                    Some((read, _)) => proposal.reads.push(read),
+                    Some(tried) => usable.push(tried),
                     None => _ = proposal.whole_tables.insert(table.short_name.clone()),
                 }
+            }
+        }
+        let mut kept = Vec::new();
+        for (read, derivation) in usable {
+            match derivation.unfollowed.is_empty() {
+                true => kept.push((read, derivation.dependencies)),
+                false => proposal.reads.push(read),
             }
         }
         for at in (0..kept.len()).rev() {

@@ -30,6 +30,7 @@ pub use changes::position::{DatabaseId, WAL_PAGE, is_outbox, timeline_of};
 pub use changes::source::ChangeSource;
 pub use connect::connection::{Connection, LONGEST_IDLE, identifier};
 pub use connect::database::Database;
+pub use connect::idle_connections::IdleConnections;
 pub use connect::names::Names;
 pub use connect::overheard::{ClientMessage, MessageScanner, ServerMessage, text_of_cell};
 pub use connect::relayed_login::pass_login_on;

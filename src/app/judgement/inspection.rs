@@ -13,9 +13,6 @@ use crate::cache::{Route, RouteTable, Standing};
 use crate::context::Context;
 use crate::postgres::{Connection, Database, Derivation, Error, Plan, Purpose, Survey};
 
-const OR_NO_FEED: &str =
-    ". If a value may be as old as its `ttl`, set consistency = \"ttl\" on the route";
-
 pub async fn inspect(
     context: &Context,
     routes: &RouteTable,
@@ -133,8 +130,9 @@ fn judge_server(routes: &RouteTable, survey: &Survey, findings: &mut Findings) {
     let followed = || routes.iter().filter(|route| route.expects_feed());
     let texts = survey.obstacles.iter().map(|it| format!("changes cannot be followed: {it}"));
     if followed().any(|route| !route.config.kind.is_observed()) {
+        let otherwise = or_no_feed(followed().map(|it| &**it));
         let fault = |text| Fault { route: None, setting: "changes", kind: FaultKind::NoFeed, text };
-        findings.faults.extend(texts.map(|text| fault(text + OR_NO_FEED)));
+        findings.faults.extend(texts.map(|text| fault(text + otherwise)));
     } else if followed().next().is_some() {
         findings.warnings.extend(texts);
     }
@@ -153,7 +151,8 @@ fn judge_feed(route: &Route, survey: &Survey, broken: Option<&Error>, found: &mu
         match route.config.kind.is_observed() {
             true => found.warnings.push(format!("route {name:?}: {text}")),
             false => {
-                found.faults.push(Fault::new(route, setting, FaultKind::NoFeed, text + OR_NO_FEED))
+                let text = text + or_no_feed([route]);
+                found.faults.push(Fault::new(route, setting, FaultKind::NoFeed, text))
             }
         }
     }
@@ -178,4 +177,12 @@ async fn unfit_tables(
         )
     };
     Ok(connection.unfit_tables(&database.names).await?.into_iter().map(warning).collect())
+}
+
+/// The other way out, unless a route has asked never to be stale.
+fn or_no_feed<'a>(routes: impl IntoIterator<Item = &'a Route>) -> &'static str {
+    match routes.into_iter().any(|it| it.config.kind.serving().strict) {
+        true => "",
+        false => ". If a value may be as old as its `ttl`, set consistency = \"ttl\" on the route",
+    }
 }

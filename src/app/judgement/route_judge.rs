@@ -141,8 +141,10 @@ impl RouteJudge<'_> {
             ),
             false => "no feed can see them".into(),
         };
+        let or_ttl =
+            if self.route.config.kind.serving().strict { "" } else { ", or consistency = \"ttl\"" };
         self.fault(FaultKind::Unfollowed, format!(
-            "it reads {name}, whose changes are not followed; {remedy}. If a value may be as old as its `ttl`, set ignore_tables = [{entry}], or consistency = \"ttl\""
+            "it reads {name}, whose changes are not followed; {remedy}. If a value may be as old as its `ttl`, set ignore_tables = [{entry}]{or_ttl}"
         ))
     }
 

@@ -1,7 +1,7 @@
 //! Sends one route's script calls of one wake-up as one, since a call costs Redis far more than a
 //! key.
 //!
-//! Invariant: a batch is sent on the runtime's next turn, however small it is.
+//! Invariant: a batch waits for no timer and no I/O, however small it is.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -27,6 +27,7 @@ pub struct ScriptBatcher {
     redis: Client,
     open: RefCell<BTreeMap<RouteId, Rc<ScriptBatch>>>,
     spare: RefCell<Option<Client>>,
+    gathers: bool,
 }
 
 struct BatchedScript {
@@ -65,7 +66,14 @@ impl ScriptBatcher {
             redis: redis.clone(),
             open: RefCell::default(),
             spare: RefCell::default(),
+            gathers: false,
         }
+    }
+
+    /// For callers that another thread wakes, as with a query's rows. The runtime runs its own
+    /// thread's tasks before those, so a batch would otherwise leave with its first key.
+    pub fn gathering(self) -> Self {
+        Self { gathers: true, ..self }
     }
 
     /// Gives the entry's answer, and the first of its batch's opening arguments.
@@ -146,7 +154,11 @@ impl ScriptBatcher {
             None => {
                 let batch = Rc::new(ScriptBatch { opening: opening(), ..ScriptBatch::default() });
                 let redis = self.redis.in_db(route.config.db);
-                tokio::task::spawn_local(batch.clone().send(redis, self.script.clone()));
+                tokio::task::spawn_local(batch.clone().send(
+                    redis,
+                    self.script.clone(),
+                    self.gathers,
+                ));
                 open.insert(route.id, batch.clone());
                 batch
             }
@@ -162,11 +174,21 @@ impl ScriptBatcher {
 }
 
 impl ScriptBatch {
-    async fn send(self: Rc<Self>, redis: Client, script: Rc<BatchedScript>) {
+    async fn send(self: Rc<Self>, redis: Client, script: Rc<BatchedScript>, gathers: bool) {
+        let mut seen = 0;
+        while gathers && self.contents.borrow().has_grown_since(&mut seen) {
+            tokio::task::yield_now().await;
+        }
         let Contents { keys, arguments, .. } =
             self.contents.replace(Contents { is_closed: true, ..Contents::default() });
         let answers = script.run(&redis, keys.iter().collect(), &self.opening, arguments.iter());
         self.answers.set(answers.await).ok();
+    }
+}
+
+impl Contents {
+    fn has_grown_since(&self, seen: &mut usize) -> bool {
+        !self.is_closed && std::mem::replace(seen, self.keys.count()) < *seen
     }
 }
 

@@ -53,7 +53,8 @@ macro_rules! scripts {
                 &[Companion::Lease],
                 $cache,
                 $redis,
-            ),
+            )
+            .gathering(),
         }
     };
 }

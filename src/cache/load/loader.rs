@@ -3,7 +3,6 @@
 //! Invariant: one bad key fails only itself. A connection is never reused once it has gone
 //! silent, has been idle for long, or may lead to a server that the address has left.
 
-use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,7 +14,7 @@ use super::scheduler::{Job, Query, QueryOutcome, Refusal};
 use crate::cache::cache::Cache;
 use crate::key::Param;
 use crate::postgres::{
-    Connection, Database, Error, LONGEST_IDLE, LoadQuery, Purpose, ReplicaPool, Row, STRICT_AGE,
+    Database, Error, IdleConnections, LoadQuery, Purpose, ReplicaPool, Row, STRICT_AGE,
 };
 use crate::problems::Problem;
 
@@ -25,7 +24,7 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
     let loaders = Rc::new(Loaders {
         cache: cache.clone(),
         database: database.clone(),
-        idle: RefCell::default(),
+        idle: IdleConnections::default(),
         replicas: ReplicaPool::new(database),
     });
     let taker = loaders.clone();
@@ -39,7 +38,7 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
     tokio::task::spawn_local(async move {
         loop {
             tokio::time::sleep(MOMENT).await;
-            loaders.close_outdated();
+            loaders.idle.close_outdated(&loaders.database);
             loaders.replicas.close_outdated();
         }
     });
@@ -48,8 +47,7 @@ pub fn run_loaders(cache: &Arc<Cache>, database: &Arc<Database>) {
 struct Loaders {
     cache: Arc<Cache>,
     database: Arc<Database>,
-    /// Each with the time that it was last used; the most recent is last.
-    idle: RefCell<Vec<(Connection, Instant)>>,
+    idle: IdleConnections,
     replicas: Rc<ReplicaPool>,
 }
 
@@ -57,7 +55,7 @@ impl Loaders {
     async fn serve(&self, Query { slot, jobs }: Query<LoadRequest>) {
         let (cache, began, size) = (&self.cache, Instant::now(), jobs.len());
         let route = jobs[0].waiter.route.clone();
-        let (config, had_one) = (&route.config, !self.idle.borrow().is_empty());
+        let (config, had_one) = (&route.config, !self.idle.is_empty());
         jobs.iter().for_each(|job| job.waiter.cost.begin_query(began));
         let mut outcome = self.query(&jobs, config.kind.serving().strict).await;
         let may_have_aged =
@@ -141,10 +139,8 @@ impl Loaders {
     }
 
     async fn query_primary(&self, query: &LoadQuery, keys: &[&[Param]]) -> Result<Vec<Row>, Error> {
-        self.close_outdated();
-        let idle = self.idle.borrow_mut().pop();
-        let mut connection = match idle {
-            Some((connection, _)) => connection,
+        let mut connection = match self.idle.take(&self.database) {
+            Some(connection) => connection,
             None => self.database.connect(Purpose::Load).await?,
         };
         let outcome = connection.load(query, keys).await.map_err(Error::without_data);
@@ -152,12 +148,12 @@ impl Loaders {
         let pooled_to = connection.is_pooled().then(|| connection.identity.id.clone());
         match &outcome {
             // The idle ones are probably lost too, or have statements from before a schema change.
-            Err(Error::Unreachable(_)) => self.idle.borrow_mut().clear(),
+            Err(Error::Unreachable(_)) => self.idle.abandon(),
             Err(error) if error.is_outdated_statement() => {
                 self.database.current_server.renew_connections();
                 connection.close().await;
             }
-            _ => self.idle.borrow_mut().push((connection, Instant::now())),
+            _ => self.idle.give_back(connection),
         }
         match pooled_to.filter(|_| self.database.has_pooler() && outcome.is_ok()) {
             Some(server) => self.database.ensure_server_is(&server).await.and(outcome),
@@ -169,9 +165,8 @@ impl Loaders {
         let (database, current_server) = (&self.database, &self.database.current_server);
         current_server.is_in_use.store(true, SeqCst);
         // A new connection to the primary would show as much.
-        let may_reuse = database.has_pooler()
-            || !database.replicas.is_empty()
-            || !self.idle.borrow().is_empty();
+        let may_reuse =
+            database.has_pooler() || !database.replicas.is_empty() || !self.idle.is_empty();
         if is_strict && may_reuse {
             database.confirm_server(STRICT_AGE).await?;
         }
@@ -181,16 +176,6 @@ impl Loaders {
             ));
         }
         Ok(())
-    }
-
-    fn close_outdated(&self) {
-        let generation = self.database.current_server.generation();
-        let is_outdated = |(connection, used_at): &mut (Connection, Instant)| {
-            connection.generation != generation || used_at.elapsed() > LONGEST_IDLE
-        };
-        for (connection, _) in self.idle.borrow_mut().extract_if(.., is_outdated) {
-            tokio::task::spawn_local(connection.close());
-        }
     }
 }
 

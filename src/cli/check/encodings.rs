@@ -11,6 +11,7 @@ use bytes::Bytes;
 use super::report::Report;
 use crate::app::Parts;
 use crate::cache::{Ownership, Priority, Route};
+use crate::cli::terminal::short_list;
 use crate::config::{Config, Source, ValueType};
 use crate::key::glob_of_any;
 use crate::learning::Encoding;
@@ -71,14 +72,9 @@ pub async fn check_encodings(
             && !unmatched.is_empty()
             && has_applications_keys(&redis, parts).await?
         {
-            let more = if unmatched.len() > MOST_NAMED {
-                format!(" and {} more", unmatched.len() - MOST_NAMED)
-            } else {
-                String::new()
-            };
             report.warning(format_args!(
-                "no sampled key in Redis matches {}{more}; if the application uses them already, compare `key` and `db` with what `snowshed init --from-redis` finds",
-                unmatched[..unmatched.len().min(MOST_NAMED)].join(", ")
+                "no sampled key in Redis matches {}; if the application uses them already, compare `key` and `db` with what `snowshed init --from-redis` finds",
+                short_list(&unmatched, MOST_NAMED)
             ));
         }
         for (route, keys) in in_db {

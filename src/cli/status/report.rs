@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::client::{fetch_read_status, fetch_status};
 use crate::admin::{ObservedStatus, ReadStatus, RouteStatus};
-use crate::cli::terminal::say;
+use crate::cli::terminal::{say, short_list};
 use crate::config::{Config, LOCAL_ADVICE, would_local_pay};
 
 const MOST_LISTED: usize = 10;
@@ -40,14 +40,9 @@ pub async fn report(config: &Config) -> Result<()> {
         report_dependencies(route);
     }
     if !idle.is_empty() {
-        let keys: Vec<_> = idle.iter().take(MOST_LISTED).map(|it| &*it.key).collect();
-        let more = if idle.len() > MOST_LISTED {
-            format!(" and {} more", idle.len() - MOST_LISTED)
-        } else {
-            String::new()
-        };
+        let keys: Vec<_> = idle.iter().map(|it| &*it.key).collect();
         say("");
-        say(format_args!("Not read yet: {}{more}", keys.join(", ")));
+        say(format_args!("Not read yet: {}", short_list(&keys, MOST_LISTED)));
     }
     advise_local(&status.routes);
     if !status.problems.is_empty() {

@@ -145,20 +145,26 @@ pub async fn keep_polling_catalog(
     let watching = async {
         let mut connection = database.connect(Purpose::Control).await?;
         let (mut due, mut last_stamp, mut may_wait) = (Instant::now() + RETRY_AFTER, None, false);
+        let mut connected_under = None;
         loop {
             if !derivations.has_backlog() {
                 tokio::time::sleep(STAMP_EVERY).await;
-            }
-            if connection.generation != database.current_server.generation()
-                && let Ok(new) = database.connect(Purpose::Control).await
-            {
-                std::mem::replace(&mut connection, new).close().await;
             }
             // It is taken first, so that it shows whatever the look is too early for.
             let stamp = match connection.catalog_stamp(&relations, &database.names).await {
                 Err(error @ Error::Unreachable(_)) => return Err(error),
                 stamp => stamp.ok(),
             };
+            // An old session would show half of a changed setting, and so purge its routes twice.
+            let defaults = stamp.as_ref().map(|it| it.session_defaults.clone());
+            connected_under = connected_under.or_else(|| defaults.clone());
+            if (connection.generation != database.current_server.generation()
+                || defaults.is_some() && defaults != connected_under)
+                && let Ok(new) = database.connect(Purpose::Control).await
+            {
+                connected_under = defaults;
+                std::mem::replace(&mut connection, new).close().await;
+            }
             let began = Instant::now();
             if stamp == last_stamp && began < due && !derivations.has_backlog() {
                 continue;

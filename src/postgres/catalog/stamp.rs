@@ -12,7 +12,9 @@ use crate::postgres::error::Error;
 
 #[derive(Deserialize, PartialEq)]
 pub struct CatalogStamp {
-    stamp: String,
+    catalog: String,
+    /// The versions of `ALTER ROLE ... SET` and `ALTER DATABASE ... SET`, which reach only new sessions.
+    pub session_defaults: Vec<u32>,
 }
 
 impl Connection {

@@ -4,6 +4,7 @@ pub mod bridge;
 pub mod connection;
 pub mod database;
 pub mod defaults;
+pub mod idle_connections;
 pub mod login;
 pub mod names;
 pub mod overheard;

@@ -3,7 +3,7 @@
 //! Invariant: a lent connection's server has replayed every commit that had ended when it was asked for.
 //! A replica that is behind, slow or down costs a caller a moment, and then rests.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,8 +14,9 @@ use tokio::time::{sleep, timeout};
 
 use super::log_places::{FOLLOWS_ANOTHER, PrimaryPlace};
 use super::primary_probe::PrimaryProbe;
-use crate::postgres::connect::connection::{Connection, LONGEST_IDLE};
+use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::database::Database;
+use crate::postgres::connect::idle_connections::IdleConnections;
 use crate::postgres::connect::session::Purpose;
 use crate::postgres::error::Error;
 
@@ -42,8 +43,7 @@ pub struct ReplicaPool {
 
 #[derive(Default)]
 struct Member {
-    /// Each with the time that it was last used; the most recent is last.
-    idle: RefCell<Vec<(Connection, Instant)>>,
+    idle: IdleConnections,
     is_connecting: Cell<bool>,
     rests_until: Cell<Option<Instant>>,
     last_rest: Cell<Duration>,
@@ -102,12 +102,20 @@ impl ReplicaPool {
         let (since, replica) = (Instant::now(), self.next_replica()?);
         self.close_outdated();
         let member = &self.members[replica];
-        if member.idle.borrow().is_empty() && !member.is_connecting.replace(true) {
+        if member.idle.is_empty() && !member.is_connecting.replace(true) {
             // A slow one is there for later loads.
             timeout(CONNECT_PATIENCE, spawn_local(self.clone().add_connection(replica))).await.ok();
         }
-        let (connection, _) = member.idle.borrow_mut().pop()?;
-        self.lend(replica, connection, since, LOAD_PATIENCE).await
+        let mut connection = member.idle.take(&self.database)?;
+        let mut in_use = InUse { pool: self.clone(), replica, rest: Some(LONGEST_REST) };
+        if self.catch_up(replica, &mut connection, since, LOAD_PATIENCE).await? {
+            member.last_rest.take();
+            return Some(Lent { server: connection.identity.id.clone(), connection, in_use });
+        }
+        member.last_rest.update(|it| (it * 2).clamp(SHORTEST_REST, LONGEST_REST));
+        in_use.rest = Some(member.last_rest.get());
+        member.idle.give_back(connection);
+        None
     }
 
     async fn add_connection(self: Rc<Self>, replica: usize) {
@@ -117,7 +125,7 @@ impl ReplicaPool {
         );
         member.is_connecting.set(false);
         match connected {
-            Ok(connection) => member.idle.borrow_mut().push((connection, Instant::now())),
+            Ok(connection) => member.idle.give_back(connection),
             Err(error) => self.note_failure(replica, &error),
         }
     }
@@ -129,25 +137,22 @@ impl ReplicaPool {
         Some((replica, connected.inspect_err(|error| self.note_failure(replica, error)).ok()?))
     }
 
-    pub async fn catch_up_for_scan(
-        self: &Rc<Self>,
+    pub async fn has_caught_up_for_scan(
+        &self,
         replica: usize,
-        connection: Connection,
-    ) -> Option<Connection> {
-        Some(self.lend(replica, connection, Instant::now(), SCAN_PATIENCE).await?.connection)
+        connection: &mut Connection,
+    ) -> bool {
+        self.catch_up(replica, connection, Instant::now(), SCAN_PATIENCE).await == Some(true)
     }
 
-    async fn lend(
-        self: &Rc<Self>,
+    /// Whether it replays in time every commit that had ended by `since`. None if either server fails.
+    async fn catch_up(
+        &self,
         replica: usize,
-        mut connection: Connection,
+        connection: &mut Connection,
         since: Instant,
         patience: Duration,
-    ) -> Option<Lent> {
-        let (member, mut in_use) = (
-            &self.members[replica],
-            InUse { pool: self.clone(), replica, rest: Some(LONGEST_REST) },
-        );
+    ) -> Option<bool> {
         let (primary, began) = (self.primary_place(since).await?, Instant::now());
         for look in 0.. {
             let replayed = timeout(SILENCE, connection.replayed(&primary))
@@ -161,8 +166,7 @@ impl ReplicaPool {
                 return None;
             }
             if replayed >= primary.inserted {
-                member.last_rest.take();
-                return Some(Lent { server: connection.identity.id.clone(), connection, in_use });
+                return Some(true);
             }
             if began.elapsed() > patience {
                 break;
@@ -174,13 +178,7 @@ impl ReplicaPool {
                 sleep(began.elapsed() / 4).await;
             }
         }
-        member.last_rest.update(|it| (it * 2).clamp(SHORTEST_REST, LONGEST_REST));
-        in_use.rest = Some(member.last_rest.get());
-        member
-            .idle
-            .borrow_mut()
-            .extend((patience == LOAD_PATIENCE).then(|| (connection, Instant::now())));
-        None
+        Some(false)
     }
 
     async fn primary_place(&self, since: Instant) -> Option<PrimaryPlace> {
@@ -190,21 +188,11 @@ impl ReplicaPool {
     fn note_failure(&self, replica: usize, error: &Error) {
         self.database.replicas[replica].note_trouble(error, Instant::now());
         self.members[replica].rests_until.set(Some(Instant::now() + LONGEST_REST));
-        self.members[replica].idle.borrow_mut().clear();
+        self.members[replica].idle.abandon();
     }
 
     pub fn close_outdated(&self) {
-        let generation = self.database.current_server.generation();
-        let is_outdated = |(connection, used_at): &mut (Connection, Instant)| {
-            connection.generation != generation || used_at.elapsed() > LONGEST_IDLE
-        };
-        for member in &self.members {
-            member
-                .idle
-                .borrow_mut()
-                .extract_if(.., is_outdated)
-                .for_each(|(it, _)| drop(spawn_local(it.close())));
-        }
+        self.members.iter().for_each(|member| member.idle.close_outdated(&self.database));
         self.probe.close_if_idle();
     }
 }
@@ -228,6 +216,6 @@ impl Lent {
     pub fn give_back(self, loaded_keys: usize) {
         let InUse { pool, replica, .. } = &self.in_use;
         pool.database.replicas[*replica].loads.fetch_add(loaded_keys as u64, Relaxed);
-        pool.members[*replica].idle.borrow_mut().push((self.connection, Instant::now()));
+        pool.members[*replica].idle.give_back(self.connection);
     }
 }

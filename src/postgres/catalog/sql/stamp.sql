@@ -28,7 +28,6 @@ versions (xmin) as (
     union all select xmin from pg_enum where oid >= 16384
     union all select xmin from pg_extension where oid >= 16384
     union all select xmin from pg_namespace where oid > 0 and nspname !~ '^pg_'
-    union all select xmin from pg_db_role_setting where setdatabase >= 0
     union all select xmin from pg_auth_members where roleid > 0
     union all select xmin from pg_database where datname = current_database()
     union all select xmin from pg_publication where pubname = $2
@@ -37,5 +36,9 @@ versions (xmin) as (
 )
 select concat_ws(' ', count(*), sum(xmin::text::int8), pg_conf_load_time(), pg_is_in_recovery(),
     (select row(rolsuper, rolreplication, rolbypassrls) from pg_roles where rolname = current_user),
-    array(select slot_name from pg_replication_slots where slot_name in ($4, $5) order by 1)) as stamp
+    array(select slot_name from pg_replication_slots where slot_name in ($4, $5) order by 1)) as catalog,
+    array(select xmin::text::int8 from pg_db_role_setting
+          where setdatabase in (0, (select oid from pg_database where datname = current_database()))
+            and setrole in (0, (select oid from pg_roles where rolname = session_user))
+          order by setdatabase, setrole) as session_defaults
 from versions
