@@ -101,12 +101,12 @@ ensure_cargo() {
     pkg-config --exists openssl || install_packages libssl-dev openssl@3
 }
 
-# Sets SNOWSHED_BIN, building a release binary unless it is set already.
+# ensure_snowshed PROFILE: sets SNOWSHED_BIN, building it in `dev` or `release` unless it is set already.
 ensure_snowshed() {
     if [ -z "${SNOWSHED_BIN:-}" ]; then
         ensure_cargo
-        (cd "$ROOT" && cargo build --release --locked) || die "the build failed"
-        SNOWSHED_BIN=$(cd "$ROOT" && cd "${CARGO_TARGET_DIR:-target}" && pwd)/release/snowshed
+        (cd "$ROOT" && cargo build --profile "$1" --locked) || die "the build failed"
+        SNOWSHED_BIN=$(cd "$ROOT" && cd "${CARGO_TARGET_DIR:-target}" && pwd)/${1/dev/debug}/snowshed
     fi
     has "$SNOWSHED_BIN" || die "SNOWSHED_BIN is $SNOWSHED_BIN, which is not a program"
     SNOWSHED_BIN=$(command -v "$SNOWSHED_BIN")

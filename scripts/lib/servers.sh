@@ -167,7 +167,6 @@ admin_get() (
 start_snowshed() {
     local name=$1
     shift
-    ensure_snowshed
     SIDECAR_PORT=$(free_port)
     ADMIN_PORT=$(free_port)
     spawn "$name" "$SNOWSHED_BIN" run --redis "redis://${REDIS_USER:+$REDIS_USER@}127.0.0.1:$REDIS_PORT" \

@@ -14,7 +14,7 @@ use crate::config::RouteId;
 use crate::postgres::{Database, Replica};
 use crate::problems::Problem;
 
-/// A start or a purge is no problem until it has taken this long.
+/// A start, a reload or a purge is no problem until it has taken this long.
 const USUAL_DOUBT: Duration = Duration::from_secs(3);
 const REACHED_LATELY: Duration = Duration::from_secs(5);
 const ELSEWHERE: &str = "the leader follows another Postgres server than this sidecar's `url` leads to; \
@@ -42,6 +42,8 @@ struct Record {
 pub struct CoverageTracker {
     records: BTreeMap<RouteId, Record>,
     doubted_since: Option<Instant>,
+    /// Since when the leader has had other routes than this sidecar.
+    differs_since: Option<Instant>,
     pub state: FeedState,
 }
 
@@ -52,7 +54,7 @@ impl CoverageTracker {
         } else {
             FeedState::Off
         };
-        Self { records: BTreeMap::new(), doubted_since: None, state }
+        Self { records: BTreeMap::new(), doubted_since: None, differs_since: None, state }
     }
 
     pub fn ask_for_purge(&mut self, route: RouteId, cause: &'static str) {
@@ -163,6 +165,8 @@ impl CoverageTracker {
         self.doubted_since = doubt.as_ref().map(|_| self.doubted_since.unwrap_or(now));
         let problems = &cache.metrics.problems;
         problems.replace(Problem::Feed, doubt.filter(|_| self.has_long_doubted(now)).as_slice());
+        self.differs_since = (!foreign.is_empty()).then(|| self.differs_since.unwrap_or(now));
+        foreign.retain(|_| self.differs_since.is_some_and(|since| now - since >= USUAL_DOUBT));
         foreign.extend(view.unguarded.iter().flatten().map(|name| format!(
             "a sidecar lacks the route {name:?} or has other settings for it, so its fills are not guarded there and can be stale; finish the rollout, which purges the route, or undo it"
         )));

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ class Rates(NamedTuple):
     pgbench: float
     cpu: float
     redis_cpu: float
+    machine_cpu: float
 
 
 def run(lab: Lab) -> None:
@@ -47,8 +50,9 @@ def measure(lab: Lab, rows: int, budget: str) -> Rates:
     with Redis(lab) as redis, Sidecar(lab, redis, routes, postgres_settings=budget) as sidecar:
         for _ in range(lab.rounds):
             before, queries = sidecar.served(), sidecar.metric("queries_total")
-            costs = Result()
+            costs, busy = Result(), busy_seconds()
             costs.measure(sidecar, redis, load, Expected(served=None))
+            machine_cpu = (busy_seconds() - busy) / load.requests * 1e6
             seconds = load.requests / costs.rate
             loaded = (sidecar.served() - before)["loaded"]
             queries = sidecar.metric("queries_total") - queries
@@ -57,17 +61,27 @@ def measure(lab: Lab, rows: int, budget: str) -> Rates:
             require(loaded >= 0.9 * load.requests, f"{loaded} of {load.requests} reads were loads")
             require(filled >= 0.99 * loaded, f"{loaded} keys were loaded, but {filled} filled")
             theirs = pgbench(lab, script, "-T", "1" if lab.is_quick else "2")
-            cpu = costs.cpu_microseconds, costs.redis_cpu_microseconds
+            cpu = costs.cpu_microseconds, costs.redis_cpu_microseconds, machine_cpu
             rounds.append(Rates(loaded / seconds, queries / seconds, theirs, *cpu))
     return Rates(*map(median, zip(*rounds)))
 
 
+def busy_seconds() -> float:
+    """The CPU time of everything on this machine."""
+    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+
+
 def verdicts(case: str, rates: Rates) -> list[Row]:
+    others = rates.machine_cpu - rates.cpu
+    ceiling = len(os.sched_getaffinity(0)) * 1e6 / others / rates.pgbench
     return [
         noted(f"{case}: keys loaded and filled a second", rate(rates.loads)),
         noted(f"{case}: queries a second", rate(rates.queries)),
         noted(f"{case}: pgbench's reads a second", rate(rates.pgbench)),
         noted(f"{case}: snowshed's CPU for a key", f"{rates.cpu:.1f} µs"),
         noted(f"{case}: Redis's CPU for a key", f"{rates.redis_cpu:.1f} µs"),
+        noted(f"{case}: Postgres's and the client's", f"{others - rates.redis_cpu:.1f} µs"),
+        noted(f"{case}: against pgbench, if snowshed cost nothing", f"{ceiling:.2f}"),
         at_least(f"{case}: against pgbench", rates.loads / rates.pgbench, 1.8),
     ]

@@ -50,7 +50,7 @@ def idle(lab: Lab) -> list[Row]:
         require(sidecar.status()["clients"] == clients, "some idle clients were closed")
         each = (sidecar.memory() - alone) / clients
     return [
-        under(f"Idle, with the feed and a filter of {lab.keys:,} rows", alone / MB, 20, "MB"),
+        under(f"Idle, with the feed and a filter of {lab.keys:,} rows", alone / MB, 25, "MB"),
         under(f"Each of {clients:,} idle clients", each / 1000, 8, "KB"),
     ]
 

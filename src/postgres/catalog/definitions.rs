@@ -11,7 +11,7 @@ use crate::config::RouteConfig;
 use crate::postgres::change::Method;
 use crate::postgres::connect::connection::Connection;
 use crate::postgres::connect::names::Names;
-use crate::postgres::connect::session::IS_IN_UTC;
+use crate::postgres::connect::session::{IS_IN_UTC, VALUE_SETTINGS};
 use crate::postgres::error::Error;
 
 /// Each number is a hash, or a sum of hashes.
@@ -102,6 +102,7 @@ impl Connection {
         };
         let query = concat!(include_str!("sql/used.sql"), include_str!("sql/definitions.sql"))
             .replace("IS_IN_UTC", IS_IN_UTC)
+            .replace("VALUE_SETTINGS", VALUE_SETTINGS)
             .replace("$2", "(subject -> 1)")
             .replace("$1", "(subject ->> 0)")
             .replace("$3", "$2");

@@ -17,6 +17,10 @@ pub const UTC: &str = "UTC";
 /// SQL for whether the session's zone is one of UTC's names.
 pub const IS_IN_UTC: &str =
     "(current_setting('timezone') ~* '^(etc/)?(utc|uct|gmt|universal|zulu)$')";
+/// SQL for the names of the settings that shape a value.
+pub const VALUE_SETTINGS: &str =
+    "array['TimeZone', 'IntervalStyle', 'extra_float_digits', 'bytea_output', 'search_path',
+    'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmlbinary']";
 pub const DATE_STYLE: &str = "ISO, MDY";
 
 #[derive(Clone, Copy, PartialEq)]

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::postgres::changes::position::WAL_PAGE;
 use crate::postgres::connect::connection::Connection;
+use crate::postgres::connect::session::VALUE_SETTINGS;
 use crate::postgres::error::Error;
 
 const PAGE_HEADER: u64 = 24;
@@ -46,11 +47,12 @@ pub const FOLLOWS_ANOTHER: &str = "it has been ahead of `url`, so it follows ano
 
 impl Connection {
     async fn origin(&mut self) -> Result<Arc<Origin>, Error> {
-        let sql = "select system_identifier::text as system, current_database() as database,
-                          array(select array[name, current_setting(name)] from unnest(array['TimeZone', 'IntervalStyle', 'extra_float_digits',
-                                'bytea_output', 'search_path', 'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmlbinary']) name) as settings
-                   from pg_control_system()";
-        self.remembering("origin", "", async |this| this.row(sql, &[]).await).await
+        let sql = format!(
+            "select system_identifier::text as system, current_database() as database,
+                    array(select array[name, current_setting(name)] from unnest({VALUE_SETTINGS}) name) as settings
+             from pg_control_system()"
+        );
+        self.remembering("origin", "", async |this| this.row(&sql, &[]).await).await
     }
 
     pub async fn primary_place(&mut self) -> Result<PrimaryPlace, Error> {

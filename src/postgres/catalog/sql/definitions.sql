@@ -55,9 +55,8 @@ definitions (catalog, oid, definition) as (
         where setdatabase in (0, (select oid from pg_database where datname = current_database()))
           and setrole in (0, (select oid from pg_roles where rolname = session_user))
         union all
-        select name || '=' || case when name = 'timezone' and IS_IN_UTC then 'UTC' else current_setting(name) end
-        from unnest(array['timezone', 'intervalstyle', 'extra_float_digits', 'bytea_output', 'search_path',
-                          'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmlbinary']) name
+        select lower(name) || '=' || case when name = 'TimeZone' and IS_IN_UTC then 'UTC' else current_setting(name) end
+        from unnest(VALUE_SETTINGS) name
     ) settings (setting)
     where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
        or lower(split_part(setting, '=', 1)) in (table named_settings)
