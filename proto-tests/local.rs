@@ -188,12 +188,43 @@ fn a_fill_after_a_local_nil_and_a_change_does_not_last() {
 }
 
 #[test]
-fn each_nil_is_counted_on_a_strict_route_and_under_a_budget() {
-    for (budget, setting) in
-        [("", "consistency = 'strict'"), ("max_queries_per_second = 1000\n", "")]
-    {
+fn nils_are_not_copied_while_a_build_may_be_running() {
+    let world = World::new();
+    let sidecar =
+        world.sidecar(&format!("{BUILT}local = true\nhold = '20s'\nbuild_timeout = '60s'"));
+    let mut builder = sidecar.client();
+    (0..50).for_each(|_| assert_eq!(builder.call("GET product:1"), NIL));
+    assert_eq!(sidecar.served("local"), 0);
+}
+
+#[test]
+fn a_client_reads_what_its_script_wrote_to_a_key_that_it_did_not_declare() {
+    let world = World::new();
+    let sidecar = world.sidecar(&format!("{PRODUCTS}local = true"));
+    let mut client = sidecar.client();
+    until_local(&sidecar, &mut client, "p1");
+    for round in 0..30 {
+        let script = format!("EVAL return(redis.call('set','product:1','{round}')) 0");
+        let read = match round % 3 {
+            0 => client.call(&format!("{script}; GET product:1")),
+            1 => client.call(&format!("MULTI; {script}; EXEC; GET product:1")),
+            _ => client.call(&script) + "; " + &client.call("GET product:1"),
+        };
+        assert_eq!(read.rsplit("; ").next().unwrap(), round.to_string());
+        until_local(&sidecar, &mut client, &round.to_string());
+    }
+}
+
+#[test]
+fn each_nil_is_counted_on_a_strict_route_with_absent_and_under_a_budget() {
+    for (budget, setting) in [
+        ("", "consistency = 'strict'"),
+        ("", "absent = 'none'"),
+        ("max_queries_per_second = 1000\n", ""),
+    ] {
         let world = World::new();
-        let sidecar = world.sidecar(&format!("{budget}{BUILT}local = true\n{setting}"));
+        let sidecar =
+            world.sidecar(&format!("{budget}{BUILT}local = true\nhold = '1ms'\n{setting}"));
         let mut client = sidecar.client();
         (0..50).for_each(|_| assert_eq!(client.call("GET product:1"), NIL));
         assert_eq!(sidecar.served("client"), 50);

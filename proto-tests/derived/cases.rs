@@ -280,6 +280,12 @@ fn purges_for_rows_do_not_make_the_feed_stale_even_with_no_index() {
     world.redis.call("CLIENT KILL TYPE normal");
     sidecar.soon("GET page:7:0", "a by Ada");
     catch_up(&world, &sidecar);
+    // A broken connection can cause a purge of another kind, which a whole checkpoint announces.
+    for _ in 0..4 {
+        let mark = || world.redis.call("GET snowshed:1:mark:{3560}");
+        let last = mark();
+        eventually(|| mark() != last, true);
+    }
     sidecar.settle();
     let mut uncovered = 0;
     eventually(

@@ -3,6 +3,9 @@
 
 const TTL = 300;
 
+// Standard output is for replies.
+ini_set('display_errors', 'stderr');
+
 function find(int $id): ?array
 {
     $database = stream_socket_client('tcp://127.0.0.1:' . getenv('DATABASE_PORT'));

@@ -32,6 +32,7 @@ pub use load::budget::Budget;
 pub use load::loader::run_loaders;
 pub use load::queue::Loaded;
 pub use load::scheduler::{Job, LoadScheduler, NextQuery, Priority, QueryOutcome, Refusal, Usage};
+pub use local::catch_ups::{CatchUp, CatchUps};
 pub use local::local_cache::LocalValue;
 pub use local::tracking::keep_tracking;
 pub use purge::key_index::KeyIndex;

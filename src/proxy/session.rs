@@ -141,6 +141,9 @@ impl Session {
         writes.preparation.advance();
         client.in_flight.builds.wake();
         upstream.choose_pool(command);
+        if command == Command::Script {
+            client.in_flight.script_writes.note_script();
+        }
         if login.access.is_none()
             && !command.needs_no_login()
             && !Box::pin(login.admit(client, upstream, &request)).await?

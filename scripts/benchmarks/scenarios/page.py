@@ -14,7 +14,8 @@ from ..sidecar import Sidecar
 
 READS, NILS = 100, 20
 ONE_WAY_SECONDS = 0.0003
-WARMING_PAGES = 10
+# A nil is copied only once it has gone unfilled for longer than a build takes.
+WARMING_SECONDS = 4
 BUILD_TIMEOUT = 31
 # With none, the client goes straight to Redis.
 SETTINGS = [None, "", "local = true"]
@@ -51,8 +52,11 @@ def measure(lab: Lab, name: str, ways: list[Way]) -> Row:
     for client, prefix in ways:
         values = range(NILS, READS)
         client.pipeline([("SET", key(prefix, n), "x" * VALUE_SIZE, "EX", 3600) for n in values])
-    pages = range(WARMING_PAGES + 10 * lab.rounds)
-    rounds = [[read_page(*way) for way in ways] for _ in pages][WARMING_PAGES:]
+    warm_at = time.monotonic() + WARMING_SECONDS
+    while time.monotonic() < warm_at:
+        for way in ways:
+            read_page(*way)
+    rounds = [[read_page(*way) for way in ways] for _ in range(10 * lab.rounds)]
     direct, *others = (median(column) * 1000 for column in zip(*rounds, strict=True))
     cells = (cell for it in others for cell in (f"{it:.1f}", times(it / direct)))
     return [name, f"{direct:.1f}", *cells]

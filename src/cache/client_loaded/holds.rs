@@ -14,6 +14,8 @@ use super::recent_keys::RecentKeys;
 const MEMORY: Duration = Duration::from_secs(3600);
 /// How long readers pass straight through after a hold has ended empty.
 const PASS_FOR: Duration = Duration::from_secs(30);
+/// So many nils, over more time than a build takes, show that nobody is building.
+const NILS_OF_NO_BUILD: u32 = 4;
 const FAILURES_TO_STOP: u8 = 2;
 const STOP_FOR: Duration = Duration::from_secs(60);
 
@@ -30,6 +32,8 @@ struct State {
     passed_keys: RecentKeys<()>,
     local_leases: RecentKeys<()>,
     checked_rows: RecentKeys<()>,
+    /// The first of each key's nils since its last fill or change, and how many there were.
+    unfilled_keys: RecentKeys<(Instant, u32)>,
     /// Since the last fill of any key.
     empty_holds: FailedHolds,
 }
@@ -68,6 +72,7 @@ impl Holds {
         let mut state = self.state.lock();
         state.passed_keys.remove(key, now);
         state.local_leases.remove(key, now);
+        state.unfilled_keys.remove(key, now);
         state.empty_holds = FailedHolds::default();
         if took.is_some() && state.period_end <= Some(now) {
             (state.slowest_builds, state.period_end) =
@@ -89,6 +94,16 @@ impl Holds {
         let mut state = self.state.lock();
         state.passed_keys.remove(key, now);
         state.checked_rows.remove(key, now);
+        state.unfilled_keys.remove(key, now);
+    }
+
+    /// Counts a nil, and gives whether there is no build of the key that is worth waiting for.
+    pub fn note_nil(&self, key: &[u8], now: Instant) -> bool {
+        let patience = self.patience();
+        let keys = &mut self.state.lock().unfilled_keys;
+        let (first, earlier) = keys.remove(key, now).unwrap_or((now, 0));
+        keys.insert(key, (first, earlier.saturating_add(1)), now + PASS_FOR, now);
+        earlier >= NILS_OF_NO_BUILD && now - first >= patience
     }
 
     /// False if the key's row has been looked up lately.
@@ -133,5 +148,16 @@ mod tests {
         assert_eq!(holds.patience().as_millis(), 2000);
         let waits = [after(5, 0), after(400, 0), after(5, 1), after(5, 2), after(9000, 2)];
         assert_eq!(waits, [500, 800, 800, 500, 2000]);
+    }
+
+    #[test]
+    fn a_key_counts_as_unbuilt_after_several_nils_and_a_builds_time_with_no_change() {
+        let (holds, now) = (Holds::new(Duration::from_secs(2)), Instant::now());
+        let nil = |key: &[u8], seconds| holds.note_nil(key, now + Duration::from_secs(seconds));
+        assert_eq!([0; 9].map(|at| nil(b"at once", at)), [false; 9]);
+        assert_eq!([0, 9].map(|at| nil(b"seldom", at)), [false; 2]);
+        assert!(nil(b"at once", 2));
+        holds.note_change(b"at once", now);
+        assert!(!nil(b"at once", 3));
     }
 }

@@ -17,6 +17,7 @@ use quick_cache::unsync::{Cache, DefaultLifecycle};
 use quick_cache::{Equivalent, Weighter};
 use smallvec::SmallVec;
 
+use super::catch_ups::CatchUps;
 use crate::cache::routes::coverage::{Coverage, UNVOUCHED_LIFE};
 use crate::cache::routes::route::Route;
 use crate::config::RouteId;
@@ -116,6 +117,7 @@ pub struct LocalCache {
     versions: Vec<Mutex<u64>>,
     /// Odd while Redis reports every write to a local route; changes whenever one may be missed.
     tracking: AtomicU64,
+    pub catch_ups: CatchUps,
     pub largest_value: usize,
 }
 
@@ -130,6 +132,7 @@ impl LocalCache {
             shard_hasher: RandomState::default(),
             versions: (0..STRIPES).map(|_| Mutex::new(0)).collect(),
             tracking: AtomicU64::new(0),
+            catch_ups: CatchUps::default(),
             largest_value: bytes / SHARDS / 4,
         }
     }

@@ -43,7 +43,10 @@ async fn track(
     let hearer = cache.clone();
     let tracking = Tracking::open(topology, prefixes, move |it| hear(&hearer, it)).await?;
     cache.local.restart_tracking(true);
-    tracking.keep_alive().await
+    tokio::select! {
+        outcome = tracking.keep_alive() => outcome,
+        outcome = cache.local.catch_ups.serve(async || tracking.catch_up().await) => outcome,
+    }
 }
 
 fn hear(cache: &Cache, tracked: Tracked<'_>) {

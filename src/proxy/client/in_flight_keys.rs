@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::script_writes::ScriptWrites;
 use crate::cache::OwedBuilds;
 
 #[derive(Default)]
@@ -18,6 +19,7 @@ pub struct InFlightKeys {
     /// When the latest read arrived, and how long it waited at the barrier.
     pub last_read: Cell<Option<(Instant, Duration)>>,
     pub writes: Cell<usize>,
+    pub script_writes: ScriptWrites,
     pub builds: Rc<OwedBuilds>,
     /// Whether a read may ask Redis again for keys that have no route.
     pub may_reread_unrouted: Cell<bool>,

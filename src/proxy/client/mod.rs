@@ -5,3 +5,4 @@ pub mod connection;
 pub mod in_flight_keys;
 pub mod replies;
 pub mod requests;
+pub mod script_writes;

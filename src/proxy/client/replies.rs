@@ -205,6 +205,11 @@ impl Replies {
         self.queue.borrow().slots.is_empty()
     }
 
+    /// The same, up to the request with this tag.
+    pub fn is_answered_through(&self, tag: u64) -> bool {
+        self.queue.borrow().first >= tag.wrapping_add(1)
+    }
+
     pub fn is_written(&self) -> bool {
         self.queue.borrow().output.is_empty()
     }

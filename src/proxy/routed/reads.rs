@@ -188,7 +188,11 @@ impl RoutedReads {
             && client.in_flight.writes.get() == 0
             && !upstream.holds_state()
             && upstream.dedicated_link().is_none_or(Link::is_idle);
-        if !may_skip_redis {
+        let catch_ups = &self.worker.cache.local.catch_ups;
+        if !may_skip_redis
+            || route.config.kind.serving().local
+                && !client.in_flight.script_writes.are_heard_of(&client.replies, catch_ups)
+        {
             return false;
         }
         if route.config.kind.serving().local

@@ -55,10 +55,10 @@ definitions (catalog, oid, definition) as (
         where setdatabase in (0, (select oid from pg_database where datname = current_database()))
           and setrole in (0, (select oid from pg_roles where rolname = session_user))
         union all
-        select lower(name) || '=' || case when name = 'TimeZone' and IS_IN_UTC then 'UTC' else current_setting(name) end
+        select lower(name collate "C") || '=' || case when name = 'TimeZone' and IS_IN_UTC then 'UTC' else current_setting(name) end
         from unnest(VALUE_SETTINGS) name
     ) settings (setting)
-    where setting ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
+    where setting collate "C" ~* '^(timezone|intervalstyle|extra_float_digits|bytea_output|search_path|role|lc_[mnt][oui]\w+|default_text_search_config|xmlbinary)='
        or lower(split_part(setting, '=', 1)) in (table named_settings)
 ),
 -- A new label changes no value, unless the SQL lists labels. The numbers are those of enum_first to enum_range.
