@@ -224,8 +224,18 @@ fn a_generated_column_in_the_replica_identity_never_leaves_a_table_unwritable() 
         world
             .pg
             .sql("create table tagged (id int primary key, tag int generated always as (id * 2))");
-        let route = "changes = 'outbox'\n[[route]]\nkey = 'tag:{tag}'\ntable = 'tagged'";
-        assert_has(world.settings(route).refusal(), "make it STORED");
+        drop(sidecar);
+        // A virtual column is in no change, so its keys must go by another way.
+        let route =
+            "changes = 'outbox'\n[[route]]\nkey = 'tag:{tag}'\ntable = 'tagged'\nvalue = 'id'";
+        world.pg.sql("insert into tagged values (1)");
+        world.setup(route);
+        let sidecar = world.sidecar(route);
+        sidecar.cache("tag:2", "1");
+        assert_eq!(sidecar.call("GET tag:4"), NIL);
+        world.pg.sql("update tagged set id = 2");
+        assert_eq!(sidecar.call("GET tag:4"), "2");
+        sidecar.soon("GET tag:2", NIL);
     }
 }
 
